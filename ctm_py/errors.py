@@ -1,0 +1,9 @@
+"""What a launch raises."""
+
+
+class LaunchError(Exception):
+    """The arguments break the kernel's launch contract, or there is nowhere to run it."""
+
+
+class BundleError(LaunchError):
+    """A bundle is missing, damaged, or of a newer format."""

@@ -1,0 +1,146 @@
+"""`@kernel`: a Python function that is traced, verified, compiled and launched."""
+
+from __future__ import annotations
+
+import functools
+import re
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from types import FunctionType
+from typing import Any, overload
+
+from cute_ir import KernelError, Target
+from cute_ir.core import Module
+from cute_ir.source import SourceLine
+from cute_ir.text import module_text
+
+from .errors import LaunchError
+from .launch import launch_with
+from .runtime.backends import DEFAULT_BACKEND, find_backend
+from .runtime.compiled import CompiledKernel
+from .runtime.constants import constant_key
+from .runtime.manifest import Manifest
+from .runtime.placement import choose_device, choose_target
+from .runtime.plan import dimensions
+from .signature import Bound, Signature
+from .tracing.entry import trace_kernel
+from .tracing.state import Immutable
+
+_OPTIONS = ("grid", "block", "arch", "backend", "device", "debug", "stream", "simulator")
+
+
+class Kernel(Immutable):
+    """A kernel function. Each new combination of argument types, constants and target compiles it once."""
+
+    def __init__(self, function: Callable[..., None], shape: dict[str, Any]) -> None:
+        if not isinstance(function, FunctionType):
+            raise KernelError(
+                f"@ctm.kernel takes a function, not {type(function).__name__}", remedy="Pass options by name."
+            )
+        self.function = function
+        self.name = function.__name__
+        functools.update_wrapper(self, function)
+        self._shape = shape
+        self._compiled: dict[Hashable, CompiledKernel] = {}
+        self._lock = threading.RLock()
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return Signature(self.function, _OPTIONS)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise LaunchError(f"a kernel is not called but launched: write {self.name}.launch(..., grid=...)")
+
+    def compile(
+        self,
+        *args: Any,
+        block: Any = None,
+        arch: str | Target | None = None,
+        backend: str | None = None,
+        device: str | None = None,
+        debug: bool = False,
+        **kwargs: Any,
+    ) -> CompiledKernel:
+        """Builds the kernel for arguments like these. It needs no GPU."""
+        bound = self.signature.bind(args, kwargs)
+        gpu = None if arch else choose_device(zip((a.name for a in bound.declared), bound.values, strict=True), device)
+        return self._specialise(bound, block, choose_target(gpu, arch), backend or DEFAULT_BACKEND, debug)
+
+    def launch(
+        self,
+        *args: Any,
+        grid: Any = None,
+        block: Any = None,
+        arch: str | Target | None = None,
+        backend: str | None = None,
+        device: str | None = None,
+        debug: bool = False,
+        stream: Any = None,
+        simulator: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Runs on the GPU that holds the tensors. Host arrays run in the simulator, unless `device="gpu"`.
+
+        `simulator` holds options of `cute_sim.run`, such as `seed`.
+        """
+        bound = self.signature.bind(args, kwargs)
+        gpu = choose_device(zip((a.name for a in bound.declared), bound.values, strict=True), device)
+        compiled = self._specialise(bound, block, choose_target(gpu, arch), backend or DEFAULT_BACKEND, debug)
+        compiled._run(bound.values, grid, gpu, stream, simulator)
+
+    def trace(
+        self, *args: Any, block: Any = None, arch: str | Target | None = None, debug: bool = False, **kwargs: Any
+    ) -> str:
+        """The text of the verified IR, without compiling it."""
+        return module_text(self._trace(self.signature.bind(args, kwargs), block, choose_target(None, arch), debug))
+
+    def _specialise(self, bound: Bound, block: Any, target: Target, backend: str, debug: bool) -> CompiledKernel:
+        options = (block if block is None else dimensions(block, "the block"), target, backend, debug, *bound.key)
+        key = constant_key(self.function), options
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            with self._lock:
+                compiled = self._compiled.get(key) or self._build(bound, block, target, backend, debug)
+                # Tracing may itself change what the function captures, such as a memo of its own.
+                self._compiled[key] = self._compiled[constant_key(self.function), options] = compiled
+        return compiled
+
+    def _trace(self, bound: Bound, block: Any, target: Target, debug: bool) -> Module:
+        code = self.function.__code__
+        entry = re.sub(r"\W", "_", self.name, flags=re.ASCII)
+        module = Module(
+            f"{entry}_kernel".lstrip("_0123456789"),
+            target,
+            SourceLine(code.co_filename, code.co_firstlineno),
+            debug=debug,
+        )
+
+        def arguments() -> tuple[list[Any], dict[str, Any]]:
+            launch_with(**{**self._shape, **({} if block is None else {"block": block})})
+            return self.signature.traced_arguments(bound)
+
+        return trace_kernel(module, self.function, arguments)
+
+    def _build(self, bound: Bound, block: Any, target: Target, backend: str, debug: bool) -> CompiledKernel:
+        compiler = find_backend(backend)
+        module = self._trace(bound, block, target, debug)
+        binary = compiler.compile(module)
+        manifest = Manifest.describe(self.name, module, backend, bound.declared, binary.resources)
+        return CompiledKernel(manifest, binary, lambda: module_text(module))
+
+
+@overload
+def kernel(function: Callable[..., None], /) -> Kernel: ...
+@overload
+def kernel(
+    *, block: Any = None, cluster: Any = None, min_resident_blocks: int | None = None
+) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(
+    function: Any = None, /, *, block: Any = None, cluster: Any = None, min_resident_blocks: int | None = None
+) -> Any:
+    """Makes a function a kernel. The options are those of `launch_with`, which the kernel may call instead."""
+    shape = {"block": block, "cluster": cluster, "min_resident_blocks": min_resident_blocks}
+    return functools.partial(Kernel, shape=shape) if function is None else Kernel(function, shape)

@@ -1,0 +1,93 @@
+"""What a kernel says about its own launch. All of it is worked out and checked on the host, before the kernel runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cute_ir import KernelError, Target
+from cute_ir.core import Requirement, builder
+from cute_ir.dtypes import Int32, Scalar
+from cute_ir.host import hidden_parameter, to_expression
+from cute_ir.source import current_source
+
+from .errors import LaunchError
+from .runtime.plan import dimensions
+from .tracing.branches import truth
+from .tracing.trace import current_trace
+
+_MOST_RESIDENT_BLOCKS = 1 << 16
+
+
+def _unconditional(what: str) -> None:
+    if current_trace().is_conditional():
+        raise KernelError(f"{what} holds for the whole launch, so it cannot stand under run-time control flow")
+
+
+def _shape(value: Any, what: str) -> tuple[int, int, int]:
+    try:
+        return dimensions(value, what)
+    except LaunchError as error:
+        raise KernelError(str(error)) from None
+
+
+def launch_with(
+    *, block: Any = None, cluster: Any = None, grid: Any = None, min_resident_blocks: int | None = None
+) -> None:
+    """Sets the kernel's block and cluster shapes, and the grid that a launch without `grid=` gets.
+
+    The grid may depend on sizes and scalar arguments. `min_resident_blocks` caps the registers so that this many
+    blocks fit on a multiprocessor.
+    """
+    _unconditional("ctm.launch_with")
+    module = builder().module
+    if block is not None:
+        if module.block not in (None, _shape(block, "the block")):
+            raise KernelError(f"the kernel needs blocks of {block}, but is launched with {module.block}")
+        module.block = _shape(block, "the block")
+    if cluster is not None:
+        module.cluster = _shape(cluster, "the cluster")
+    if grid is not None:
+        extents = grid if isinstance(grid, tuple) else (grid,)
+        module.grid = tuple(to_expression(extent, "the grid", module) for extent in extents)
+    if min_resident_blocks is not None:
+        module.min_resident_blocks = _shape(min_resident_blocks, "min_resident_blocks")[0]
+
+
+def require(condition: Any, message: str) -> None:
+    """A launch contract: a launch whose sizes or scalars break the condition raises `LaunchError` with the message."""
+    _unconditional("ctm.require")
+    module, test = builder().module, truth(condition)
+    if test is not True:
+        module.requirements.append(Requirement(to_expression(test, "a requirement", module), message, current_source()))
+
+
+def on_host(value: Any) -> Any:
+    """The same integer, computed once by the launcher instead of by every thread."""
+    if not isinstance(value, Scalar) or value.op is None:
+        return value
+    recipe = to_expression(value, "this value", builder().module)
+    return hidden_parameter(
+        f"host{len(builder().module.parameters)}",
+        recipe,
+        lambda: type(value).unknown(value.divisor, value.low, value.high),
+    )
+
+
+def _device_fact(name: str) -> Scalar:
+    fact: Scalar = hidden_parameter(name, [name], lambda: Int32.unknown(1, 1, _MOST_RESIDENT_BLOCKS))
+    return fact
+
+
+def multiprocessors() -> Scalar:
+    """Of the GPU, real or simulated, that the kernel is launched on."""
+    return _device_fact("multiprocessors")
+
+
+def resident_blocks() -> Scalar:
+    """How many blocks of this kernel the GPU runs at once, in whole clusters: the grid of a persistent kernel."""
+    return _device_fact("resident_blocks")
+
+
+def target() -> Target:
+    """The target that the kernel is being built for."""
+    return builder().module.target

@@ -1,0 +1,51 @@
+"""mbarriers: counters in shared memory that threads and asynchronous copies arrive on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from cute_ir import KernelError
+from cute_ir.dtypes import Uint64
+from cute_ir.instructions import barriers
+from cute_ir.memory import Pointer
+
+from .memory import allocate_shared
+
+_LARGEST_COUNT = (1 << 20) - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Mbarrier:
+    """A phase ends when all its arrivals and all the bytes that it expects are in. `barrier[i]` is the i-th of an array."""
+
+    pointer: Pointer
+
+    @staticmethod
+    def allocate(count: int = 1, name: str | None = None) -> Mbarrier:
+        return Mbarrier(allocate_shared(Uint64, count, 8, name))
+
+    def __getitem__(self, index: Any) -> Mbarrier:
+        return Mbarrier(self.pointer + index)
+
+    __iter__ = None
+
+    def init(self, arrivals: Any) -> None:
+        """One thread calls it, and a block or cluster barrier then shows it to the others."""
+        if type(arrivals) is int and not 1 <= arrivals <= _LARGEST_COUNT:
+            raise KernelError(f"an mbarrier counts 1 to {_LARGEST_COUNT} arrivals, not {arrivals}")
+        barriers.MBARRIER_INIT(self.pointer, arrivals)
+
+    def arrive(self, expect_bytes: Any = None) -> None:
+        if expect_bytes is None:
+            barriers.MBARRIER_ARRIVE(self.pointer)
+        else:
+            barriers.MBARRIER_ARRIVE_EXPECT(self.pointer, expect_bytes)
+
+    def arrive_in_block(self, rank: Any) -> None:
+        """Arrives on this barrier's twin in a block of the cluster. That frees a buffer, but publishes no writes."""
+        barriers.MBARRIER_ARRIVE_REMOTE(self.pointer, rank)
+
+    def wait(self, parity: Any) -> None:
+        """Waits for the end of the phase with this parity. The first is 0, and a wait for 1 passes until it ends."""
+        barriers.MBARRIER_WAIT(self.pointer, parity)

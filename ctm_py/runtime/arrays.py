@@ -1,0 +1,189 @@
+"""The caller's arrays, whatever their framework, as an address with a shape and strides."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cute_ir.dtypes import DType, as_dtype, storage_bits
+from cute_ir.errors import KernelError
+
+from ..errors import LaunchError
+from . import dlpack
+
+
+class ArrayView(NamedTuple):
+    """Memory that a kernel can take as a tensor. Strides count elements, and `device` is None on the host."""
+
+    address: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: int | None
+    writable: bool
+    owner: Any
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return storage_bits(self.dtype) // 8
+
+    def with_layout(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> ArrayView:
+        """The same memory seen another way. The caller keeps it within the array."""
+        return ArrayView(self.address, self.dtype, shape, strides, self.device, self.writable, self.owner)
+
+    def permute(self, *axes: int) -> ArrayView:
+        return self.with_layout(tuple(self.shape[axis] for axis in axes), tuple(self.strides[axis] for axis in axes))
+
+    def byte_range(self) -> tuple[int, int]:
+        """The first address that it touches, and one past the last."""
+        if not self.size:
+            return self.address, self.address
+        reaches = [
+            (extent - 1) * stride * self.itemsize for extent, stride in zip(self.shape, self.strides, strict=True)
+        ]
+        return self.address + sum(r for r in reaches if r < 0), self.address + sum(
+            r for r in reaches if r > 0
+        ) + self.itemsize
+
+    def may_overlap(self, other: ArrayView) -> bool:
+        (start, end), (other_start, other_end) = self.byte_range(), other.byte_range()
+        return self.device == other.device and max(start, other_start) < min(end, other_end)
+
+    def overlaps_itself(self) -> bool:
+        """Whether two coordinates name one element."""
+        modes = sorted(
+            (abs(stride), extent) for extent, stride in zip(self.shape, self.strides, strict=True) if extent > 1
+        )
+        reach, interleaved = 0, False
+        for stride, extent in modes:
+            interleaved |= stride <= reach
+            reach += stride * (extent - 1)
+        if not interleaved or not self.size:
+            return False
+        if self.size > min(reach + 1, 1 << 24):  # surely so, or too large to prove otherwise
+            return True
+        offsets = functools.reduce(np.add.outer, (np.arange(extent) * stride for stride, extent in modes))
+        return np.unique(offsets).size < self.size
+
+    def to_numpy(self) -> np.ndarray[Any, Any]:
+        """A NumPy view of the same host memory, valid as long as `owner` is."""
+        start, end = self.byte_range()
+        if start == end:
+            return np.empty(self.shape, self.dtype.numpy)
+        memory = (ctypes.c_char * (end - start)).from_address(start)
+        strides = tuple(stride * self.itemsize for stride in self.strides)
+        return np.ndarray(self.shape, self.dtype.numpy, memory, self.address - start, strides)
+
+
+@functools.cache
+def _element_type(dtype: Any) -> DType:
+    if isinstance(dtype, np.dtype) and not dtype.isnative:
+        raise LaunchError(f"its dtype {dtype} is not in this machine's byte order")
+    try:
+        return as_dtype(dtype)
+    except KernelError as error:
+        raise LaunchError(f"{error.cause}. {error.remedy}") from None
+
+
+def _from_torch(tensor: Any) -> ArrayView:
+    if not (tensor.is_cuda or tensor.is_cpu) or tensor.layout is not sys.modules["torch"].strided or tensor.is_neg():
+        raise LaunchError(
+            f"it is not a plain strided tensor on a GPU or the CPU, but {tensor.layout} on {tensor.device}"
+        )
+    device = tensor.get_device() if tensor.is_cuda else None
+    return ArrayView(
+        tensor.data_ptr(), _element_type(tensor.dtype), tuple(tensor.shape), tensor.stride(), device, True, tensor
+    )
+
+
+def _from_interface(array: Any, interface: dict[str, Any], device: int | None) -> ArrayView:
+    declared = getattr(array, "dtype", None)  # the interface shows ml_dtypes' types as raw bytes
+    dtype = _element_type(declared if isinstance(declared, np.dtype) else np.dtype(interface["typestr"]))
+    shape, (address, read_only) = tuple(interface["shape"]), interface["data"]
+    itemsize = storage_bits(dtype) // 8
+    if interface.get("mask") is not None or isinstance(array, np.ma.MaskedArray):
+        raise LaunchError("it is a masked array, and a kernel would ignore the mask")
+    if interface.get("strides") is None:
+        strides = row_major_strides(shape)
+    elif any(stride % itemsize for stride in interface["strides"]):
+        raise LaunchError(f"its strides {interface['strides']} are not multiples of its {itemsize}-byte elements")
+    else:
+        strides = tuple(stride // itemsize for stride in interface["strides"])
+    return ArrayView(address, dtype, shape, strides, device, not read_only, array)
+
+
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(extent, 1) for extent in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _read(array: Any) -> ArrayView:
+    if isinstance(array, np.ndarray):
+        return _from_interface(array, array.__array_interface__, None)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return _from_torch(array)
+    if hasattr(array, "__dlpack__") and framework_of(array) != "cupy":
+        exported = dlpack.export(array)
+        strides = exported.strides or row_major_strides(exported.shape)
+        writable = exported.writable and framework_of(array) != "jax"
+        owner = dlpack.Borrowed(array, exported.capsule)
+        return ArrayView(
+            exported.address, _element_type(exported.dtype), exported.shape, strides, exported.device, writable, owner
+        )
+    if hasattr(array, "__cuda_array_interface__"):
+        from .driver import device_of_address
+
+        interface = array.__cuda_array_interface__
+        return _from_interface(array, interface, device_of_address(interface["data"][0]))
+    if hasattr(array, "__array_interface__"):
+        return _read(np.asarray(array))
+    raise LaunchError(f"it is a {type(array).__name__}, not an array with DLPack or an array interface")
+
+
+def as_array_view(array: Any, name: str = "the array") -> ArrayView:
+    if type(array) is ArrayView:
+        return array
+    try:
+        return _read(array)
+    except LaunchError as error:
+        raise LaunchError(f"`{name}` cannot be a tensor: {error}") from None
+
+
+def framework_of(array: Any) -> str:
+    if isinstance(array, dlpack.Borrowed):
+        array = array.array
+    packages = (base.__module__.partition(".")[0].removesuffix("lib") for base in type(array).__mro__)
+    return next((package for package in packages if package in ("torch", "cupy", "jax", "numpy")), "")
+
+
+def current_stream(view: ArrayView) -> int:
+    """The stream on which the array's framework is working. 0 is CUDA's default stream."""
+    framework = framework_of(view.owner)
+    if framework == "torch":
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(view.device))
+    if framework == "cupy":
+        return int(sys.modules["cupy"].cuda.get_current_stream(view.device).ptr)
+    return int(getattr(view.owner, "__cuda_array_interface__", {}).get("stream") or 0)
+
+
+def empty(shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
+    """A new row-major array, of the framework and on the device of `like`."""
+    view, element = as_array_view(like), as_dtype(dtype)
+    framework = framework_of(view.owner)
+    if framework == "torch":
+        return view.owner.new_empty(shape, dtype=getattr(sys.modules["torch"], element.numpy.name))
+    if view.device is None:
+        return np.empty(shape, element.numpy)
+    if framework == "cupy":
+        with view.owner.device:
+            return sys.modules["cupy"].empty(shape, element.numpy)
+    raise LaunchError("cannot make a new GPU array of this kind. Pass the result's array as `out=`.")

@@ -1,0 +1,144 @@
+"""A kernel that is ready to launch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from cute_ir import Binary, KernelError, Resources, toolchain
+
+from ..errors import LaunchError
+from . import bundle
+from .arrays import ArrayView, as_array_view, current_stream
+from .contract import scalar_argument
+from .driver import Device
+from .gpu import LoadedKernel
+from .manifest import Manifest
+from .placement import choose_device
+from .staging import on_device
+
+FORMS = ("ir", "ll", "mlir", "ptx", "cubin", "sass")
+
+
+class CompiledKernel:
+    """One specialisation of a kernel, for one target. `Kernel.compile` and `ctm.load` make them."""
+
+    def __init__(self, manifest: Manifest, binary: Binary, ir_text: Callable[[], str] | None = None) -> None:
+        self.manifest = manifest
+        self._binary = binary
+        self._ir_text = ir_text
+        self._loaded: dict[int, LoadedKernel] = {}
+
+    def __repr__(self) -> str:
+        return f"<{self.manifest.name} for {self.manifest.arch}, built by {self.manifest.backend}>"
+
+    @property
+    def ptx(self) -> str:
+        return self._binary.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        if self._binary.cubin is None:
+            raise KernelError(f"there is no cubin of {self.manifest.name}: {self._binary.why_no_cubin}")
+        return self._binary.cubin
+
+    @property
+    def has_cubin(self) -> bool:
+        return self._binary.cubin is not None
+
+    @property
+    def sass(self) -> str:
+        return toolchain.disassemble(self.cubin)
+
+    @property
+    def ir(self) -> str:
+        if self._ir_text is None:
+            raise KernelError("a bundle does not keep its IR", remedy="Compile the kernel from its source.")
+        return self._ir_text()
+
+    @property
+    def ll(self) -> str:
+        return self._stage("ll", "llvm")
+
+    @property
+    def mlir(self) -> str:
+        return self._stage("mlir", "cutlass-mlir")
+
+    def _stage(self, form: str, backend: str) -> str:
+        if form not in self._binary.stages:
+            raise KernelError(f"this build has no `{form}` form", remedy=f"Compile it with the {backend} backend.")
+        return self._binary.stages[form]
+
+    @property
+    def resources(self) -> Resources | None:
+        """Registers, stack frame and spills of one thread; None without a cubin."""
+        return self.manifest.resources
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self._binary.warnings
+
+    def save(
+        self, folder: str | os.PathLike[str], forms: Iterable[str] | None = None, name: str | None = None
+    ) -> list[Path]:
+        """Writes a bundle that `ctm.load` opens: a manifest, and by default the PTX and the cubin."""
+        contents = {}
+        for form in ("ptx", "cubin")[: 1 + self.has_cubin] if forms is None else forms:
+            if form not in FORMS:
+                raise KernelError(f"unknown form {form!r}", remedy=f"Choose from {', '.join(FORMS)}.")
+            content = getattr(self, form)
+            contents[form] = content if isinstance(content, bytes) else content.encode()
+        return bundle.write(Path(folder), name or self.manifest.name, self.manifest, contents)
+
+    def launch(
+        self,
+        *args: Any,
+        grid: Any = None,
+        device: str | None = None,
+        stream: Any = None,
+        simulator: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Takes the kernel's run-time arguments in order. Its `ctm.Const` ones are built in, and are left out."""
+        declared = self.manifest.arguments
+        if len(args) != len(declared):
+            names = ", ".join(argument.name for argument in declared)
+            raise LaunchError(f"{self.manifest.name} takes {len(declared)} arguments ({names}), not {len(args)}")
+        arguments = [
+            scalar_argument(d.name, d.type, value) if isinstance(d.type, str) else as_array_view(value, d.name)
+            for d, value in zip(declared, args, strict=True)
+        ]
+        gpu = choose_device(zip((argument.name for argument in declared), arguments, strict=True), device)
+        self._run(arguments, grid, gpu, stream, simulator)
+
+    def _run(
+        self, arguments: Sequence[Any], grid: Any, gpu: Device | None, stream: Any, simulator: Mapping[str, Any] | None
+    ) -> None:
+        if gpu is None:
+            from .simulated import simulate
+
+            return simulate(self.manifest, self.ptx, arguments, grid, dict(simulator or {}))
+        loaded = self._loaded.get(gpu.ordinal)
+        if loaded is None:
+            loaded = self._loaded[gpu.ordinal] = LoadedKernel(self.manifest, self.cubin, gpu)
+        first = next((view for view in arguments if type(view) is ArrayView), None)
+        if first is not None and first.device is not None:
+            return loaded.launch(arguments, grid, current_stream(first) if stream is None else _stream_handle(stream))
+        with on_device(self.manifest.arguments, arguments, gpu) as staged:
+            loaded.launch(staged, grid, 0)
+
+
+def _stream_handle(stream: Any) -> int:
+    for attribute in ("cuda_stream", "ptr"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    try:
+        return int(stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else stream)
+    except (TypeError, ValueError):
+        raise LaunchError(f"`stream` must be a CUDA stream or its handle, not {type(stream).__name__}") from None
+
+
+def load(path: str | os.PathLike[str], name: str | None = None) -> CompiledKernel:
+    """Opens a bundle: a folder, with `name` if it holds several kernels, or a manifest. It needs no compiler."""
+    return CompiledKernel(*bundle.read(Path(path), name))

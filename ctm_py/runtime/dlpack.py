@@ -1,0 +1,90 @@
+"""Reads a DLPack capsule without consuming it, so the capsule keeps the memory alive."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, NamedTuple
+
+from ..errors import LaunchError
+
+_HOST_DEVICES, _GPU_DEVICES = (1, 3), (2, 13)  # CPU and pinned; CUDA and managed
+_TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_NAMED_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
+_READ_ONLY_FLAG = 1
+_LEGACY_DEFAULT_STREAM = 1
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Borrowed(NamedTuple):
+    array: Any
+    capsule: Any
+
+
+class Exported(NamedTuple):
+    address: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    device: int | None
+    writable: bool
+    capsule: Any
+
+
+def export(array: Any) -> Exported:
+    """On a GPU, the producer orders its pending work before CUDA's default stream."""
+    device_type = int(array.__dlpack_device__()[0])
+    if device_type not in _HOST_DEVICES + _GPU_DEVICES:
+        raise LaunchError(
+            f"it is on a device of DLPack type {device_type}, which is neither the host nor an NVIDIA GPU"
+        )
+    stream = _LEGACY_DEFAULT_STREAM if device_type in _GPU_DEVICES else None
+    try:
+        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:
+        capsule = array.__dlpack__(stream=stream)
+    name = _capsule_name(capsule)
+    if name == b"dltensor_versioned":
+        managed = _Versioned.from_address(_capsule_pointer(capsule, name))
+        tensor, writable = managed.tensor, not managed.flags & _READ_ONLY_FLAG
+    else:
+        tensor, writable = _Tensor.from_address(_capsule_pointer(capsule, name)), True
+    dtype = _NAMED_TYPES.get(tensor.code) or f"{_TYPE_NAMES.get(tensor.code, f'type {tensor.code} of ')}{tensor.bits}"
+    return Exported(
+        tensor.data + tensor.byte_offset,
+        dtype if tensor.lanes == 1 else f"{dtype}x{tensor.lanes}",
+        tuple(tensor.shape[: tensor.ndim]),
+        tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
+        tensor.device_id if device_type in _GPU_DEVICES else None,
+        writable,
+        capsule,
+    )

@@ -1,0 +1,148 @@
+"""Launches on a GPU, through the driver API."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cute_ir import Target
+from cute_ir.dtypes import DTYPES
+
+from ..errors import LaunchError
+from .arrays import ArrayView
+from .driver import Device, call, cuda, failure
+from .manifest import Manifest
+from .plan import Plan, PointerTo, TensorMapOf, make_plan
+
+_MOST_PLANS = 1024
+_TENSOR_MAP_BYTES = 128
+_TENSOR_MAP_TYPES = {
+    "f16": "FLOAT16",
+    "bf16": "BFLOAT16",
+    "f32": "FLOAT32",
+    "f64": "FLOAT64",
+    "i32": "INT32",
+    "i64": "INT64",
+}
+_SLOT_BYTES = 8
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode(described: TensorMapOf, address: int) -> bytes:
+    api, dtype = cuda(), described.dtype
+    kind = _TENSOR_MAP_TYPES.get(dtype.short_name, f"UINT{max(dtype.bits, 8)}")
+    encoded = call(
+        "cuTensorMapEncodeTiled",
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+        len(described.extents),
+        address + described.offset_bytes,
+        [api.cuuint64_t(extent) for extent in described.extents],
+        [api.cuuint64_t(stride * max(dtype.bits // 8, 1)) for stride in described.strides or (0,)],
+        [api.cuuint32_t(extent) for extent in described.box],
+        [api.cuuint32_t(1)] * len(described.box),
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(
+            api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{described.swizzle}B' if described.swizzle else 'NONE'}"
+        ),
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+
+
+class _ParameterBuffer(threading.local):
+    """Each thread's own, since the driver reads it with the interpreter lock released."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        self.bytes = ctypes.create_string_buffer(sum(sizes) or 1)
+        starts = (ctypes.addressof(self.bytes) + sum(sizes[:index]) for index in range(len(sizes)))
+        self.pointers = (ctypes.c_void_p * len(sizes))(*starts)
+        self.address = ctypes.addressof(self.pointers) if sizes else 0
+
+
+class LoadedKernel:
+    """A kernel on one device."""
+
+    def __init__(self, manifest: Manifest, cubin: bytes, device: Device) -> None:
+        if not Target.parse(manifest.arch).runs_on(device.target):
+            raise LaunchError(
+                f"{manifest.name} is built for {manifest.arch}, which the {device.name} cannot run. "
+                f"Build it for {device.target}, or pass host arrays to simulate it."
+            )
+        self.manifest, self.device = manifest, device
+        with device.current():
+            self.function = call("cuModuleGetFunction", call("cuModuleLoadData", cubin), manifest.entry.encode())
+            dynamic_limit = cuda().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call("cuFuncSetAttribute", self.function, dynamic_limit, manifest.shared_bytes)
+        types = [item["type"] for item in manifest.parameters]
+        codes = [{"pointer": "Q", "tensor_map": f"{_TENSOR_MAP_BYTES}s"}.get(name, f"{_SLOT_BYTES}s") for name in types]
+        self._packer = struct.Struct("<" + "".join(codes))
+        self._buffer = _ParameterBuffer([struct.calcsize(code) for code in codes])
+        self._plans: dict[Any, Plan] = {}
+
+    @functools.cached_property
+    def resident_blocks(self) -> int:
+        manifest, cluster = self.manifest, math.prod(self.manifest.cluster)
+        with self.device.current():
+            if cluster == 1:
+                threads = math.prod(manifest.block)
+                each = call(
+                    "cuOccupancyMaxActiveBlocksPerMultiprocessor", self.function, threads, manifest.shared_bytes
+                )
+                return int(each) * self.device.multiprocessors
+            config = cuda().CUlaunchConfig()
+            config.gridDimX, config.gridDimY, config.gridDimZ = manifest.cluster
+            config.blockDimX, config.blockDimY, config.blockDimZ = manifest.block
+            config.sharedMemBytes = manifest.shared_bytes
+            return int(call("cuOccupancyMaxActiveClusters", self.function, config)) * cluster
+
+    def _fact(self, name: str) -> int:
+        return self.resident_blocks if name == "resident_blocks" else self.device.multiprocessors
+
+    def _plan(self, arguments: Sequence[Any], grid: Any) -> Plan:
+        """With its numbers as bytes."""
+        plan = make_plan(self.manifest, arguments, grid, self._fact)
+        with np.errstate(over="ignore"):
+            parameters = [
+                value if isinstance(value, tuple) else DTYPES[item["type"]].numpy.type(value).tobytes()
+                for item, value in zip(self.manifest.parameters, plan.parameters, strict=False)
+            ]
+        return Plan(plan.grid, parameters)
+
+    def launch(self, arguments: Sequence[Any], grid: Any, stream: int) -> None:
+        key = (repr(grid), *[(a.address & 15, a[1:6]) if type(a) is ArrayView else repr(a) for a in arguments])
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._plan(arguments, grid)
+        if 0 in plan.grid:
+            return
+        if cuda().cuCtxGetCurrent()[1] == self.device.context:
+            return self._enqueue(plan, arguments, stream)
+        with self.device.current():
+            self._enqueue(plan, arguments, stream)
+
+    def _enqueue(self, plan: Plan, arguments: Sequence[Any], stream: int) -> None:
+        values = [
+            item
+            if type(item) is bytes
+            else arguments[item.argument].address
+            if type(item) is PointerTo
+            else _encode(item, arguments[item.argument].address)
+            for item in plan.parameters
+        ]
+        buffer, manifest = self._buffer, self.manifest
+        self._packer.pack_into(buffer.bytes, 0, *values)
+        (status,) = cuda().cuLaunchKernel(
+            self.function, *plan.grid, *manifest.block, manifest.shared_bytes, stream, buffer.address, 0
+        )
+        if status:
+            raise failure(f"the launch of {manifest.name}", status)

@@ -1,0 +1,94 @@
+"""Everything that launching a compiled kernel takes, as plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from cute_ir import Resources
+from cute_ir.core import Module
+from cute_ir.dtypes import Scalar
+from cute_ir.memory import Pointer, shared_bytes, shared_offsets
+
+from .contract import TensorType
+
+FORMAT = "cute-py bundle"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One run-time argument of the caller: a tensor, or a scalar of the named type."""
+
+    name: str
+    type: TensorType | str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`parameters` are the PTX entry's, each with the recipe that computes it from the `arguments`."""
+
+    name: str
+    entry: str
+    arch: str
+    backend: str
+    block: list[int]
+    cluster: list[int]
+    grid: list[Any] | None
+    shared_bytes: int
+    shared: list[dict[str, Any]]
+    arguments: list[Argument]
+    parameters: list[dict[str, Any]]
+    requirements: list[dict[str, Any]]
+    resources: Resources | None
+
+    @staticmethod
+    def describe(
+        name: str, module: Module, backend: str, arguments: list[Argument], resources: Resources | None
+    ) -> Manifest:
+        def type_name(value: Any) -> str:
+            return (
+                value.short_name
+                if isinstance(value, Scalar)
+                else "pointer"
+                if isinstance(value, Pointer)
+                else "tensor_map"
+            )
+
+        return Manifest(
+            name=name,
+            entry=module.name,
+            arch=module.target.name,
+            backend=backend,
+            block=list(module.block_shape),
+            cluster=list(module.cluster),
+            grid=None if module.grid is None else list(module.grid),
+            shared_bytes=shared_bytes(module),
+            shared=[
+                {"name": o.name, "start": start, "bytes": o.size_bytes} for o, start in shared_offsets(module).items()
+            ],
+            arguments=arguments,
+            parameters=[{"name": p.name, "type": type_name(p.value), "value": p.recipe} for p in module.parameters],
+            requirements=[{"holds": r.condition, "message": r.message} for r in module.requirements],
+            resources=resources,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        arguments = [
+            {"name": a.name, **({"scalar": a.type} if isinstance(a.type, str) else {"tensor": a.type._asdict()})}
+            for a in self.arguments
+        ]
+        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self), "arguments": arguments}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Manifest:
+        def argument(item: dict[str, Any]) -> Argument:
+            if "scalar" in item:
+                return Argument(item["name"], item["scalar"])
+            return Argument(item["name"], TensorType(**{**item["tensor"], "strides": tuple(item["tensor"]["strides"])}))
+
+        fields = {field.name: data[field.name] for field in dataclasses.fields(Manifest)}
+        fields["arguments"] = list(map(argument, data["arguments"]))
+        fields["resources"] = data["resources"] and Resources(**data["resources"])
+        return Manifest(**fields)

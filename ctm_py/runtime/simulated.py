@@ -1,0 +1,50 @@
+"""Launches on the simulator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import cute_sim
+
+from .arrays import ArrayView
+from .manifest import Manifest
+from .plan import PointerTo, TensorMapOf, make_plan
+
+MULTIPROCESSORS = 4
+
+
+def _argument(parameter: Any, arguments: Sequence[Any]) -> Any:
+    if isinstance(parameter, PointerTo):
+        return arguments[parameter.argument].to_numpy()
+    if not isinstance(parameter, TensorMapOf):
+        return parameter
+    whole: ArrayView = arguments[parameter.argument]
+    view = whole._replace(address=whole.address + parameter.offset_bytes, dtype=parameter.dtype)
+    array = view.with_layout(parameter.extents[::-1], (*parameter.strides[::-1], 1)).to_numpy()
+    return cute_sim.TensorMap(array, parameter.box[::-1], parameter.swizzle)
+
+
+def simulate(manifest: Manifest, ptx: str, arguments: Sequence[Any], grid: Any, options: dict[str, Any]) -> None:
+    """`options` go to `cute_sim.run`."""
+    cluster = math.prod(manifest.cluster)
+    multiprocessors = max(options.get("multiprocessors", MULTIPROCESSORS), cluster)
+    facts = {"multiprocessors": multiprocessors, "resident_blocks": multiprocessors - multiprocessors % cluster}
+    plan = make_plan(manifest, arguments, grid, facts.__getitem__)
+    if not math.prod(plan.grid):
+        return
+    names = cute_sim.Names(
+        parameters=tuple(item["name"].removesuffix(".map") for item in manifest.parameters),
+        shared=tuple((item["name"], item["start"], item["bytes"]) for item in manifest.shared),
+    )
+    cute_sim.run(
+        ptx,
+        manifest.entry,
+        grid=plan.grid,
+        block=tuple(manifest.block),
+        args=[_argument(parameter, arguments) for parameter in plan.parameters],
+        shared_bytes=manifest.shared_bytes,
+        names=names,
+        **{**options, "multiprocessors": multiprocessors},
+    )

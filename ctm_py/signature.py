@@ -1,0 +1,155 @@
+"""A kernel's parameters: which are tensors, scalars and constants, and what the traced function gets for each."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import types
+import typing
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+from cute_ir.core import Parameter, builder
+from cute_ir.dtypes import DTYPES, Int32, Int64, Scalar
+from cute_ir.errors import KernelError
+from cute_ir.memory import Origin, Pointer, Space
+from cute_ir.source import SourceLine
+from cute_ir.views import make_view
+from cute_layout import Layout
+
+from .errors import LaunchError
+from .runtime.arrays import as_array_view
+from .runtime.constants import constant_key
+from .runtime.contract import LARGEST_NARROW_OFFSET, LARGEST_WIDE_OFFSET, UNIT, TensorType, scalar_argument
+from .runtime.manifest import Argument
+
+
+class _Marker(enum.Enum):
+    CONST = "compile-time"
+
+
+_T = TypeVar("_T")
+Const: TypeAlias = Annotated[_T, _Marker.CONST]
+"""A parameter annotated `Const` or `Const[int]` is a Python value, and each new one specialises the kernel."""
+
+
+@dataclass(frozen=True)
+class _Declared:
+    """`type` is a scalar type, a class with `__from_view__`, or None for a constant."""
+
+    name: str
+    type: Any
+    optional: bool = False
+
+
+@dataclass
+class Bound:
+    """One call's arguments. `values` are the run-time ones, and `makers` give each one's value in a trace."""
+
+    key: list[Hashable]
+    declared: list[Argument]
+    values: list[Any]
+    makers: list[Callable[[], Any]]
+
+
+def _declare(name: str, annotation: Any, source: SourceLine) -> _Declared:
+    options = (
+        typing.get_args(annotation)
+        if typing.get_origin(annotation) in (typing.Union, types.UnionType)
+        else (annotation,)
+    )
+    kinds = [option for option in options if option is not type(None)]
+    if any(_Marker.CONST in getattr(kind, "__metadata__", ()) for kind in kinds):
+        return _Declared(name, None)
+    if len(kinds) == 1 and (hasattr(kinds[0], "__from_view__") or kinds[0] in DTYPES.values()):
+        return _Declared(name, kinds[0], len(options) > 1)
+    raise KernelError(
+        f"the parameter `{name}` needs an annotation that says what it is",
+        source,
+        "Use cute.Tensor, cute.TensorMut, a scalar type such as ctm.Int32, or ctm.Const.",
+    )
+
+
+def _parameter(name: str, value: Any, recipe: Any) -> Any:
+    builder().module.parameters.append(Parameter(name, value, recipe))
+    return value
+
+
+def _tensor_parameter(name: str, cls: Any, tensor: TensorType, index: int) -> Any:
+    integer, limit = (Int32, LARGEST_NARROW_OFFSET) if tensor.index_bits == 32 else (Int64, LARGEST_WIDE_OFFSET)
+    origin = Origin(name, Space.GLOBAL, tensor.writable, integer)
+    pointer = _parameter(name, Pointer.unknown(DTYPES[tensor.dtype], origin, tensor.alignment), ["pointer", index])
+    shape, stride = [], []
+    for axis, divisor in enumerate(tensor.strides):
+        shape.append(_parameter(f"{name}.shape{axis}", integer.unknown(1, 0, limit), ["extent", index, axis]))
+        unknown = integer.unknown(divisor, -limit, limit)
+        stride.append(1 if divisor == UNIT else _parameter(f"{name}.stride{axis}", unknown, ["stride", index, axis]))
+    return cls.__from_view__(make_view(pointer, Layout(tuple(shape), tuple(stride))))
+
+
+class Signature:
+    def __init__(self, function: types.FunctionType, reserved: tuple[str, ...]) -> None:
+        self.name = function.__name__
+        self.python = inspect.signature(function)
+        source = SourceLine(function.__code__.co_filename, function.__code__.co_firstlineno)
+        try:
+            annotations = inspect.get_annotations(
+                function, eval_str=True, locals=inspect.getclosurevars(function).nonlocals
+            )
+        except (NameError, AttributeError) as error:
+            raise KernelError(f"an annotation of {self.name} cannot be evaluated: {error}", source) from None
+        self.declared = {name: _declare(name, annotations.get(name), source) for name in self.python.parameters}
+        kinds = {name: parameter.kind for name, parameter in self.python.parameters.items()}
+        self.variadic = next((name for name, kind in kinds.items() if kind is inspect.Parameter.VAR_POSITIONAL), None)
+        self.keywords = [name for name, kind in kinds.items() if kind is inspect.Parameter.KEYWORD_ONLY]
+        self.positional = [self.declared[name] for name in kinds if name != self.variadic and name not in self.keywords]
+        for name, kind in kinds.items():
+            if kind is inspect.Parameter.VAR_KEYWORD or (name in reserved and name in self.keywords):
+                raise KernelError(f"a kernel cannot take `{self.python.parameters[name]}` by keyword", source)
+
+    def _ordered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[_Declared, Any]]:
+        """Positional arguments, then the keyword-only ones."""
+        count = len(self.positional)
+        if kwargs or self.keywords or len(args) < count or (len(args) > count and not self.variadic):
+            try:
+                bound = self.python.bind(*args, **kwargs)
+            except TypeError as error:
+                raise LaunchError(f"{self.name}: {error}") from None
+            bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+        pairs = list(zip(self.positional, args, strict=False))
+        if self.variadic:
+            each = self.declared[self.variadic]
+            pairs += [(_Declared(f"{each.name}{i}", each.type, each.optional), v) for i, v in enumerate(args[count:])]
+        return pairs + [(self.declared[name], kwargs[name]) for name in self.keywords]
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+        bound = Bound([], [], [], [])
+        for declared, value in self._ordered(args, kwargs):
+            bound.makers.append(self._bind_one(declared, value, bound))
+        return bound
+
+    @staticmethod
+    def _bind_one(declared: _Declared, value: Any, bound: Bound) -> Callable[[], Any]:
+        """Adds the argument to `bound`, and returns what makes its value inside a trace."""
+        name, cls, index = declared.name, declared.type, len(bound.values)
+        if cls is None or (value is None and declared.optional):
+            bound.key.append(constant_key(value))
+            return lambda: value
+        if issubclass(cls, Scalar):
+            bound.key.append(cls)
+            bound.declared.append(Argument(name, cls.short_name))
+            bound.values.append(scalar_argument(name, cls.short_name, value))
+            return lambda: _parameter(name, cls.unknown(), ["scalar", index])
+        view = as_array_view(value, name)
+        tensor = TensorType.of(view, cls.writable)
+        bound.key.append(tensor)
+        bound.declared.append(Argument(name, tensor))
+        bound.values.append(view)
+        return lambda: _tensor_parameter(name, cls, tensor, index)
+
+    def traced_arguments(self, bound: Bound) -> tuple[list[Any], dict[str, Any]]:
+        values = [make() for make in bound.makers]
+        split = len(values) - len(self.keywords)
+        return values[:split], dict(zip(self.keywords, values[split:], strict=True))

@@ -1,0 +1,24 @@
+"""A thread's coordinates."""
+
+from __future__ import annotations
+
+from cute_ir.dtypes import Int64, Scalar
+
+from . import block
+from .coordinates import axis_name, read_register
+
+__all__ = ["index", "index_1d"]
+
+
+def index(axis: int | None = None) -> Scalar:
+    """Its position in its block along an axis, or with all axes counted through and x fastest."""
+    if axis is None:
+        flat: Scalar = index(0) + block.size(0) * (index(1) + block.size(1) * index(2))
+        return flat
+    return read_register(f"tid.{axis_name(axis)}", 0, block.size(axis) - 1)
+
+
+def index_1d() -> Scalar:
+    """Its position in a one-dimensional grid, as an Int64 so that no size overflows it."""
+    position: Scalar = Int64(block.index()) * block.size() + index()
+    return position

@@ -1,0 +1,159 @@
+"""`if`, and the expressions that branch: `x if c else y`, `and`, `or` and chained comparisons."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cute_ir import arithmetic
+from cute_ir.core import Op, emit
+from cute_ir.dtypes import NUMBERS, Bool, Scalar
+from cute_ir.instructions import Effects
+
+from .trace import Construct, Join, PathEnded, current_trace
+
+_HARMLESS_OPS = {"add", "sub", "mul", "neg", "and", "or", "xor", "cmp", "select", "convert", "bitcast", "alias"}
+
+
+def truth(value: Any) -> bool | Scalar:
+    """A Python bool where that is known now, else a Bool."""
+    if not isinstance(value, Scalar):
+        return bool(value)
+    return Bool(value) if value.constant is None else bool(value.constant)
+
+
+def negation(value: Any) -> bool | Scalar:
+    test = truth(value)
+    return not test if isinstance(test, bool) else ~test
+
+
+class _KnownBranch:
+    def __init__(self, taken: bool) -> None:
+        self.taken = taken
+
+    def takes(self, side: bool) -> bool:
+        return side == self.taken
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *error: Any) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+class _RuntimeBranch(Construct):
+    is_runtime = True
+
+    def __init__(self, condition: Scalar, *held: Any) -> None:
+        self.trace = current_trace()
+        self.held = held
+        self.entry = self.before = self.trace.snapshot(*held)
+        self.outer = self.trace.block
+        self.op = emit("if", (condition,))
+        self.op.regions = ([], [])
+        self.after = Join("the value of this expression")
+        self.value: Any = None
+
+    def roots(self) -> Iterator[Any]:
+        return iter(self.held)
+
+    def takes(self, side: bool) -> bool:
+        if not side:
+            self.before.restore()
+        self.trace.block = self.op.regions[not side]
+        return True
+
+    def __enter__(self) -> None:
+        self.trace.open.append(self)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if error is None:
+            self.after.arrive(self.value)
+        self.trace.close(self, error)
+        self.trace.block = self.outer
+        return isinstance(error, PathEnded)
+
+    def finish(self) -> Any:
+        return self.after.meet(jumps=False)
+
+
+_KNOWN = {side: _KnownBranch(side) for side in (False, True)}
+
+
+def branch(condition: Any) -> _KnownBranch | _RuntimeBranch:
+    test = truth(condition)
+    return _KNOWN[test] if isinstance(test, bool) else _RuntimeBranch(test)
+
+
+def _is_harmless(op: Op) -> bool:
+    """Whether the op may as well run when its arm is not taken."""
+    if op.name in ("udiv", "urem", "shl", "shr"):
+        return op.operands[1].constant is not None
+    return op.name in _HARMLESS_OPS or (op.name == "instruction" and op.attrs["instruction"].effects is Effects.PURE)
+
+
+def choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    test = truth(condition)
+    if isinstance(test, bool):
+        return if_true() if test else if_false()
+    arms = _RuntimeBranch(test, if_true, if_false)
+    for side, arm in ((True, if_true), (False, if_false)):
+        arms.takes(side)
+        with arms:
+            arms.value = arm()
+    edges, ops = arms.after.edges, [op for region in arms.op.regions for op in region]
+    plain = len(edges) == 2 and all(isinstance(edge.value, NUMBERS) for edge in edges) and all(map(_is_harmless, ops))
+    if plain and not any(edges[0].snapshot.differences([edges[1].snapshot])):
+        # With no branch, the launcher can evaluate it too: see ctm.require.
+        arms.outer[-1:] = ops
+        return arithmetic.select(test, edges[0].value, edges[1].value)
+    return arms.finish()
+
+
+def all_of(first: Any, *rest: Callable[[], Any]) -> Any:
+    return choose(first, lambda: all_of(rest[0](), *rest[1:]), lambda: first) if rest else first
+
+
+def any_of(first: Any, *rest: Callable[[], Any]) -> Any:
+    return choose(first, lambda: first, lambda: any_of(rest[0](), *rest[1:])) if rest else first
+
+
+def _contains(item: Any, container: Any) -> Any:
+    if isinstance(container, tuple | list | set | frozenset | range | dict) and any(
+        isinstance(value, Scalar) for value in (item, *(container if isinstance(container, tuple | list) else ()))
+    ):
+        if isinstance(container, range):
+            low, high = sorted((container[0], container[-1])) if container else (1, 0)
+            return (low <= item) & (item <= high) & ((item - low) % container.step == 0)
+        return functools.reduce(operator.or_, (item == member for member in container), False)
+    return item in container
+
+
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "Eq": operator.eq,
+    "NotEq": operator.ne,
+    "Lt": operator.lt,
+    "LtE": operator.le,
+    "Gt": operator.gt,
+    "GtE": operator.ge,
+    "Is": operator.is_,
+    "IsNot": operator.is_not,
+    "In": _contains,
+    "NotIn": lambda item, container: negation(_contains(item, container)),
+}
+
+
+def compare_chain(left: Any, link: tuple[str, Callable[[], Any]], *rest: tuple[str, Callable[[], Any]]) -> Any:
+    right = link[1]()
+    holds = _COMPARISONS[link[0]](left, right)
+    return all_of(holds, lambda: compare_chain(right, *rest)) if rest else holds
+
+
+def assertion(condition: Any, message: Callable[[], Any]) -> None:
+    test = truth(condition)
+    if test is False and not current_trace().is_conditional():
+        raise AssertionError(message())
+    if test is not True:
+        emit("check", (Bool(test),), message=str(message()) or "assertion failed")

@@ -1,0 +1,67 @@
+"""Traces a whole kernel, and turns whatever goes wrong into an error at the user's line."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from cute_ir.core import Module
+from cute_ir.dead_code import without_dead_code
+from cute_ir.errors import KernelError
+from cute_ir.source import SourceLine, is_user_module
+from cute_ir.verifier import verify
+from cute_layout import LayoutError
+
+from .calls import callee
+from .trace import PathEnded, Trace, without_edges
+
+
+def _user_line(error: BaseException) -> SourceLine | None:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    lines = (
+        SourceLine(f.f_code.co_filename, n)
+        for f, n in reversed(frames)
+        if is_user_module(f.f_globals.get("__name__", ""))
+    )
+    return next(lines, None)
+
+
+def _explain(error: BaseException, trace: Trace) -> KernelError:
+    source = _user_line(error) or trace.module.source
+    if isinstance(error, KernelError):
+        error.source = error.source or source
+        return error
+    name = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
+    if name and name[1] in trace.dropped:
+        reason, where = trace.dropped[name[1]]
+        return KernelError(
+            f"`{name[1]}` has no value here: in the run-time control flow at line {where.line if where else '?'} it {reason}",
+            source,
+            "Give it a value of the same kind on every path, and before any loop that changes it.",
+        )
+    cause = str(error) if isinstance(error, LayoutError) else f"{type(error).__name__}: {error}"
+    remedy = "It was raised under run-time control flow, where every path is traced. Use `assert` to check at run time."
+    return KernelError(cause, source, remedy if trace.failure is error and not isinstance(error, LayoutError) else "")
+
+
+def trace_kernel(
+    module: Module, function: Callable[..., Any], arguments: Callable[[], tuple[list[Any], dict[str, Any]]]
+) -> Module:
+    """The verified module. `arguments` adds the kernel's parameters to it, and returns what `function` takes."""
+    trace = Trace(module)
+    try:
+        with trace.active(), contextlib.suppress(PathEnded):
+            args, kwargs = arguments()
+            if callee(function)(*args, **kwargs) is not None:
+                raise KernelError("a kernel returns nothing", remedy="Write its results to a cute.TensorMut.")
+        if trace.failure is not None:  # the kernel caught it, but half a branch cannot be traced on
+            raise trace.failure
+    except Exception as error:
+        refusal = _explain(error, trace)
+        raise refusal from (None if refusal is error else error)
+    module.body = without_edges(module.body)
+    verify(module)
+    return without_dead_code(module)

@@ -1,0 +1,113 @@
+"""Functions, `with` and `finally`, and the jumps that leave them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import CellType, FunctionType
+from typing import Any
+
+from cute_ir.errors import KernelError
+
+from .calls import callee
+from .loops import Loop
+from .trace import Construct, Join, PathEnded, current_trace
+
+
+def _leave(target: Construct, join: Join, value: Any = None) -> None:
+    """Returns if Python's own jump does the job. Otherwise it records a run-time jump and ends the path."""
+    trace = current_trace()
+    crossed = trace.open[trace.open.index(target) :]
+    if not any(construct.is_conditional() for construct in crossed):
+        return
+    for construct in reversed(crossed):
+        construct.unwind()
+    join.arrive_and_jump(value)
+    raise PathEnded
+
+
+class Frame(Construct):
+    """One call of a rewritten function. `capture` closes over all its variables, which makes each a cell."""
+
+    def __init__(self, capture: FunctionType) -> None:
+        self.capture = capture
+        self.returns = Join("the value that this function returns")
+        self.result: Any = None
+
+    def roots(self) -> Iterator[Any]:
+        yield self.capture
+
+    def joins(self) -> tuple[Join, ...]:
+        return (self.returns,)
+
+    def name_of(self, cell: CellType) -> str | None:
+        cells = zip(self.capture.__code__.co_freevars, self.capture.__closure__ or (), strict=True)
+        return next((name for name, own in cells if own is cell), None)
+
+    def __enter__(self) -> Frame:
+        current_trace().open.append(self)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        try:
+            if isinstance(error, PathEnded):
+                self.result = self.returns.meet()
+        finally:
+            current_trace().close(self, error)
+        return isinstance(error, PathEnded)
+
+    def returning(self, value: Any) -> Any:
+        _leave(self, self.returns, value)
+        return value
+
+    def _innermost_loop(self) -> Loop:
+        return next(part for part in reversed(current_trace().open) if isinstance(part, Loop) and part.in_body)
+
+    def breaking(self) -> None:
+        loop = self._innermost_loop()
+        _leave(loop, loop.breaks)
+
+    def continuing(self) -> None:
+        loop = self._innermost_loop()
+        _leave(loop, loop.continues)
+
+
+class Managed(Construct):
+    """A `with`. Its manager's `__exit__` is traced once for each path that leaves it."""
+
+    def __init__(self, manager: Any) -> None:
+        if not hasattr(type(manager), "__enter__") or not hasattr(type(manager), "__exit__"):
+            raise TypeError(f"{type(manager).__name__!r} object does not support the context manager protocol")
+        self.manager = manager
+
+    def roots(self) -> Iterator[Any]:
+        yield self.manager
+
+    def unwind(self) -> None:
+        if hasattr(self.manager, "gen"):
+            raise KernelError(
+                "a run-time jump cannot leave a `with` whose manager is a generator",
+                remedy="Jump after the block, or write the manager as a class.",
+            )
+        callee(self.manager.__exit__)(None, None, None)
+
+    def __enter__(self) -> Any:
+        entered = callee(self.manager.__enter__)()
+        current_trace().open.append(self)
+        return entered
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
+        current_trace().close(self, error)
+        return not isinstance(error, PathEnded) and callee(self.manager.__exit__)(kind, error, traceback)
+
+
+class Finally(Construct):
+    def unwind(self) -> None:
+        raise KernelError(
+            "a run-time jump cannot leave a `try` that has a `finally`", remedy="Jump after the statement."
+        )
+
+    def __enter__(self) -> None:
+        current_trace().open.append(self)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        current_trace().close(self, error)

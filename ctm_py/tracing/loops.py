@@ -1,0 +1,258 @@
+"""`for` and `while`.
+
+Which slots a run-time loop carries is known only once its body has been traced. So the body is traced, the slots that
+it changed are given variables, and it is traced again from the same state, until a trace changes nothing new.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from cute_ir import arithmetic
+from cute_ir.core import emit
+from cute_ir.dtypes import Bool, Scalar
+from cute_ir.errors import KernelError
+from cute_ir.memory import Variable
+
+from .branches import truth
+from .calls import callee
+from .merging import Carrier, Dropped, slot_carrier
+from .ranges import Range
+from .state import UNSET, Snapshot
+from .trace import Construct, Join, PathEnded, current_trace
+
+MOST_UNROLLED_WHILE_ITERATIONS = 1024
+_MOST_TRACES = 16
+
+
+class _Iteration:
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+
+    def __enter__(self) -> None:
+        self.loop.in_body = True
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        loop = self.loop
+        loop.in_body = False
+        if error is not None and not isinstance(error, PathEnded):
+            return False
+        loop.reached_end = error is None or bool(loop.continues.edges)
+        loop.continues.finish(error)
+        return True
+
+
+class Loop(Construct):
+    """An unrolled loop. Run-time jumps out of it meet at `breaks`, and at `continues` after each iteration."""
+
+    item: Any = None
+
+    def __init__(self, items: Iterator[Any] | None = None) -> None:
+        self.trace = current_trace()
+        self.items = items
+        self.breaks, self.continues = Join(), Join()
+        self.in_body = False
+        self.reached_end = True
+
+    def joins(self) -> tuple[Join, ...]:
+        return self.breaks, self.continues
+
+    def iteration(self) -> _Iteration:
+        return _Iteration(self)
+
+    def advance(self) -> bool:
+        """Whether to trace the body (again). False goes on to the loop's `else`."""
+        assert self.items is not None
+        if not self.reached_end:
+            raise PathEnded
+        self.item = next(self.items, UNSET)
+        return self.item is not UNSET
+
+    def __enter__(self) -> Loop:
+        self.trace.open.append(self)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        resumes = bool(self.breaks.edges) and (error is None or isinstance(error, PathEnded))
+        try:
+            if resumes:
+                self.breaks.finish(error)
+        finally:
+            self.trace.close(self, error)
+        return resumes
+
+
+class _RuntimeLoop(Loop):
+    """A loop that can be traced again from the state in which it began."""
+
+    unroll: int | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.exits = Join()
+        self.carried: dict[tuple[int, Any], tuple[Any, Carrier]] = {}
+        self.at_header: Snapshot | None = None
+        self.traces = 0
+
+    def joins(self) -> tuple[Join, ...]:
+        return self.breaks, self.continues, self.exits
+
+    def mark_start(self) -> None:
+        trace = self.trace
+        self.entry = self.start = trace.snapshot()
+        self.outer, self.first_op = trace.block, len(trace.block)
+        self.first_requirement = len(trace.module.requirements)
+        self.edge_counts = [(join, len(join.edges)) for construct in trace.open for join in construct.joins()]
+
+    def begin_trace(self) -> None:
+        trace = self.trace
+        self.traces += 1
+        if self.traces > _MOST_TRACES:
+            raise KernelError("what this loop carries changes its type or shape with every iteration")
+        self.start.restore()
+        del self.outer[self.first_op :], trace.module.requirements[self.first_requirement :]
+        for join, count in self.edge_counts:
+            del join.edges[count:]
+        self.is_runtime = True
+        trace.block = self.outer
+        for (owner_id, key), (_, carrier) in self.carried.items():
+            carrier.write(self.start.slots[owner_id].get(key, UNSET), self.start)
+        op = emit("loop", unroll=self.unroll)
+        op.regions = ([],)
+        trace.block = op.regions[0]
+        for (_, key), (owner, carrier) in self.carried.items():
+            trace.set_slot(owner, key, carrier)
+        self.at_header = trace.snapshot()
+
+    def exit_unless(self, condition: Scalar) -> None:
+        op = emit("if", (condition,))
+        op.regions = ([], [])
+        with self.trace.inside(op.regions[1]):
+            self.exits.arrive()
+
+    def end_trace(self) -> bool:
+        """Whether the trace stands: every slot that it changed was carried, in a variable that fits."""
+        if not self.reached_end:
+            return True
+        assert self.at_header is not None
+        end = self.trace.snapshot()
+        snapshots = [self.start, self.at_header, end]
+        changed = {(id(owner), key): (owner, values) for owner, key, values in self.start.differences(snapshots[1:])}
+        stands = True
+        for slot, (owner, values) in changed.items():
+            previous = self.carried.get(slot, (None, None))[1]
+            if isinstance(previous, Dropped):
+                continue
+            carrier = slot_carrier(owner, slot[1], values, snapshots, in_loop=True)
+            if previous is None or carrier.signature != previous.signature:
+                self.carried[slot] = owner, carrier
+                # A variable that the body sets for the first time was as unset at the header as it will be.
+                stands &= values[0] is UNSET
+        if stands:
+            for slot, (_, values) in changed.items():
+                self.carried[slot][1].write(values[2], end)
+        return stands
+
+    def leave(self) -> None:
+        self.trace.block = self.outer
+        self.is_runtime, self.entry = False, None
+        self.exits.meet()
+        for owner, carrier in self.carried.values():
+            self.trace.remember_why(owner, carrier)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if self.is_runtime:
+            self.trace.block = self.outer
+        return super().__exit__(kind, error, traceback)
+
+
+class _RangeLoop(_RuntimeLoop):
+    def __init__(self, steps: Range) -> None:
+        super().__init__()
+        self.steps, self.unroll = steps, steps.unroll
+        self.inside = steps.index_prototype()
+        dtype = type(self.inside)
+        self.stop, self.step = dtype(steps.stop), dtype(steps.step)
+        self.index = Variable(dtype.unknown())
+        self.index.set(steps.start)
+        # Where stepping past the end could wrap around, count the trips instead of comparing the index.
+        upward = self.step.low > 0 and self.inside.high + self.step.high <= dtype.max
+        downward = self.step.high < 0 and self.inside.low + self.step.low >= dtype.min
+        self.predicate = "lt" if upward else "gt" if downward else None
+        if self.predicate is None:
+            count = steps.trip_count()
+            self.remaining = Variable(type(count).unknown())
+            self.remaining.set(count)
+
+    def roots(self) -> Iterator[Any]:
+        yield self.steps.item
+
+    def advance(self) -> bool:
+        if not self.traces:
+            self.mark_start()
+        elif self.end_trace():
+            self.leave()
+            return False
+        self.begin_trace()
+        index: Any = self.index.get()
+        if self.predicate:
+            self.exit_unless(arithmetic.compare(self.predicate, index, self.stop))
+        else:
+            remaining: Any = self.remaining.get()
+            self.exit_unless(remaining != 0)
+            self.remaining.set(remaining - 1)
+        self.index.set(index + self.step)
+        index = arithmetic.assume(index, self.inside.divisor, self.inside.low, self.inside.high)
+        self.item = self.steps.item(index) if self.steps.item else index
+        return True
+
+
+class WhileLoop(_RuntimeLoop):
+    """Unrolled for as long as compile-time values alone decide when it ends, and otherwise a run-time loop."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.iterations = 0
+        self.ended = self.needs_runtime = False
+
+    def require(self, condition: Any) -> None:
+        """The loop's test, which starts each iteration."""
+        test = truth(condition)
+        if test is True:
+            return
+        if not self.is_runtime:
+            self.ended, self.needs_runtime = test is False, test is not False
+            raise PathEnded
+        self.exit_unless(Bool(test))
+
+    def advance(self) -> bool:
+        if self.is_runtime:
+            if self.end_trace():
+                self.leave()
+                return False
+        elif self.ended:
+            self.entry = None
+            return False
+        else:
+            if not self.iterations:
+                self.mark_start()
+            self.iterations += 1
+            jumped = any(len(join.edges) > count for join, count in self.edge_counts)
+            if not (self.needs_runtime or jumped or self.iterations > MOST_UNROLLED_WHILE_ITERATIONS):
+                if not self.reached_end:
+                    raise PathEnded
+                return True
+        self.begin_trace()
+        return True
+
+
+def for_loop(iterable: Any) -> Loop:
+    if isinstance(iterable, range):
+        return _RangeLoop(Range(iterable.start, iterable.stop, iterable.step)) if iterable else Loop(iter(()))
+    items = (
+        callee(iterable.__iter__)()
+        if hasattr(type(iterable), "__iter__") and not isinstance(iterable, type)
+        else iter(iterable)
+    )
+    return _RangeLoop(items) if isinstance(items, Range) else Loop(items)

@@ -1,0 +1,157 @@
+"""The state of one trace: the constructs that are open, and the places where paths meet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CellType
+from typing import Any
+
+from cute_ir.core import Block, Builder, Label, Module, builder, emit
+from cute_ir.errors import KernelError
+from cute_ir.source import SourceLine, current_source
+
+from .merging import CannotCarry, Carrier, Dropped, carrier, slot_carrier
+from .state import Snapshot, assign
+
+
+class PathEnded(BaseException):
+    """The path being traced has jumped away. The innermost run-time construct goes on with the next one."""
+
+
+class Construct:
+    """An open function, arm, loop or `with`."""
+
+    is_runtime = False
+    entry: Snapshot | None = None
+
+    def roots(self) -> Iterator[Any]:
+        """The Python state that it keeps alive."""
+        return iter(())
+
+    def joins(self) -> tuple[Join, ...]:
+        return ()
+
+    def unwind(self) -> None:
+        """Does what Python does when a jump leaves it."""
+
+    def is_conditional(self) -> bool:
+        """Whether some paths through it skip the code that is being traced."""
+        return self.is_runtime or any(join.edges for join in self.joins())
+
+    def name_of(self, cell: CellType) -> str | None:
+        return None
+
+
+class Trace(Builder):
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self.open: list[Construct] = []
+        self.dropped: dict[str, tuple[str, SourceLine | None]] = {}
+        self.failure: BaseException | None = None
+
+    def snapshot(self, *extra: Any, earlier: Snapshot | None = None) -> Snapshot:
+        earlier = earlier or next((construct.entry for construct in reversed(self.open) if construct.entry), None)
+        return Snapshot([*extra, *(root for construct in self.open for root in construct.roots())], earlier)
+
+    def is_conditional(self) -> bool:
+        return any(construct.is_conditional() for construct in self.open)
+
+    def remember_why(self, owner: Any, carried: Carrier) -> None:
+        """Keeps the reason that a variable is dropped, for the error if it is read."""
+        if isinstance(carried, Dropped):
+            for name in filter(None, (construct.name_of(owner) for construct in self.open)):
+                self.dropped[name] = carried.reason, current_source()
+
+    def set_slot(self, owner: Any, key: Any, carried: Carrier) -> None:
+        self.remember_why(owner, carried)
+        assign(owner, key, carried.read())
+
+    def close(self, construct: Construct, error: BaseException | None) -> None:
+        """An exception cannot be raised on one path alone, so one that leaves a run-time construct ends the trace."""
+        assert self.open.pop() is construct
+        if construct.is_conditional() and error is not None and not isinstance(error, PathEnded):
+            self.failure = self.failure or error
+
+
+def current_trace() -> Trace:
+    trace = builder()
+    assert isinstance(trace, Trace)
+    return trace
+
+
+@dataclass
+class Edge:
+    """A path that has reached a join: where its ops end, and the state and value that it brings."""
+
+    block: Block
+    snapshot: Snapshot
+    value: Any
+
+
+class Join:
+    """A place where paths meet."""
+
+    def __init__(self, subject: str = "the result") -> None:
+        self.edges: list[Edge] = []
+        self.subject = subject
+
+    def arrive(self, value: Any = None) -> None:
+        trace = current_trace()
+        earlier = self.edges[0].snapshot if self.edges else None
+        self.edges.append(Edge(trace.block, trace.snapshot(value, earlier=earlier), value))
+
+    def arrive_and_jump(self, value: Any = None) -> None:
+        """Ends the path here. Its assignments and its jump are filled in later, in a block kept for them."""
+        op = emit("edge")
+        op.regions = ([],)
+        with current_trace().inside(op.regions[0]):
+            self.arrive(value)
+
+    def meet(self, jumps: bool = True) -> Any:
+        """Continues as all the paths that arrived, and returns their value."""
+        trace, edges = current_trace(), self.edges
+        self.edges = []
+        if not edges:
+            raise PathEnded
+        snapshots = [edge.snapshot for edge in edges]
+        slots = [
+            (owner, key, values, slot_carrier(owner, key, values, snapshots))
+            for owner, key, values in snapshots[0].differences(snapshots[1:])
+        ]
+        try:
+            result = carrier([edge.value for edge in edges], snapshots)
+        except CannotCarry as error:
+            raise KernelError(
+                f"{self.subject} {error}", remedy="Give it the same kind of value on every path."
+            ) from None
+        label = Label()
+        for index, edge in enumerate(edges):
+            with trace.inside(edge.block):
+                for _, _, values, carried in slots:
+                    carried.write(values[index], edge.snapshot)
+                result.write(edge.value, edge.snapshot)
+                if jumps:
+                    emit("goto", label=label)
+        if jumps:
+            emit("label", label=label)
+        for snapshot in reversed(snapshots):
+            snapshot.restore()
+        for owner, key, _, carried in slots:
+            trace.set_slot(owner, key, carried)
+        return result.read()
+
+    def finish(self, error: BaseException | None, value: Any = None) -> Any:
+        """Ends the construct that leads here. Without run-time jumps, Python's own flow simply goes on."""
+        if error is None and self.edges:
+            self.arrive_and_jump(value)
+        return self.meet() if self.edges else value
+
+
+def without_edges(block: Block) -> Block:
+    """Splices the finished edges into their blocks."""
+    spliced = []
+    for op in block:
+        op.regions = tuple(map(without_edges, op.regions))
+        spliced += op.regions[0] if op.name == "edge" else [op]
+    return spliced

@@ -1,0 +1,11 @@
+"""The IR of kernels: types, targets, atoms, ops, the verifier and the shared lowering.
+
+This package serves the tracer and the backends. Only the names below are public.
+"""
+
+from . import dtypes as dtypes  # first: it and `arithmetic` import each other
+from .backend import Backend, Binary, Resources
+from .errors import KernelError
+from .targets import TARGETS, Target
+
+__all__ = ["TARGETS", "Backend", "Binary", "KernelError", "Resources", "Target"]

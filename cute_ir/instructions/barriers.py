@@ -1,0 +1,39 @@
+"""Barriers, mbarriers and fences."""
+
+from __future__ import annotations
+
+from ..dtypes import Int32
+from ..memory import Space
+from ..targets import SINCE_SM80, SINCE_SM90
+from .declaration import Collective, Instruction
+
+_SHARED = Space.SHARED
+
+SYNC_WARP = Instruction("bar.warp.sync", "bar.warp.sync -1;", collective=Collective.WARP)
+SYNC_BLOCK = Instruction("bar.sync", "bar.sync 0;", collective=Collective.BLOCK)
+SYNC_NAMED = Instruction("bar.sync", "bar.sync $0, $1;", (), (Int32, Int32), collective=Collective.WARP)
+CLUSTER_ARRIVE = Instruction("barrier.cluster", "barrier.cluster.arrive;", targets=SINCE_SM90)
+CLUSTER_WAIT = Instruction("barrier.cluster", "barrier.cluster.wait;", targets=SINCE_SM90)
+
+FENCE_ASYNC_SHARED = Instruction("fence.proxy.async", "fence.proxy.async.shared::cta;", targets=SINCE_SM90)
+FENCE_MBARRIER_INIT = Instruction("fence.mbarrier_init", "fence.mbarrier_init.release.cluster;", targets=SINCE_SM90)
+
+MBARRIER_INIT = Instruction("mbarrier.init", "mbarrier.init.shared.b64 [$0], $1;", (), (_SHARED, Int32), SINCE_SM80)
+MBARRIER_ARRIVE = Instruction("mbarrier.arrive", "mbarrier.arrive.shared.b64 _, [$0];", (), (_SHARED,), SINCE_SM80)
+MBARRIER_ARRIVE_EXPECT = Instruction(
+    "mbarrier.arrive.expect_tx", "mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", (), (_SHARED, Int32), SINCE_SM90
+)
+MBARRIER_ARRIVE_REMOTE = Instruction(
+    "mbarrier.arrive.shared::cluster",
+    "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, $0, $1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }",
+    (),
+    (_SHARED, Int32),
+    SINCE_SM90,
+)
+MBARRIER_WAIT = Instruction(
+    "mbarrier.try_wait",
+    "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra again; }",
+    (),
+    (_SHARED, Int32),
+    SINCE_SM90,
+)

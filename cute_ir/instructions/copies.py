@@ -1,0 +1,45 @@
+"""TMA and the matrix loads and stores."""
+
+from __future__ import annotations
+
+from ..dtypes import Int32, Uint16, Uint32, Uint64
+from ..memory import Space
+from ..targets import SINCE_SM75, SINCE_SM90
+from .declaration import Collective, Instruction, placeholders
+
+PREFETCH_TENSOR_MAP = Instruction("prefetch.tensormap", "prefetch.tensormap [$0];", (), (Uint64,), SINCE_SM90)
+BULK_COMMIT = Instruction("cp.async.bulk.commit_group", "cp.async.bulk.commit_group;", targets=SINCE_SM90)
+
+
+def bulk_wait(pending: int, reads_only: bool) -> Instruction:
+    ptx = f"cp.async.bulk.wait_group{'.read' if reads_only else ''} {pending};"
+    return Instruction("cp.async.bulk.wait_group", ptx, targets=SINCE_SM90)
+
+
+def tma_load(rank: int, multicast: bool) -> Instruction:
+    """Operands: destination, tensor map, mbarrier, the coordinates, and the mask of receiving blocks if multicast."""
+    opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    ptx = f"[$0], [$1, {placeholders(3, rank)}], [$2]"
+    ptx = f"{opcode}.multicast::cluster {ptx}, ${3 + rank};" if multicast else f"{opcode} {ptx};"
+    operands = (Space.SHARED, Uint64, Space.SHARED, *[Int32] * rank, *[Uint16] * multicast)
+    return Instruction("cp.async.bulk.tensor", ptx, (), operands, SINCE_SM90)
+
+
+def tma_store(rank: int) -> Instruction:
+    """Operands: source, tensor map, the coordinates."""
+    ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [$1, {placeholders(2, rank)}], [$0];"
+    return Instruction("cp.async.bulk.tensor", ptx, (), (Space.SHARED, Uint64, *[Int32] * rank), SINCE_SM90)
+
+
+def _matrix_form(count: int, transpose: bool) -> str:
+    return f"sync.aligned.m8n8.x{count}{'.trans' if transpose else ''}.shared.b16"
+
+
+def load_matrix(count: int, transpose: bool) -> Instruction:
+    ptx = f"ldmatrix.{_matrix_form(count, transpose)} {placeholders(0, count)}, [${count}];"
+    return Instruction("ldmatrix", ptx, (Uint32,) * count, (Space.SHARED,), SINCE_SM75, collective=Collective.WARP)
+
+
+def store_matrix(count: int, transpose: bool) -> Instruction:
+    ptx = f"stmatrix.{_matrix_form(count, transpose)} [$0], {placeholders(1, count)};"
+    return Instruction("stmatrix", ptx, (), (Space.SHARED, *[Uint32] * count), SINCE_SM90, collective=Collective.WARP)

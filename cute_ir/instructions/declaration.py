@@ -1,0 +1,89 @@
+"""What is stated once about each instruction, for both backends and for the target check."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from ..arithmetic import bitcast, convert
+from ..core import emit
+from ..dtypes import DType, Scalar, Uint16
+from ..errors import KernelError
+from ..memory import Pointer, Space
+from ..targets import EVERYWHERE, Availability
+
+
+class Effects(enum.Enum):
+    PURE = "depends on its operands alone"
+    ORDERED = "keeps its place among instructions with effects"
+    MEMORY = "reads, writes or orders memory"
+
+
+class Collective(enum.Enum):
+    """Who must reach an instruction together."""
+
+    WARP = "warp"
+    WARPGROUP = "warpgroup"
+    BLOCK = "block"
+    CLUSTER = "cluster"
+
+
+def _register_type(dtype: DType) -> DType:
+    return Uint16 if dtype.bits == 16 and dtype.is_float else dtype
+
+
+def _constraint(value: Scalar) -> str:
+    return ({32: "f", 64: "d"} if value.is_float else {1: "b", 16: "h", 32: "r", 64: "l"})[value.bits]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """Calling it emits it.
+
+    In `ptx`, `$0`, `$1`, ... are the results and then the operands. The first `in_place` operands share their
+    registers with the results. An operand declared as a `Space` is a pointer into it.
+    """
+
+    name: str
+    ptx: str
+    results: tuple[DType, ...] = ()
+    operands: tuple[DType | Space, ...] = ()
+    targets: Availability = EVERYWHERE
+    effects: Effects = Effects.MEMORY
+    collective: Collective | None = None
+    in_place: int = 0
+
+    def __call__(self, *arguments: Any) -> Any:
+        """The result, or a list where there is not exactly one."""
+        if len(arguments) != len(self.operands):
+            raise KernelError(f"{self.name} takes {len(self.operands)} operands, not {len(arguments)}")
+        registers = [_register_type(dtype).unknown() for dtype in self.results]
+        emit("instruction", list(map(self._operand, arguments, self.operands)), registers, instruction=self)
+        results = list(map(bitcast, registers, self.results))
+        return results[0] if len(results) == 1 else results
+
+    def _operand(self, argument: Any, declared: DType | Space) -> Scalar:
+        if not isinstance(declared, Space):
+            return bitcast(convert(argument, declared), _register_type(declared))
+        if not isinstance(argument, Pointer) or argument.space is not declared:
+            raise KernelError(f"{self.name} needs a pointer to {declared} memory, not {argument!r}")
+        return argument.address()
+
+    def constraints(self, results: tuple[Scalar, ...], operands: tuple[Scalar, ...]) -> str:
+        """In the notation of LLVM's inline assembly."""
+        parts = [f"={_constraint(value)}" for value in results]
+        parts += [str(index) if index < self.in_place else _constraint(value) for index, value in enumerate(operands)]
+        return ",".join([*parts, "~{memory}"] if self.effects is Effects.MEMORY else parts)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def placeholders(first: int, count: int) -> str:
+    """`{$3, $4}` for (3, 2)."""
+    return "{" + ", ".join(f"${index}" for index in range(first, first + count)) + "}"
+
+
+def ptx_type(dtype: DType) -> str:
+    return dtype.short_name.replace("i", "s") if dtype.is_signed else dtype.short_name

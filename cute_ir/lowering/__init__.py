@@ -1,0 +1,53 @@
+"""The shared lowering of tensor ops to instruction ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..core import Block, Builder, Module, Op
+from ..dead_code import without_dead_code
+from ..instructions.threads import TRAP_UNLESS
+from . import accesses, copies, wgmma
+
+# A rule emits instruction ops, and returns the values that stand for the op's results.
+RULES: dict[str, Callable[[Op], Any]] = {
+    "load": accesses.lower_load,
+    "store": accesses.lower_store,
+    "load_element": accesses.lower_load_element,
+    "store_element": accesses.lower_store_element,
+    "copy": copies.lower_copy,
+    "tma_load": copies.lower_tma_load,
+    "tma_store": copies.lower_tma_store,
+    "gemm": wgmma.lower_gemm,
+    "wgmma_fence": wgmma.lower_fence,
+    "wgmma_wait": wgmma.lower_wait,
+    "check": lambda op: TRAP_UNLESS(*op.operands),
+    **dict.fromkeys(("view", "transform", "slice", "pipeline"), lambda op: None),
+}
+
+
+def lower(module: Module, keep: Callable[[Op], bool] = lambda op: False) -> Module:
+    """A module in which every tensor op is replaced by instruction ops, but those that the backend wants to `keep`."""
+    lowered = replace(module, body=[])
+    builder = Builder(lowered)
+
+    def lower_block(block: Block) -> Block:
+        with builder.inside([]):
+            for op in block:
+                builder.source = op.source or module.source
+                if op.regions:
+                    builder.block.append(replace(op, regions=tuple(map(lower_block, op.regions))))
+                elif op.name not in RULES or keep(op):
+                    builder.block.append(op)
+                else:
+                    for result, value in zip(op.results, RULES[op.name](op) or (), strict=False):
+                        builder.block.append(Op("alias", (value,), (result,), {}, op.source))
+            return builder.block
+
+    with builder.active():
+        builder.source = module.source
+        copies.prefetch_tensor_maps(module)
+        lowered.body += lower_block(wgmma.with_pinned_registers(module.body))
+    return without_dead_code(lowered, prune_parameters=False)

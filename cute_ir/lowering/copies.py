@@ -1,0 +1,61 @@
+"""Copies with an atom: ldmatrix, stmatrix and TMA."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..core import Module, Op, define, when
+from ..dtypes import Scalar, Uint32, Uint64
+from ..instructions import copies, threads
+from ..memory import Pointer, reinterpret
+from ..tma import TensorMap
+from .accesses import element_address, element_offsets, read_view, write_view
+
+
+def lower_copy(op: Op) -> None:
+    atom = op.attrs["atom"]
+    shared, registers = op.operands if atom.store else reversed(op.operands)
+    rows = [element_address(shared, shared.pointer, shared.offset, row) for row in element_offsets(shared.layout[1])]
+    if atom.store:
+        words = reinterpret(read_view(registers), Uint32)
+        instruction = copies.store_matrix(atom.count, atom.transpose)
+        for index, (pointer, offset) in enumerate(rows):
+            instruction(pointer + offset, *words[index * atom.count : (index + 1) * atom.count])
+    else:
+        loaded = [copies.load_matrix(atom.count, atom.transpose)(pointer + offset) for pointer, offset in rows]
+        words = loaded if atom.count == 1 else [word for matrices in loaded for word in matrices]
+        write_view(registers, reinterpret(words, registers.dtype))
+
+
+def _address(tensor_map: TensorMap) -> Scalar:
+    return define(Uint64.unknown(), "address", tensor_map)
+
+
+def _boxes(op: Op, start: Sequence[Scalar]) -> Iterator[tuple[Pointer, list[Any]]]:
+    for offset, steps in op.attrs["atom"].boxes:
+        yield op.operands[0].pointer + offset, [first + step for first, step in zip(start, steps, strict=True)]
+
+
+def lower_tma_load(op: Op) -> None:
+    _, tensor_map, barrier, *rest = op.operands
+    rank = len(tensor_map.box)
+    instruction = copies.tma_load(rank, op.attrs["atom"].multicast)
+    with when(threads.ELECT()):
+        for pointer, coordinates in _boxes(op, rest[:rank]):
+            instruction(pointer, _address(tensor_map), barrier, *coordinates, *rest[rank:])
+
+
+def lower_tma_store(op: Op) -> None:
+    _, tensor_map, *start = op.operands
+    with when(threads.ELECT()):
+        for pointer, coordinates in _boxes(op, start):
+            copies.tma_store(len(start))(pointer, _address(tensor_map), *coordinates)
+
+
+def prefetch_tensor_maps(module: Module) -> None:
+    maps = [parameter.value for parameter in module.parameters if isinstance(parameter.value, TensorMap)]
+    if maps:
+        with when(threads.special_register("tid.x")() == 0):
+            for tensor_map in maps:
+                copies.PREFETCH_TENSOR_MAP(_address(tensor_map))

@@ -1,0 +1,107 @@
+"""Warpgroup MMA: descriptors from layouts, and accumulators kept in place around fences and waits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import cute_layout as cl
+
+from ..arithmetic import constant
+from ..core import Block, Op, walk
+from ..descriptors import describe_operand
+from ..dtypes import Scalar, Uint32, Uint64
+from ..instructions import wgmma
+from ..memory import Pointer, Space, read, reinterpret, write
+from ..views import View
+from .accesses import element_offsets
+
+
+def _descriptors(view: View) -> tuple[dict[tuple[int, int], Scalar], bool]:
+    """The descriptor of each (M or N, K) step, and whether the operand is transposed."""
+    tile, rows, depth = view.layout
+    described = describe_operand(tile, view.swizzle, view.dtype.bits)
+    start = ((view.pointer + view.offset).address() & 0x3FFFF) >> 4
+    low, high = start + (described.wgmma_bits & 0xFFFFFFFF), constant(described.wgmma_bits >> 32, Uint32)
+    steps = {
+        (row, k): reinterpret([Uint32(low + (rows(row) + depth(k)) * view.dtype.bits // 128), high], Uint64)[0]
+        for row in range(cl.size(rows))
+        for k in range(cl.size(depth))
+    }
+    return steps, not described.k_major
+
+
+def _fragment_offsets(view: View, row: int, column: int) -> list[int]:
+    start = view.layout(0, row, column)
+    return [start + offset for offset in element_offsets(view.layout[0])]
+
+
+def _read_registers(pointer: Pointer, offsets: Sequence[int]) -> list[Scalar]:
+    return [read(pointer, offset)[0] for offset in offsets]
+
+
+def _write_registers(pointer: Pointer, offsets: Sequence[int], values: Sequence[Scalar]) -> None:
+    for offset, value in zip(offsets, values, strict=True):
+        write(pointer, [value], offset)
+
+
+def lower_gemm(op: Op) -> None:
+    atom = op.attrs["atom"]
+    c, a, b, accumulate = op.operands
+    a_descriptors, a_transposed = ({}, False) if atom.a_in_registers else _descriptors(a)
+    b_descriptors, b_transposed = _descriptors(b)
+    instruction = wgmma.mma(atom.n, atom.dtype, atom.accumulator, atom.a_in_registers, (a_transposed, b_transposed))
+
+    def a_operands(m: int, k: int) -> list[Scalar]:
+        if atom.a_in_registers:
+            return reinterpret(_read_registers(a.pointer, _fragment_offsets(a, m, k)), Uint32)
+        return [a_descriptors[m, k]]
+
+    tiles = [(m, n) for m in range(cl.size(c.layout[1])) for n in range(cl.size(c.layout[2]))]
+    sums = {tile: _read_registers(c.pointer, _fragment_offsets(c, *tile)) for tile in tiles}
+    for k in range(cl.size(a.layout[2])):
+        for m, n in tiles:
+            sums[m, n] = instruction(*sums[m, n], *a_operands(m, k), b_descriptors[n, k], True if k else accumulate)
+    for tile in tiles:
+        _write_registers(c.pointer, _fragment_offsets(c, *tile), sums[tile])
+
+
+def with_pinned_registers(body: Block) -> Block:
+    """Gives each fence and wait, as operands, the register tensors in scope that a wgmma uses."""
+    gemms = [op for op in walk(body) if op.name == "gemm" and op.attrs["atom"].name == "wgmma"]
+    used = {view.pointer.origin for op in gemms for view in op.operands[:2] if view.space is Space.REGISTER}
+
+    def annotate(block: Block, visible: tuple[Pointer, ...]) -> Block:
+        result = []
+        for op in block:
+            if op.name == "allocate" and op.results[0].origin in used:
+                visible += op.results
+            elif op.name in ("wgmma_fence", "wgmma_wait"):
+                op = replace(op, operands=visible)
+            elif op.regions:
+                op = replace(op, regions=tuple(annotate(region, visible) for region in op.regions))
+            result.append(op)
+        return result
+
+    return annotate(body, ()) if used else body
+
+
+def _pin(allocation: Any) -> None:
+    offsets = range(allocation.op.attrs["count"])
+    word = allocation.dtype if allocation.dtype.bits == 32 else Uint32
+    words = reinterpret(_read_registers(allocation, offsets), word)
+    pinned = wgmma.pin_registers(word, len(words))(*words)
+    _write_registers(allocation, offsets, reinterpret(pinned, allocation.dtype))
+
+
+def lower_fence(op: Op) -> None:
+    for allocation in op.operands:
+        _pin(allocation)
+    wgmma.FENCE()
+
+
+def lower_wait(op: Op) -> None:
+    wgmma.wait(op.attrs["pending"])()
+    for allocation in op.operands:
+        _pin(allocation)

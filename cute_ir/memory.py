@@ -1,0 +1,174 @@
+"""Pointers, vectors, variables and allocations: the instruction level's way to reach memory."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .arithmetic import as_scalar, convert
+from .core import Module, Value, define, emit, walk
+from .dtypes import Bool, DType, Int32, Int64, Integer, Scalar, Uint8, Uint32, Uint64, storage_bits
+from .errors import KernelError
+
+
+class Space(enum.Enum):
+    GLOBAL = "global"
+    SHARED = "shared"
+    REGISTER = "register"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(eq=False, frozen=True)
+class Origin:
+    """The argument or allocation that a pointer points into. `index_type` holds every offset within it."""
+
+    name: str
+    space: Space
+    writable: bool = True
+    index_type: DType = Int32
+    size_bytes: int | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Pointer(Value):
+    """An address, which is a multiple of `alignment` bytes."""
+
+    __slots__ = ("alignment", "dtype", "origin")
+
+    dtype: DType
+    origin: Origin
+    alignment: int
+
+    @classmethod
+    def unknown(cls, dtype: DType, origin: Origin, alignment: int) -> Pointer:
+        pointer = cls.fresh()
+        pointer.dtype, pointer.origin, pointer.alignment = dtype, origin, alignment
+        return pointer
+
+    @property
+    def space(self) -> Space:
+        return self.origin.space
+
+    def alignment_at(self, offset_divisor: int) -> int:
+        """The alignment after a step of some multiple of `offset_divisor` elements."""
+        return math.gcd(self.alignment, offset_divisor * storage_bits(self.dtype) // 8)
+
+    def __add__(self, elements: Any) -> Pointer:
+        offset = as_index(elements, self.origin)
+        if offset.constant == 0:
+            return self
+        return define(
+            Pointer.unknown(self.dtype, self.origin, self.alignment_at(offset.divisor)), "advance", self, offset
+        )
+
+    def recast(self, dtype: DType) -> Pointer:
+        return define(Pointer.unknown(dtype, self.origin, self.alignment), "alias", self)
+
+    def address(self) -> Scalar:
+        """The address within the pointer's own space: 32 bits for shared memory, else 64."""
+        return define((Uint32 if self.space is Space.SHARED else Uint64).unknown(self.alignment), "address", self)
+
+    def __repr__(self) -> str:
+        return f"Pointer({self.dtype}, {self.space} `{self.origin}`, aligned to {self.alignment})"
+
+
+def as_index(number: Any, origin: Origin) -> Scalar:
+    """A signed integer wide enough that no offset into `origin` overflows."""
+    index = as_scalar(number)
+    if not isinstance(index, Integer | Bool):
+        raise KernelError(f"an index must be an integer, not {type(index)}")
+    return convert(index, Int64 if index.bits == 64 and origin.space is Space.GLOBAL else origin.index_type)
+
+
+class Vector(Value):
+    """Scalars side by side, as one access or one register holds them."""
+
+    __slots__ = ("count", "dtype")
+
+    dtype: DType
+    count: int
+
+    @classmethod
+    def unknown(cls, dtype: DType, count: int) -> Vector:
+        vector = cls.fresh()
+        vector.dtype, vector.count = dtype, count
+        return vector
+
+
+def pack(values: Sequence[Scalar]) -> Scalar | Vector:
+    return values[0] if len(values) == 1 else define(Vector.unknown(type(values[0]), len(values)), "pack", *values)
+
+
+def unpack(value: Scalar | Vector) -> list[Scalar]:
+    if isinstance(value, Scalar):
+        return [value]
+    return [define(value.dtype.unknown(), "extract", value, index=index) for index in range(value.count)]
+
+
+def _scalar_or_vector(dtype: DType, count: int) -> Scalar | Vector:
+    return dtype.unknown() if count == 1 else Vector.unknown(dtype, count)
+
+
+def reinterpret(values: Sequence[Scalar], dtype: DType) -> list[Scalar]:
+    """The same bits as values of another type, lowest first."""
+    if type(values[0]) is dtype:
+        return list(values)
+    taken, made = max(dtype.bits // values[0].bits, 1), max(values[0].bits // dtype.bits, 1)
+    groups = (pack(values[start : start + taken]) for start in range(0, len(values), taken))
+    return [value for group in groups for value in unpack(define(_scalar_or_vector(dtype, made), "bitcast", group))]
+
+
+def read(pointer: Pointer, offset: int = 0, count: int = 1) -> list[Scalar]:
+    """One access to `count` neighbouring elements, which the caller has proved aligned."""
+    stored = Uint8 if pointer.dtype is Bool else pointer.dtype
+    value = define(_scalar_or_vector(stored, count), "read", pointer, offset=offset)
+    return [convert(element, pointer.dtype) for element in unpack(value)]
+
+
+def write(pointer: Pointer, values: Sequence[Scalar], offset: int = 0) -> None:
+    stored = [convert(value, Uint8) for value in values] if pointer.dtype is Bool else values
+    emit("write", (pointer, pack(stored)), offset=offset)
+
+
+def allocate(space: Space, dtype: DType, count: int, alignment: int, name: str) -> Pointer:
+    origin = Origin(name, space, size_bytes=-(-count * storage_bits(dtype) // 8))
+    return define(Pointer.unknown(dtype, origin, alignment), "allocate", count=count)
+
+
+def shared_offsets(module: Module) -> dict[Origin, int]:
+    """Where each shared allocation starts. The most strictly aligned go first, so little is lost to padding."""
+    pointers = [op.results[0] for op in walk(module.body) if op.name == "allocate"]
+    offsets, end = {}, 0
+    for pointer in sorted(pointers, key=lambda pointer: -pointer.alignment):
+        if pointer.space is Space.SHARED:
+            offsets[pointer.origin] = -(-end // pointer.alignment) * pointer.alignment
+            end = offsets[pointer.origin] + pointer.origin.size_bytes
+    return offsets
+
+
+def shared_bytes(module: Module) -> int:
+    return max((start + (origin.size_bytes or 0) for origin, start in shared_offsets(module).items()), default=0)
+
+
+class Variable:
+    """A mutable cell for scalars or pointers that are like `prototype`."""
+
+    def __init__(self, prototype: Scalar | Pointer) -> None:
+        self.prototype = prototype
+
+    def get(self) -> Scalar | Pointer:
+        like = self.prototype
+        if isinstance(like, Pointer):
+            return define(Pointer.unknown(like.dtype, like.origin, like.alignment), "get", variable=self)
+        return define(type(like).unknown(like.divisor, like.low, like.high), "get", variable=self)
+
+    def set(self, value: Any) -> None:
+        stored = value if isinstance(self.prototype, Pointer) else convert(value, type(self.prototype))
+        emit("set", (stored,), variable=self)

@@ -1,0 +1,91 @@
+"""NVIDIA's tools on this machine: the assembler, the disassembler and libdevice."""
+
+from __future__ import annotations
+
+import functools
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from .backend import Binary, Resources
+from .errors import KernelError
+from .source import SourceLine
+from .targets import Target
+
+_PACKAGES = {"ptxas": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
+
+
+@functools.cache
+def find_tool(name: str) -> str | None:
+    try:
+        from cuda.pathfinder import find_nvidia_binary_utility
+    except ImportError:
+        return shutil.which(name)
+    found: str | None = find_nvidia_binary_utility(name)
+    return found or shutil.which(name)
+
+
+def _missing(name: str) -> str:
+    return f"{name} is not installed. Run `pip install {_PACKAGES[name]}` (Linux only)."
+
+
+@functools.cache
+def libdevice() -> bytes:
+    try:
+        from cuda.pathfinder import find_bitcode_lib
+
+        return Path(find_bitcode_lib("device")).read_bytes()
+    except (ImportError, RuntimeError):
+        raise KernelError(
+            "this kernel calls a math function of NVIDIA's libdevice, which is not installed",
+            remedy="Run `pip install cuda-pathfinder nvidia-nvvm` (Linux only).",
+        ) from None
+
+
+def assemble(ptx: str, target: Target, stages: dict[str, str]) -> Binary:
+    ptxas = find_tool("ptxas")
+    if ptxas is None:
+        return Binary(ptx, None, stages=stages, why_no_cubin=_missing("ptxas"))
+    if target.number < 75:
+        return Binary(ptx, None, stages=stages, why_no_cubin=f"CUDA 13's ptxas has dropped {target}; only PTX is made.")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
+        command = [ptxas, f"-arch={target}", "-v", "-lineinfo", "kernel.ptx", "-o", "kernel.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise _refusal(ptx, done.stderr)
+        cubin = Path(folder, "kernel.cubin").read_bytes()
+
+    def total(pattern: str) -> int:
+        return sum(map(int, re.findall(pattern, done.stderr)))
+
+    resources = Resources(
+        total(r"Used (\d+) registers"), total(r"(\d+) bytes stack frame"), total(r"(\d+) bytes spill stores")
+    )
+    warnings = re.findall(r"(?:warning\s*: |info\s*: (?=\(C\d+\)))(.*)", done.stderr)
+    return Binary(ptx, cubin, resources, tuple(warnings), stages)
+
+
+def _refusal(ptx: str, log: str) -> KernelError:
+    """ptxas's first error, at the Python line that its PTX line came from."""
+    match = re.search(r"(?:line (\d+); )?(?:error|fatal)\s*: (.*)", log)
+    if match is None or match[1] is None:
+        return KernelError(f"ptxas refused the kernel: {match[2] if match else log.strip()}")
+    places = re.findall(r"\.loc\s+(\d+) ([1-9]\d*)", "\n".join(ptx.splitlines()[: int(match[1])]))
+    files = dict(re.findall(r'\.file\s+(\d+) "(.*?)"', ptx))
+    source = SourceLine(files[places[-1][0]], int(places[-1][1])) if places and places[-1][0] in files else None
+    return KernelError(f"ptxas refused this line: {match[2]}", source)
+
+
+def disassemble(cubin: bytes) -> str:
+    nvdisasm = find_tool("nvdisasm")
+    if nvdisasm is None:
+        raise KernelError(_missing("nvdisasm"))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.cubin").write_bytes(cubin)
+        done = subprocess.run([nvdisasm, "-c", "kernel.cubin"], cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise KernelError(f"nvdisasm cannot read the cubin: {done.stderr.strip()}", remedy="Install a newer nvdisasm.")
+    return done.stdout

@@ -1,0 +1,51 @@
+"""The kernel asks only for what its target and its arguments allow."""
+
+from __future__ import annotations
+
+import math
+
+from ..core import Module, walk
+from ..errors import KernelError
+from ..instructions import wgmma
+from ..memory import shared_bytes, shared_offsets
+from ..targets import MAX_BLOCKS_PER_CLUSTER, MAX_THREADS_PER_BLOCK, SINCE_SM90
+from ..views import written_views
+
+_INSTRUCTION_OF_OP = {"wgmma_fence": wgmma.FENCE, "wgmma_wait": wgmma.wait(0)}
+
+
+def check_target(module: Module) -> None:
+    for op in walk(module.body):
+        needs = op.attrs.get("instruction") or op.attrs.get("atom") or _INSTRUCTION_OF_OP.get(op.name)
+        if needs and module.target not in needs.targets:
+            raise KernelError(f"{module.target} has no {needs.name}", op.source, f"Build this for {needs.targets}.")
+    if module.cluster != (1, 1, 1) and module.target not in SINCE_SM90:
+        raise KernelError(f"{module.target} has no clusters", module.source, f"Build this for {SINCE_SM90}.")
+
+
+def check_limits(module: Module) -> None:
+    block = module.block_shape
+    if math.prod(block) > MAX_THREADS_PER_BLOCK or block[2] > 64:
+        raise KernelError(
+            f"a block has at most {MAX_THREADS_PER_BLOCK} threads, 64 along z, not {block}", module.source
+        )
+    if math.prod(module.cluster) > MAX_BLOCKS_PER_CLUSTER:
+        raise KernelError(f"a cluster has at most {MAX_BLOCKS_PER_CLUSTER} blocks, not {module.cluster}", module.source)
+    needed, limit = shared_bytes(module), module.target.max_shared_bytes
+    if needed > limit:
+        parts = ", ".join(f"`{origin}` takes {origin.size_bytes}" for origin in shared_offsets(module))
+        raise KernelError(
+            f"the kernel needs {needed} bytes of shared memory, but a block of {module.target} has {limit}",
+            module.source,
+            f"{parts}. Use smaller tiles or fewer stages.",
+        )
+
+
+def check_writes(module: Module) -> None:
+    for op in walk(module.body):
+        written = [view.pointer.origin for view in written_views(op)]
+        if op.name in ("tma_store", "write"):
+            written.append(op.operands[op.name == "tma_store"].origin)
+        for origin in written:
+            if not origin.writable:
+                raise KernelError(f"`{origin}` is read-only", op.source, "Annotate the parameter as cute.TensorMut.")
