@@ -33,6 +33,7 @@ from .runtime.driver import gpu_target
 from .runtime.placement import target_for
 from .signature import Const
 from .tracing.ranges import Range, runtime_range, static_range
+from .typing_rules import result_type
 
 __all__ = [
     "ArrayView",
@@ -44,10 +45,10 @@ __all__ = [
     "Float16",
     "Float32",
     "Float64",
-    "Int8",
     "Int16",
     "Int32",
     "Int64",
+    "Int8",
     "Kernel",
     "KernelError",
     "LaunchError",
@@ -56,10 +57,10 @@ __all__ = [
     "Range",
     "Scalar",
     "Target",
-    "Uint8",
     "Uint16",
     "Uint32",
     "Uint64",
+    "Uint8",
     "allocate_registers",
     "allocate_shared",
     "as_array_view",
@@ -78,6 +79,7 @@ __all__ = [
     "on_host",
     "require",
     "resident_blocks",
+    "result_type",
     "runtime_range",
     "static_range",
     "target",

@@ -10,7 +10,9 @@ from types import FunctionType
 from typing import Any, overload
 
 from cute_ir import KernelError, Target
-from cute_ir.core import Module
+from cute_ir.core import Module, builder
+from cute_ir.dead_code import without_dead_code
+from cute_ir.verifier import verify
 from cute_ir.source import SourceLine
 from cute_ir.text import module_text
 
@@ -23,7 +25,7 @@ from .runtime.manifest import Manifest
 from .runtime.placement import choose_device, choose_target
 from .runtime.plan import dimensions
 from .signature import Bound, Signature
-from .tracing.entry import trace_kernel
+from .tracing.entry import trace_function
 from .tracing.state import Immutable
 
 _OPTIONS = ("grid", "block", "arch", "backend", "device", "debug", "stream", "simulator")
@@ -119,10 +121,14 @@ class Kernel(Immutable):
         )
 
         def arguments() -> tuple[list[Any], dict[str, Any]]:
+            builder().source = module.source
             launch_with(**{**self._shape, **({} if block is None else {"block": block})})
-            return self.signature.traced_arguments(bound)
+            traced = self.signature.traced_arguments(bound)
+            builder().source = None
+            return traced
 
-        return trace_kernel(module, self.function, arguments)
+        verify(trace_function(module, self.function, arguments))
+        return without_dead_code(module)
 
     def _build(self, bound: Bound, block: Any, target: Target, backend: str, debug: bool) -> CompiledKernel:
         compiler = find_backend(backend)

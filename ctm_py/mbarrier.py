@@ -17,7 +17,7 @@ _LARGEST_COUNT = (1 << 20) - 1
 
 @dataclass(frozen=True, eq=False)
 class Mbarrier:
-    """A phase ends when all its arrivals and all the bytes that it expects are in. `barrier[i]` is the i-th of an array."""
+    """A phase ends when its arrivals and the bytes that it expects are all in. `barrier[i]` is one of an array."""
 
     pointer: Pointer
 

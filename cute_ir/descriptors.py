@@ -58,7 +58,7 @@ def describe_operand(tile: Layout, swizzle: Swizzle | None, bits: int) -> Matrix
         expected = Layout((min(extent, count), cl.ceil_div(count, extent)), (stride, repeat))
         if type(repeat) is not int or repeat < 0 or repeat % unit or cl.coalesce(mode) != cl.coalesce(expected):
             raise KernelError(
-                f"the tensor cores cannot read a tile laid out as {tile} with a {swizzle_bytes(swizzle)}-byte swizzle row",
+                f"the tensor cores cannot read a tile laid out as {tile}, with the swizzle {swizzle}",
                 remedy="Get the layout from cute.operand_layout.",
             )
         return repeat // unit

@@ -150,7 +150,7 @@ def _tensor_map(whole: View, box: list[_Run], shared: View) -> tuple[TensorMap, 
     def host(number: Any) -> Any:
         return to_expression(number, "a tensor map", builder().module)
 
-    recipe = {
+    recipe: dict[str, Any] = {
         "dtype": whole.dtype.short_name,
         "address": _base_recipe(whole.pointer),
         "extents": [host(extents[axis]) for axis in axes],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import cute_layout as cl
 from ctm_py import KernelError, Pointer
@@ -56,7 +56,7 @@ class Tensor(Tiled):
     @property
     def pointer(self) -> Pointer:
         """To its first element, before any swizzle."""
-        return self._view.pointer + self._view.offset
+        return cast(Pointer, self._view.pointer + self._view.offset)
 
     def _derived(self, view: View, step: Callable[[CoordTensor], CoordTensor]) -> Self:
         place = self._place
@@ -124,7 +124,7 @@ class Tensor(Tiled):
         return functools.reduce(operator.and_, tests, True)
 
     def base(self) -> Any:
-        """The index of this tile's first element in the tensor that it was cut from; a coordinate if that has several axes."""
+        """Where this tile starts in the tensor that it was cut from: an index, or for several axes a coordinate."""
         first = self.coordinates().first
         return first[0] if len(first) == 1 else first
 

@@ -79,7 +79,7 @@ class ArrayView(NamedTuple):
         start, end = self.byte_range()
         if start == end:
             return np.empty(self.shape, self.dtype.numpy)
-        memory = (ctypes.c_char * (end - start)).from_address(start)
+        memory = memoryview((ctypes.c_char * (end - start)).from_address(start))
         strides = tuple(stride * self.itemsize for stride in self.strides)
         return np.ndarray(self.shape, self.dtype.numpy, memory, self.address - start, strides)
 

@@ -99,12 +99,16 @@ class CompiledKernel:
         device: str | None = None,
         stream: Any = None,
         simulator: Mapping[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
-        """Takes the kernel's run-time arguments in order. Its `ctm.Const` ones are built in, and are left out."""
+        """Takes the kernel's run-time arguments. Its `ctm.Const` ones are built in, and are left out."""
         declared = self.manifest.arguments
-        if len(args) != len(declared):
-            names = ", ".join(argument.name for argument in declared)
-            raise LaunchError(f"{self.manifest.name} takes {len(declared)} arguments ({names}), not {len(args)}")
+        if kwargs or len(args) != len(declared):
+            names = [argument.name for argument in declared]
+            if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
+                given = ", ".join([f"{len(args)} by position", *kwargs])
+                raise LaunchError(f"{self.manifest.name} takes the arguments {', '.join(names)}, but got {given}")
+            args += tuple(kwargs[name] for name in names[len(args) :])
         arguments = [
             scalar_argument(d.name, d.type, value) if isinstance(d.type, str) else as_array_view(value, d.name)
             for d, value in zip(declared, args, strict=True)

@@ -37,7 +37,7 @@ def _can_change(module: str) -> bool:
 
 def constant_key(value: Any, seen: dict[int, int] | None = None, names: tuple[str, ...] = ()) -> Hashable:
     """A function's key covers its code, and the values of the globals and captured variables that it names."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN or isinstance(value, enum.Enum | np.dtype) or kind.__module__.startswith("cute_layout"):
         return kind, value
     if isinstance(value, float | np.generic):

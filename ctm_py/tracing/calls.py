@@ -48,7 +48,7 @@ def _rewrite(function: FunctionType) -> FunctionType:
         return function
     if id(original) not in _rewritten:
         definition = find_definition(function)
-        _rewritten[id(original)] = original, definition and rewritten_code(definition, original)
+        _rewritten[id(original)] = original, rewritten_code(definition, original) if definition else None
     code = _rewritten[id(original)][1]
     if code is None:
         return function

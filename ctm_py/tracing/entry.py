@@ -9,10 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from cute_ir.core import Module
-from cute_ir.dead_code import without_dead_code
 from cute_ir.errors import KernelError
 from cute_ir.source import SourceLine, is_user_module
-from cute_ir.verifier import verify
 from cute_layout import LayoutError
 
 from .calls import callee
@@ -38,7 +36,7 @@ def _explain(error: BaseException, trace: Trace) -> KernelError:
     if name and name[1] in trace.dropped:
         reason, where = trace.dropped[name[1]]
         return KernelError(
-            f"`{name[1]}` has no value here: in the run-time control flow at line {where.line if where else '?'} it {reason}",
+            f"`{name[1]}` has no value here: after the run-time control flow at {where} it {reason}",
             source,
             "Give it a value of the same kind on every path, and before any loop that changes it.",
         )
@@ -47,10 +45,10 @@ def _explain(error: BaseException, trace: Trace) -> KernelError:
     return KernelError(cause, source, remedy if trace.failure is error and not isinstance(error, LayoutError) else "")
 
 
-def trace_kernel(
+def trace_function(
     module: Module, function: Callable[..., Any], arguments: Callable[[], tuple[list[Any], dict[str, Any]]]
 ) -> Module:
-    """The verified module. `arguments` adds the kernel's parameters to it, and returns what `function` takes."""
+    """Fills the module. `arguments` adds the kernel's parameters to it, and returns what `function` takes."""
     trace = Trace(module)
     try:
         with trace.active(), contextlib.suppress(PathEnded):
@@ -63,5 +61,4 @@ def trace_kernel(
         refusal = _explain(error, trace)
         raise refusal from (None if refusal is error else error)
     module.body = without_edges(module.body)
-    verify(module)
-    return without_dead_code(module)
+    return module

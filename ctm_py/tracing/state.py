@@ -12,7 +12,16 @@ import functools
 import operator
 import random
 from collections.abc import Iterable, Iterator
-from types import CellType, CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, Final
 
 import numpy as np
@@ -50,7 +59,7 @@ def names_used(code: CodeType) -> tuple[str, ...]:
 
 
 @functools.cache
-def _declared_slots(cls: type) -> tuple[str, ...]:
+def _declared_slots(cls: Any) -> tuple[str, ...]:
     written_in_python = (base for base in cls.__mro__ if "__slots__" in vars(base))
     return tuple(
         name
@@ -61,7 +70,7 @@ def _declared_slots(cls: type) -> tuple[str, ...]:
 
 
 @functools.cache
-def _is_opaque(cls: type) -> bool:
+def _is_opaque(cls: Any) -> bool:
     if cls in _ATOMS or issubclass(cls, Value | Immutable | enum.Enum | np.generic | np.dtype):
         return True
     package = str(cls.__module__).partition(".")[0]
@@ -116,7 +125,7 @@ def slots_of(owner: Any) -> dict[Any, Any]:
         return {name: value for name, value in vars(owner).items() if not name.startswith("__") or callable(value)}
     if (witness := _witness(owner)) is not UNSET:
         return {CONTENTS: Witness(witness)}
-    declared = {name: getattr(owner, name, UNSET) for name in _declared_slots(type(owner))}
+    declared = {name: getattr(owner, name, UNSET) for name in _declared_slots(owner.__class__)}
     return {**declared, **getattr(owner, "__dict__", {})}
 
 
@@ -159,7 +168,7 @@ class Snapshot:
     def _visit(self, pending: list[Any]) -> None:
         while pending:
             thing = pending.pop()
-            if thing is UNSET or _is_opaque(type(thing)) or type(thing) is Witness:
+            if thing is UNSET or _is_opaque(thing.__class__) or type(thing) is Witness:
                 continue
             if isinstance(thing, tuple | frozenset):
                 pending += thing
@@ -193,7 +202,7 @@ class Snapshot:
             held += (thing.fget, thing.fset)
         elif isinstance(thing, staticmethod | classmethod):
             held.append(thing.__func__)
-        elif type(thing) is type(len) and not isinstance(thing.__self__, ModuleType):
+        elif isinstance(thing, BuiltinMethodType) and not isinstance(thing.__self__, ModuleType):
             held.append(thing.__self__)
         return held
 

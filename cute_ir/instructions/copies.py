@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..dtypes import Int32, Uint16, Uint32, Uint64
 from ..memory import Space
 from ..targets import SINCE_SM75, SINCE_SM90
@@ -21,7 +23,7 @@ def tma_load(rank: int, multicast: bool) -> Instruction:
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     ptx = f"[$0], [$1, {placeholders(3, rank)}], [$2]"
     ptx = f"{opcode}.multicast::cluster {ptx}, ${3 + rank};" if multicast else f"{opcode} {ptx};"
-    operands = (Space.SHARED, Uint64, Space.SHARED, *[Int32] * rank, *[Uint16] * multicast)
+    operands: tuple[Any, ...] = (Space.SHARED, Uint64, Space.SHARED, *[Int32] * rank, *[Uint16] * multicast)
     return Instruction("cp.async.bulk.tensor", ptx, (), operands, SINCE_SM90)
 
 

@@ -32,6 +32,7 @@ def mma(n: int, dtype: DType, accumulator: DType, a_in_registers: bool, transpos
     a = placeholders(a_at, 4) if a_in_registers else f"${a_at}"
     flags = ", ".join(str(int(flag)) for flag in (1, 1, *transposed[a_in_registers:]))
     types = ".".join(map(ptx_type, (accumulator, dtype, dtype)))
-    ptx = f"wgmma.mma_async.sync.aligned.m64n{n}k16.{types} {placeholders(0, len(sums))}, {a}, ${b_at}, ${b_at + 1}, {flags};"
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{n}k16.{types}"
+    ptx = f"{opcode} {placeholders(0, len(sums))}, {a}, ${b_at}, ${b_at + 1}, {flags};"
     operands = (*sums, *a_types, Uint64, Bool)
     return Instruction("wgmma.mma_async", ptx, sums, operands, HOPPER_ONLY, Effects.MEMORY, _GROUP, len(sums))

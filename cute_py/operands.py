@@ -1,0 +1,48 @@
+"""The shared-memory layouts that TMA writes and the tensor cores read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cute_layout as cl
+from ctm_py import KernelError, as_dtype
+from cute_layout import ComposedLayout, Layout, Swizzle
+
+from .tensor import Tensor
+
+_CORE_ROWS = 8
+
+
+def contiguous_mode(tensor: Tensor) -> int:
+    """The mode of a tensor whose first leaf has stride 1. If several have, the last."""
+    strides = [cl.leaves(mode.stride)[0] for mode in tensor.layout]
+    modes = [mode for mode, stride in enumerate(strides) if type(stride) is int and stride == 1]
+    if not modes:
+        raise KernelError(f"`{tensor.name}` has no axis of stride 1: it is laid out as {tensor.layout}")
+    return modes[-1]
+
+
+def operand_layout(dtype: Any, shape: tuple[int, int], contiguous: int = 1) -> ComposedLayout:
+    """A tile that is contiguous along the given mode, with the widest swizzle that divides it."""
+    bits = as_dtype(dtype).bits
+    row_bytes = shape[contiguous] * bits // 8
+    width = next((width for width in (128, 64, 32, 16) if row_bytes % width == 0), None)
+    if width is None or shape[1 - contiguous] % _CORE_ROWS:
+        raise KernelError(f"a {shape} tile of {as_dtype(dtype)} is not made of 8 rows of 16 bytes each")
+    row = width * 8 // bits
+    core = Layout((_CORE_ROWS, row), (row, 1)) if contiguous else Layout((row, _CORE_ROWS), (1, row))
+    # Cores follow each other across the rows first, so that one TMA box fills a whole column of them.
+    tile = cl.tile_to_shape(core, shape, (0, 1) if contiguous else (1, 0))
+    swizzle = Swizzle(width.bit_length() - 5, (128 // bits).bit_length() - 1, 3)
+    return ComposedLayout(swizzle, 0, cl.make_layout(*map(cl.coalesce, tile)))
+
+
+def staged_layout(tile: Layout | ComposedLayout, *counts: int) -> Layout | ComposedLayout:
+    """Copies of a tile, one after another, as further modes."""
+    if isinstance(tile, ComposedLayout):
+        return ComposedLayout(tile.inner, tile.offset, staged_layout(tile.outer, *counts))
+    modes, step = list(tile), cl.cosize(tile)
+    for count in counts:
+        modes.append(Layout(count, step))
+        step *= count
+    return cl.make_layout(*modes)

@@ -1,0 +1,53 @@
+"""TMA copies between a tile of a global tensor and shared memory. The tensor map is derived from the two."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ctm_py as ctm
+import cute_layout as cl
+from cute_ir import tma
+from cute_ir.arithmetic import assume
+
+from .tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Multicast:
+    """The `count` blocks in `mask` all want one tile. Each loads its `share` of it for all of them."""
+
+    share: Any
+    count: int
+    mask: Any
+
+    @staticmethod
+    def along(cluster: tuple[int, ...], mode: int) -> Multicast:
+        """Among the blocks that differ only along `mode`, when the cluster is seen as this column-major shape."""
+        blocks = cl.Layout(cluster)
+        if cl.size(blocks) != ctm.cluster.size():
+            raise ctm.KernelError(f"the kernel's cluster has {ctm.cluster.size()} blocks, which is not {cluster}")
+        rank = ctm.cluster.rank()
+        share, step = cl.idx2crd(rank, cluster)[mode], blocks.stride[mode]
+        pattern = sum(1 << peer * step for peer in range(cluster[mode]))
+        first_peer = assume(rank - share * step, low=0, high=cl.size(blocks) - 1)
+        return Multicast(share, cluster[mode], pattern << first_peer)
+
+
+def _tile_in_whole(tile: Tensor) -> tuple[Any, tuple[Any, ...], cl.Layout]:
+    place = tile.coordinates()
+    return tile._whole, place.first, place.layout
+
+
+def tma_load(source: Tensor, destination: Tensor, barrier: ctm.Mbarrier, multicast: Multicast | None = None) -> None:
+    """Starts loading a tile; its bytes complete on `barrier`. A whole warp calls it.
+
+    Elements outside the tensor that the tile was cut from arrive as zeros.
+    """
+    sharing = (multicast.share, multicast.count, multicast.mask) if multicast and multicast.count > 1 else None
+    tma.tma_load(destination._view, *_tile_in_whole(source), barrier.pointer, sharing)
+
+
+def tma_store(source: Tensor, destination: Tensor) -> None:
+    """Starts storing a tile, less the elements outside its tensor. A whole warp calls it; see `ctm.tma`."""
+    tma.tma_store(source._view, *_tile_in_whole(destination))
