@@ -1,0 +1,239 @@
+"""Copies and MMAs as `cute.copy` and `cute.gemm` on `cute_nvgpu` atoms.
+
+`ATOMS` has one entry for each type of atom. An op whose atom has none, or whose entry does not accept it, goes through
+the shared lowering.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cute_layout as cl
+from cute_ir.atoms import MatrixCopyAtom, WgmmaAtom
+from cute_ir.core import Module, Op, Value, walk
+from cute_ir.descriptors import describe_operand
+from cute_ir.dtypes import Int64, storage_bits
+from cute_ir.lowering import lower
+from cute_ir.memory import Space
+from cute_ir.tma import TensorMap, TmaAtom
+from cute_ir.views import View, runtime_leaves
+from cute_layout import Layout
+
+from . import spelling
+from .compiler import result_type
+from .spelling import Typed, layout_text, memory_of, stored, tuple_text
+from .views import VIEW_OPS, ViewPrinter, is_expressible
+
+_TMA_FORMATS = {"f16": "F16_RN", "bf16": "BF16_RN", "f32": "F32_RN", "f64": "F64_RN"}
+_TENSOR_MAP_POINTER = "!cute.ptr<!cute_nvgpu.tma_descriptor_tiled, generic, align<64>>"
+
+
+class AtomPrinter(ViewPrinter):
+    """Prints a whole module. Without `cute_ops`, every tensor op goes through the shared lowering."""
+
+    def __init__(self, module: Module, cute_ops: bool = True) -> None:
+        self._cute_ops = cute_ops
+        # A tensor map's parameter has the type of one atom: that of its first copy.
+        self.map_types: dict[int, str] = {}
+        for op in walk(module.body if cute_ops else []):
+            if isinstance(op.attrs.get("atom"), TmaAtom):
+                self.map_types.setdefault(op.operands[1].id, _tensor_map_type(op))
+        super().__init__(lower(module, self._keeps))
+
+    def _keeps(self, op: Op) -> bool:
+        views = [value for value in (*op.operands, *op.results) if isinstance(value, View)]
+        if not self._cute_ops or not all(map(is_expressible, views)):
+            return False
+        entry = ATOMS.get((op.name, type(op.attrs.get("atom"))))
+        return entry.accepts(self, op) if entry else op.name in VIEW_OPS
+
+    def _print_atom(self, op: Op) -> None:
+        ATOMS[op.name, type(op.attrs["atom"])].print(self, op)
+
+    op_copy = op_gemm = op_tma_load = op_tma_store = _print_atom
+
+    def parameter_type(self, value: Value) -> str:
+        kind = self.map_types.get(value.id)
+        return f"{kind} {{cute_nvgpu.grid_constant}}" if kind else super().parameter_type(value)
+
+    def tma_atom(self, tensor_map: TensorMap) -> Typed:
+        parameter = Typed(self.name(tensor_map), self.map_types[tensor_map.id])
+        name = "cute_nvgpu.atom.make_exec_tma"
+        return self.call(name, parameter, result=str(result_type(name, parameter.type)))
+
+    def op_address(self, op: Op) -> str:
+        if op.operands[0].id not in self.map_types:
+            return super().op_address(op)
+        pointer = self.call('"cute_nvgpu.get_tma_desc_addr"', self.tma_atom(op.operands[0]), result=_TENSOR_MAP_POINTER)
+        return self.cast("ptrtoint", self.relabel(pointer, "!llvm.ptr"), "i64").name
+
+    def with_field(self, atom: Typed, field: str, value: Typed) -> Typed:
+        text = f"cute_nvgpu.atom.set_value<{field}>({atom.name}, {value.name}) : ({atom.type}, {value.type})"
+        return Typed(self.assign(text), atom.type)
+
+    def sliced(self, tensor: Typed, coord: cl.IntTuple) -> Typed:
+        at = self.int_tuple("coord", coord)
+        return self.inferred("cute.slice", tensor, at, str(result_type("cute.slice", tensor.type, at.type)))
+
+
+def _is_fragment(view: View, values: int) -> bool:
+    """The compiler takes each instruction's registers to be `values` neighbours, in whole words."""
+    first, *rest = view.layout
+    steps = [stride for mode in rest for stride in cl.leaves(mode.stride)]
+    if runtime_leaves(view.layout) or cl.coalesce(first) != cl.coalesce(Layout(values, 1)):
+        return False
+    return view.alignment % 4 == 0 and all(step * storage_bits(view.dtype) % 32 == 0 for step in steps)
+
+
+# TMA
+
+
+def _box_layout(tensor_map: TensorMap) -> tuple[str, str]:
+    """The shape and the stride of a box's coordinates."""
+    return tuple_text(tensor_map.box), f"({','.join(f'1@{axis}' for axis in range(len(tensor_map.box)))})"
+
+
+def _tensor_map_type(op: Op) -> str:
+    tensor_map = op.operands[1]
+    element, bits = stored(tensor_map.dtype), storage_bits(tensor_map.dtype)
+    kind = "store<" if op.name == "tma_store" else f"load<sm_90{'_multicast' * op.attrs['atom'].multicast}, "
+    return (
+        f"!cute_nvgpu.atom.non_exec_tiled_tma_{kind}{element}, copy_bits = {math.prod(tensor_map.box) * bits}, "
+        f'tma_gbasis = <"{":".join(_box_layout(tensor_map))}">, tma_format = {_TMA_FORMATS.get(element, f"U{bits}")}>'
+    )
+
+
+def _accepts_tma(printer: AtomPrinter, op: Op) -> bool:
+    return printer.map_types[op.operands[1].id] == _tensor_map_type(op)
+
+
+def _box_coordinates(printer: AtomPrinter, tensor_map: TensorMap, start: list[Any], steps: tuple[int, ...]) -> Typed:
+    moved = (
+        printer.assign(f"llvm.add {printer.name(first)}, {printer.integer(step)} : i32")
+        if step
+        else printer.name(first)
+        for first, step in zip(start, steps, strict=True)
+    )
+    profile = f'"({",".join("?" * len(start))})"'
+    first = printer.call("cute.make_int_tuple", *(Typed(n, "i32") for n in moved), result=f"!cute.int_tuple<{profile}>")
+    iterator = printer.call("cute.make_arith_tuple_iter", first, result=f"!cute.arith_tuple_iter<{profile}>")
+    layout = "(({},1),(1)):(({},0),(0))".format(*_box_layout(tensor_map))
+    kind = f'!cute.coord_tensor<{profile}, "{layout}">'
+    return Typed(
+        printer.assign(f"cute.make_view({iterator.name}, {printer.static_layout(layout).name}) : {kind}"), kind
+    )
+
+
+def _print_tma(printer: AtomPrinter, op: Op) -> None:
+    """One copy for each box. Each elects its own lane."""
+    box, tensor_map, *start = op.operands
+    atom, loads = printer.tma_atom(tensor_map), op.name == "tma_load"
+    if op.attrs["atom"].multicast:
+        atom = printer.with_field(atom, "mcast_mask", printer.typed(start.pop()))
+    if loads:
+        barrier = printer.relabel(printer.typed(start.pop(0)), f"!cute.ptr<{spelling.memory(Int64, Space.SHARED, 8)}>")
+        atom = printer.with_field(atom, "tma_bar", barrier)
+    layout = Layout(((box.static_size, 1), (1,)), ((1, 0), (0,)))
+    for offset, steps in op.attrs["atom"].boxes:
+        shared = printer.from_pointer(box, layout, offset)
+        coordinates = _box_coordinates(printer, tensor_map, start, steps)
+        printer.statement("cute.copy", atom, *((coordinates, shared) if loads else (shared, coordinates)))
+
+
+# ldmatrix and stmatrix
+
+
+def _accepts_matrix_copy(printer: AtomPrinter, op: Op) -> bool:
+    atom = op.attrs["atom"]
+    shared, registers = op.operands if atom.store else reversed(op.operands)
+    return (
+        cl.rank(registers.layout) == 2 and _is_fragment(registers, 2 * atom.count) and not runtime_leaves(shared.layout)
+    )
+
+
+def _print_matrix_copy(printer: AtomPrinter, op: Op) -> None:
+    atom = op.attrs["atom"]
+    element, form = stored(op.operands[0].dtype), f"num_matrices = {atom.count}, {'t' if atom.transpose else 'n'}"
+    if atom.store:
+        kind = f'stsm<{element}, mode = <"(8,8)">, {form}>'
+    else:
+        kind = f'ldsm<val_type = {element}, mode = <"(8,8)">, sz_pattern = u16, {form}>'
+    destination, source = (
+        printer.with_layout(view, cl.make_layout(Layout(cl.size(view.layout[0]), 1), cl.make_layout(view.layout[1])))
+        for view in op.operands
+    )
+    printer.statement(
+        "cute.copy", printer.call("cute.make_atom", result=f"!cute_nvgpu.atom.{kind}"), source, destination
+    )
+
+
+# wgmma
+
+
+def _wgmma_types(op: Op) -> tuple[str, str]:
+    """Of the atom, and of the tiled MMA that holds just it."""
+    atom = op.attrs["atom"]
+    majors = ", ".join(
+        "k"
+        if view.space is Space.REGISTER or describe_operand(view.layout[0], view.swizzle, view.dtype.bits).k_major
+        else "mn"
+        for view in op.operands[1:3]
+    )
+    elements = ", ".join(stored(view.dtype) for view in (*op.operands[1:3], op.operands[0]))
+    kind = (
+        f"!cute_nvgpu.sm90.mma<{'x'.join(map(str, atom.shape_mnk))}, ab_major = ({majors}), elem_type = ({elements}), "
+        f"frag_kind = {'rs' if atom.a_in_registers else 'ss'}>"
+    )
+    return kind, f'!cute.tiled_mma<{kind}, atom_layout_MNK = <"(1,1,1):(0,0,0)">>'
+
+
+def _descriptors_type(mma_type: str, operand: int, view: View) -> str | None:
+    """The type of the descriptors that the compiler derives for A (0) or B (1); None if it finds none."""
+    memref = f'!cute.memref<{memory_of(view)}, "{layout_text(view.layout)}">'
+    return result_type("cute.mma.make_fragment", mma_type, memref, operand_id=f"{operand} : i32")
+
+
+def _accepts_wgmma(printer: AtomPrinter, op: Op) -> bool:
+    return all(
+        _is_fragment(view, cl.size(view.layout[0]))
+        if view.space is Space.REGISTER
+        else not runtime_leaves(view.layout) and _descriptors_type(_wgmma_types(op)[1], position - 1, view) is not None
+        for position, view in enumerate(op.operands[:3])
+    )
+
+
+def _print_wgmma(printer: AtomPrinter, op: Op) -> None:
+    c, a, b, accumulate = op.operands
+    atom_type, mma_type = _wgmma_types(op)
+    atom = printer.call("cute.make_atom", Typed(printer.integer(1, 1), "i1"), result=atom_type)
+    mma = Typed(printer.assign(f"cute.make_tiled_mma({atom.name}) : {mma_type}"), mma_type)
+
+    def fragment(view: View, layout: Layout) -> Typed:
+        return printer.with_layout(view, cl.make_layout(layout, *list(view.layout)[1:]))
+
+    def operand(index: int, view: View) -> Typed:
+        if view.space is Space.REGISTER:
+            return fragment(view, Layout((2, 2, 2)))
+        kind = str(_descriptors_type(mma_type, index, view))
+        return printer.call(f"cute.mma.make_fragment {'AB'[index]} ", mma, printer.memref(view), result=kind)
+
+    sums, factors = fragment(c, Layout((2, 2, op.attrs["atom"].n // 8))), (operand(0, a), operand(1, b))
+    # The atom's flag holds for every step along K, and ours only for the first.
+    for k in range(cl.size(a.layout[2])):
+        step = mma if k else printer.with_field(mma, "accum_c", printer.typed(accumulate))
+        printer.statement("cute.gemm", step, sums, *(printer.sliced(f, (None, None, k)) for f in factors), sums)
+
+
+class AtomEntry(NamedTuple):
+    accepts: Callable[[AtomPrinter, Op], bool]
+    print: Callable[[AtomPrinter, Op], None]
+
+
+ATOMS: dict[tuple[str, type], AtomEntry] = {
+    ("tma_load", TmaAtom): AtomEntry(_accepts_tma, _print_tma),
+    ("tma_store", TmaAtom): AtomEntry(_accepts_tma, _print_tma),
+    ("copy", MatrixCopyAtom): AtomEntry(_accepts_matrix_copy, _print_matrix_copy),
+    ("gemm", WgmmaAtom): AtomEntry(_accepts_wgmma, _print_wgmma),
+}
