@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -174,13 +175,20 @@ class InstructionPrinter(Printer):
     def op_extract(self, op: Op) -> str:
         return self.extract(self.typed(op.operands[0]), op.attrs["index"])
 
+    @functools.cached_property
+    def _shared_base(self) -> str:
+        """Passed through a `mov`, or the compiler works it out again inside loops, from a slow special register."""
+        base = self.at_entry(f"cute_nvgpu.arch.get_dyn_smem() : {_SHARED_BASE}")
+        address = self.at_entry(f"cute.ptrtoint({base}) : {_SHARED_BASE} to i32")
+        address = self.at_entry(f'llvm.inline_asm has_side_effects "mov.u32 $0, $1;", "=r,r" {address} : (i32) -> i32')
+        aligned = self.at_entry(f"llvm.and {address}, {self.integer(-SHARED_ALIGNMENT)} : i32")
+        return self.at_entry(f"llvm.inttoptr {aligned} : i32 to !llvm.ptr<3>")
+
     def op_allocate(self, op: Op) -> str:
         pointer = op.results[0]
         if pointer.space is Space.SHARED:
-            base = self.once(f"cute_nvgpu.arch.get_dyn_smem() : {_SHARED_BASE}")
-            base = self.once(f"builtin.unrealized_conversion_cast {base} : {_SHARED_BASE} to !llvm.ptr<3>")
             start = self.shared_offsets[pointer.origin]
-            return self.once(f"llvm.getelementptr {base}[{start}] : (!llvm.ptr<3>) -> !llvm.ptr<3>, i8")
+            return self.once(f"llvm.getelementptr {self._shared_base}[{start}] : (!llvm.ptr<3>) -> !llvm.ptr<3>, i8")
         name = self.fresh()
         self._alloca(name, stored(pointer.dtype), op.attrs["count"], f"{{alignment = {pointer.alignment} : i64}} ")
         self.line(f"llvm.intr.lifetime.start {name} : !llvm.ptr")  # so a loop does not carry the old contents
