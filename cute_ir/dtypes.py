@@ -150,6 +150,14 @@ class Integer(Scalar, RuntimeInt):
     def identity(self) -> Hashable:
         return ("value", self.id)
 
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return self.low, self.high
+
+    @property
+    def factors(self) -> tuple[Any, ...]:
+        return tuple(self.op.operands) if self.op is not None and self.op.name == "mul" else ()
+
     @staticmethod
     def natural_divmod(index: Any, extent: Any) -> tuple[Any, Any]:
         return arithmetic.natural_divmod(index, extent)

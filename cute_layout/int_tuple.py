@@ -2,65 +2,210 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from .errors import LayoutError
-from .integers import Int, integer_text, multiply, natural_divmod
+from .basis import ScaledBasis, weighted_sum
+from .errors import LayoutError, unproved
+from .integers import (
+    Int,
+    as_integer,
+    at_most,
+    divide_up,
+    exact_quotient,
+    integer_text,
+    is_constant,
+    multiple_text,
+    multiply,
+    natural_divmod,
+)
 
 IntTuple: TypeAlias = Any
+
+MAX_DEPTH = 32
+
+
+def normalised(value: Any, leaf: Callable[[Any], Any], levels: int = MAX_DEPTH) -> IntTuple:
+    """Lists and NumPy arrays as tuples, with `leaf` applied to all else."""
+    if type(value) is int or not (isinstance(value, tuple | list) or (hasattr(value, "tolist") and value.ndim)):
+        return leaf(value)
+    if not levels:
+        raise LayoutError(f"tuples may be nested at most {MAX_DEPTH} deep")
+    return tuple([normalised(item, leaf, levels - 1) for item in value])
+
+
+def _extent(value: Any) -> Int:
+    extent = as_integer(value, "an extent")
+    if at_most(extent, -1):
+        raise LayoutError(f"an extent cannot be negative, but one is {integer_text(extent)}")
+    return extent
+
+
+def as_shape(value: Any) -> IntTuple:
+    return normalised(value, _extent)
+
+
+def as_stride(value: Any) -> IntTuple:
+    return normalised(value, lambda leaf: leaf if type(leaf) is ScaledBasis else as_integer(leaf, "a stride"))
+
+
+def as_coordinate(value: Any) -> IntTuple:
+    """None, which keeps a mode, is allowed."""
+    return normalised(value, lambda leaf: None if leaf is None else as_integer(leaf, "a coordinate"))
 
 
 def leaves(value: IntTuple) -> tuple[Any, ...]:
     """The integers of a nested tuple, first to last."""
     if type(value) is not tuple:
         return (value,)
-    return tuple(leaf for item in value for leaf in leaves(item))
+    flat: list[Any] = []
+    for item in value:
+        if type(item) is tuple:
+            flat += leaves(item)
+        else:
+            flat.append(item)
+    return tuple(flat)
+
+
+def map_leaves(function: Callable[[Any], Any], value: IntTuple) -> IntTuple:
+    return tuple([map_leaves(function, item) for item in value]) if type(value) is tuple else function(value)
 
 
 def unflatten(flat: Iterable[Any], profile: IntTuple) -> IntTuple:
     """`flat`, nested like `profile`."""
-    items: Iterator[Any] = iter(flat)
-    return map_leaves(lambda _: next(items), profile)
-
-
-def map_leaves(function: Callable[[Any], Any], value: IntTuple) -> IntTuple:
-    return tuple(map_leaves(function, item) for item in value) if type(value) is tuple else function(value)
+    items, wanted = list(flat), len(leaves(profile))
+    if len(items) != wanted:
+        raise LayoutError(f"{tuple_text(profile)} has {wanted} leaves, but there are {len(items)} values")
+    items.reverse()
+    return map_leaves(lambda _: items.pop(), profile)
 
 
 def product(value: IntTuple) -> Int:
     result: Int = 1
-    for leaf in leaves(value):
+    for leaf in leaves(as_stride(value)):
         result = multiply(result, leaf)
     return result
 
 
+def product_each(value: IntTuple) -> tuple[Int, ...]:
+    """The size of each mode."""
+    return tuple(map(product, value)) if isinstance(value, tuple | list) else (product(value),)
+
+
+def product_like(value: IntTuple, profile: IntTuple) -> IntTuple:
+    """The sizes of the parts of `value` that the leaves of `profile` stand for."""
+    if not isinstance(profile, tuple | list):
+        return product(value)
+    if not isinstance(value, tuple | list) or len(value) != len(profile):
+        raise LayoutError(f"{tuple_text(profile)} is not nested like {tuple_text(value)}")
+    return tuple(map(product_like, value, profile))
+
+
 def congruent(a: IntTuple, b: IntTuple) -> bool:
-    if type(a) is not tuple or type(b) is not tuple:
-        return type(a) is not tuple and type(b) is not tuple
-    return len(a) == len(b) and all(map(congruent, a, b))
+    """Whether the two are nested alike."""
+    return weakly_congruent(a, b) and weakly_congruent(b, a)
+
+
+def weakly_congruent(a: IntTuple, b: IntTuple) -> bool:
+    """Whether `b` is nested like `a`, or further."""
+    if not isinstance(a, tuple | list):
+        return True
+    return isinstance(b, tuple | list) and len(a) == len(b) and all(map(weakly_congruent, a, b))
+
+
+def compatible(a: IntTuple, b: IntTuple) -> bool:
+    """Whether the shapes have one size, and every coordinate of `a` is one of `b`."""
+    if not weakly_congruent(a, b):
+        return False
+    pairs = zip(leaves(as_shape(a)), leaves(product_like(b, a)), strict=True)
+    return all(at_most(mine, theirs) and at_most(theirs, mine) for mine, theirs in pairs)
+
+
+def inner_product(a: IntTuple, b: IntTuple) -> Any:
+    a, b = as_stride(a), as_stride(b)
+    if not congruent(a, b):
+        raise LayoutError(f"{tuple_text(a)} and {tuple_text(b)} are not nested alike")
+    return weighted_sum(zip(leaves(a), leaves(b), strict=True))
+
+
+def _divided(a: IntTuple, b: IntTuple, divide: Callable[[Int, Int], Int]) -> IntTuple:
+    if type(a) is not tuple:
+        return divide(a, product(b))
+    if type(b) is tuple:
+        if len(b) > len(a):
+            raise LayoutError(f"{tuple_text(b)} has more modes than {tuple_text(a)}")
+        return (*(_divided(mode, by, divide) for mode, by in zip(a, b, strict=False)), *a[len(b) :])
+    quotients = []
+    for mode in a:
+        quotients.append(_divided(mode, b, divide))
+        b = b if is_constant(b, 1) or is_constant(product(mode), 0) else divide(b, product(mode))
+    return tuple(quotients)
+
+
+def ceil_div(a: IntTuple, b: IntTuple) -> IntTuple:
+    """Division that rounds up: mode by mode for two tuples, and from the first mode on for a tuple and an integer."""
+    return _divided(as_stride(a), as_stride(b), divide_up)
+
+
+def _shape_quotient(a: Int, b: Int) -> Int:
+    if (quotient := exact_quotient(a, b)) is not None:
+        return quotient
+    if exact_quotient(b, a) is not None:
+        return 1
+    if type(a) is int and type(b) is int:
+        raise LayoutError(f"neither of {a} and {b} divides the other")
+    raise unproved(multiple_text(a, b))
+
+
+def shape_div(a: IntTuple, b: IntTuple) -> IntTuple:
+    """Like `ceil_div`, but of each pair of integers one must divide the other."""
+    return _divided(as_shape(a), as_shape(b), _shape_quotient)
+
+
+def round_up(a: Int, b: Int) -> Int:
+    """The least multiple of `b` that is at least `a`."""
+    return multiply(divide_up(as_integer(a, "a size"), as_integer(b, "a size")), b)
 
 
 def compact_strides(shape: IntTuple, first: Int = 1) -> IntTuple:
     """Column-major strides; an extent of 1 gets stride 0."""
     strides = []
+    previous: Int = 1
     for extent in leaves(shape):
-        strides.append(0 if type(extent) is int and extent == 1 else first)
-        first = multiply(first, extent)
+        first, previous = multiply(first, previous), extent
+        strides.append(0 if is_constant(extent, 1) else first)
     return unflatten(strides, shape)
+
+
+def digits_of(coord: IntTuple, shape: IntTuple) -> list[Int]:
+    """The coordinate's digit for each leaf of `shape`."""
+    if type(coord) is tuple:
+        if type(shape) is not tuple or len(shape) != len(coord):
+            raise LayoutError(f"the coordinate {tuple_text(coord)} does not fit the shape {tuple_text(shape)}")
+        return [digit for pair in zip(coord, shape, strict=True) for digit in digits_of(*pair)]
+    extents, digits = leaves(shape), []
+    coord = 0 if coord is None else coord
+    for extent in extents[:-1]:
+        coord, digit = natural_divmod(coord, extent)
+        digits.append(digit)
+    return [*digits, coord] if extents else []
 
 
 def idx2crd(index: IntTuple, shape: IntTuple) -> IntTuple:
     """The coordinate of an index, nested like `shape`. An index past the end runs on along the last leaf."""
-    if type(index) is tuple:
-        if type(shape) is not tuple or len(shape) != len(index):
-            raise LayoutError(f"the coordinate {tuple_text(index)} does not fit the shape {tuple_text(shape)}")
-        return tuple(map(idx2crd, index, shape))
-    digits = []
-    for extent in leaves(shape)[:-1]:
-        index, digit = natural_divmod(index, extent)
-        digits.append(digit)
-    return unflatten([*digits, index], shape)
+    shape = as_shape(shape)
+    return unflatten(digits_of(as_coordinate(index), shape), shape)
+
+
+def crd2idx(coord: IntTuple, shape: Any, stride: IntTuple = None) -> Any:
+    """The offset of a coordinate, in a layout or in a shape with the given strides (column-major by default)."""
+    if callable(shape) and hasattr(shape, "shape"):
+        return shape(coord)
+    shape = as_shape(shape)
+    if stride is None:
+        sizes = leaves(shape)
+        stride = unflatten((product(sizes[:leaf]) for leaf in range(len(sizes))), shape)
+    return inner_product(idx2crd(coord, shape), stride)
 
 
 def tuple_text(value: IntTuple) -> str:

@@ -1,53 +1,84 @@
-"""A layout: a function from coordinates to offsets, given by a shape and a stride."""
+"""A layout: a function from coordinates to offsets, given by a shape and a stride.
+
+(2,3):(3,1)     index       0     1     2     3     4     5
+                coordinate  (0,0) (1,0) (0,1) (1,1) (0,2) (1,2)
+                offset      0     3     1     4     2     5
+"""
 
 from __future__ import annotations
 
-import ast
-import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from .basis import ScaledBasis
+from .basis import ScaledBasis, continues, path_and_scale, weighted_sum
 from .errors import LayoutError
-from .int_tuple import IntTuple, compact_strides, congruent, idx2crd, leaves, map_leaves, product, tuple_text, unflatten
-from .integers import Int, identity_of, multiply
+from .int_tuple import (
+    IntTuple,
+    as_coordinate,
+    as_shape,
+    as_stride,
+    compact_strides,
+    congruent,
+    digits_of,
+    leaves,
+    map_leaves,
+    product_like,
+    tuple_text,
+    unflatten,
+)
+from .integers import Int, as_static, identity_of, is_nameless, multiply
+
+Mode: TypeAlias = tuple[Int, Any]  # an extent and its stride
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Layout:
-    shape: IntTuple
-    stride: IntTuple = None
+class Operations:
+    """What Layout and ComposedLayout share. The package adds each of its operations to this class as a method."""
 
-    def __post_init__(self) -> None:
-        if self.stride is None:
-            object.__setattr__(self, "stride", compact_strides(self.shape))
-        elif not congruent(self.shape, self.stride):
-            raise LayoutError(f"the shape and stride of {self} are not nested alike")
+    __slots__ = ()
 
     @staticmethod
-    def parse(text: str) -> Layout:
-        try:
-            return Layout(*(ast.literal_eval(re.sub(r"(?<=[\d)])\)", ",)", half)) for half in text.split(":")))
-        except (SyntaxError, TypeError, ValueError):
-            raise LayoutError(f"{text!r} is not a layout") from None
+    def parse(text: str, **symbols: Any) -> Any:
+        """The layout or swizzled layout that C++ CuTe, CuTeDSL, `str` or `repr` printed. Names take `symbols`."""
+        from .parser import parse
+
+        return parse(text, symbols)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+@dataclass(frozen=True, slots=True, init=False, eq=False, repr=False)
+class Layout(Operations):
+    """`shape` and `stride` are integers, or tuples nested alike. Without a stride it is compact and column-major."""
+
+    shape: IntTuple
+    stride: IntTuple
+
+    def __init__(self, shape: IntTuple, stride: IntTuple = None) -> None:
+        _set_shape(self, as_shape(shape))
+        _set_stride(self, compact_strides(self.shape) if stride is None else as_stride(stride))
+        if not congruent(self.shape, self.stride):
+            raise LayoutError(f"the shape and stride of {self} are not nested alike")
 
     def __call__(self, *coord: IntTuple) -> Any:
-        digits = leaves(idx2crd(coord[0] if len(coord) == 1 else coord, self.shape))
-        offset: Int = 0
-        axes: dict[int, Int] = {}
-        for digit, stride in zip(digits, leaves(self.stride), strict=True):
-            if isinstance(stride, ScaledBasis):
-                axes[stride.axis] = axes.get(stride.axis, 0) + multiply(digit, stride.scale)
-            else:
-                offset = offset + multiply(digit, stride)
-        return tuple(axes.get(axis, 0) for axis in range(max(axes) + 1)) if axes else offset
+        """The offset at an index or a coordinate. With None in the coordinate, the layout of the modes so marked."""
+        point = as_coordinate(coord[0] if len(coord) == 1 else coord)
+        if any(digit is None for digit in leaves(point)):
+            return kept_modes(point, self)
+        return offset_at(point, self)
 
-    def __getitem__(self, mode: int) -> Layout:
-        return list(self)[mode]
+    def __getitem__(self, mode: int | slice) -> Layout:
+        modes = list(self)
+        if isinstance(mode, slice):
+            return concatenated(modes[mode])
+        if not -len(modes) <= as_static(mode, "the number of a mode") < len(modes):
+            raise NoSuchModeError(f"{self} has no mode {mode}: its rank is {len(modes)}")
+        return modes[mode]
 
     def __iter__(self) -> Iterator[Layout]:
-        return map(Layout, self.shape, self.stride) if type(self.shape) is tuple else iter([self])
+        return map(trusted, self.shape, self.stride) if type(self.shape) is tuple else iter([self])
 
     def _key(self) -> Hashable:
         return map_leaves(identity_of, self.shape), map_leaves(identity_of, self.stride)
@@ -58,65 +89,134 @@ class Layout:
     def __hash__(self) -> int:
         return hash(self._key())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.shape, self.stride)
+
     def __str__(self) -> str:
         return f"{tuple_text(self.shape)}:{tuple_text(self.stride)}"
 
     def __repr__(self) -> str:
+        if any(is_nameless(path_and_scale(leaf)[1]) for leaf in leaves((self.shape, self.stride))):
+            return f"Layout.parse({str(self)!r})"
         return f"Layout({self.shape!r}, {self.stride!r})"
 
-    def compose(self, other: Any) -> Layout:
-        from .algebra import composition
 
-        return composition(self, other)
-
-
-def make_layout(*modes: Layout) -> Layout:
-    """The layout whose modes are the given layouts."""
-    return Layout(tuple(mode.shape for mode in modes), tuple(mode.stride for mode in modes))
+class NoSuchModeError(LayoutError, IndexError):
+    pass
 
 
-def make_identity_layout(shape: IntTuple) -> Layout:
-    """The layout that maps a coordinate of a flat shape to itself."""
-    return Layout(shape, unflatten((ScaledBasis(1, axis) for axis in range(len(leaves(shape)))), shape))
+_set_shape, _set_stride = vars(Layout)["shape"].__set__, vars(Layout)["stride"].__set__
+
+
+def trusted(shape: IntTuple, stride: IntTuple) -> Layout:
+    """A layout of parts that come from other layouts, and so need no check."""
+    layout = object.__new__(Layout)
+    _set_shape(layout, shape)
+    _set_stride(layout, stride)
+    return layout
+
+
+def concatenated(modes: Sequence[Layout]) -> Layout:
+    return trusted(tuple([mode.shape for mode in modes]), tuple([mode.stride for mode in modes]))
+
+
+def leaf_modes(layout: Layout) -> list[Mode]:
+    if type(layout.shape) is not tuple:
+        return [(layout.shape, layout.stride)]
+    return list(zip(leaves(layout.shape), leaves(layout.stride), strict=True))
+
+
+def joined(modes: Sequence[Mode]) -> Mode:
+    """Modes side by side as one shape and stride. One mode stays bare, and none is 1:0."""
+    if len(modes) <= 1:
+        return modes[0] if modes else (1, 0)
+    shape, stride = zip(*modes, strict=True)
+    return shape, stride
+
+
+def merged(modes: Sequence[Mode], keep_last: bool = False) -> list[Mode]:
+    """Without extents of 1, and with each mode that continues the one before it merged into that.
+
+    An index past the end runs on along the last leaf whatever its extent, so `keep_last` preserves those values too.
+    """
+    result: list[Mode] = []
+    last = len(modes) - 1 if keep_last else -1
+    for position, (extent, stride) in enumerate(modes):
+        if type(extent) is int and extent == 1 and position != last:
+            continue
+        if result:
+            count, step = result[-1]
+            static = type(count) is type(step) is type(stride) is int
+            if count * step == stride if static else continues(count, step, stride):
+                result[-1] = (multiply(count, extent), step)
+                continue
+        result.append((extent, stride))
+    return result
+
+
+def is_empty(modes: Sequence[Mode]) -> bool:
+    for extent, _ in modes:
+        if type(extent) is int and extent == 0:
+            return True
+    return False
+
+
+def offset_at(coord: IntTuple, layout: Layout) -> Any:
+    """None in the coordinate counts as 0."""
+    return weighted_sum(zip(digits_of(coord, layout.shape), leaves(layout.stride), strict=True))
+
+
+def kept_modes(coord: IntTuple, layout: Layout, keep_marked: bool = True) -> Layout:
+    """The modes that `coord` marks with None, or the others."""
+
+    def kept(coord: IntTuple, mode: Layout) -> list[Layout]:
+        if type(coord) is not tuple:
+            return [mode] if (coord is None) == keep_marked else []
+        if type(mode.shape) is not tuple or len(mode.shape) != len(coord):
+            raise LayoutError(f"the coordinate {tuple_text(coord)} does not fit the shape {tuple_text(mode.shape)}")
+        return [part for pair in zip(coord, mode, strict=True) for part in kept(*pair)]
+
+    modes = kept(coord, layout)
+    return layout if modes and type(coord) is not tuple else concatenated(modes)
+
+
+def make_layout(*modes: Any, stride: IntTuple = None) -> Layout:
+    """The layout whose modes are the given layouts; or, given a shape and perhaps a stride, `Layout` of them."""
+    if all(type(mode) is Layout for mode in modes) and stride is None:
+        return concatenated(modes)
+    parts = modes if stride is None else (*modes, stride)
+    if not modes or len(parts) > 2 or any(isinstance(part, Operations) for part in parts):
+        raise LayoutError("make_layout takes plain layouts to put side by side, or one shape and one stride")
+    return Layout(*parts)
+
+
+def make_identity_layout(shape: IntTuple, nested: bool = False) -> Layout:
+    """The layout that maps a coordinate to itself: flattened, with an axis for each leaf, or `nested` like `shape`."""
+
+    def basis(part: IntTuple) -> IntTuple:
+        if type(part) is not tuple:
+            return 1
+        return tuple(along(axis, basis(mode)) for axis, mode in enumerate(part))
+
+    def along(axis: int, strides: IntTuple) -> IntTuple:
+        return map_leaves(lambda stride: ScaledBasis(stride, axis), strides)
+
+    shape = as_shape(shape)
+    return trusted(shape, basis(shape) if nested else unflatten(basis(leaves(shape)), shape))
 
 
 def make_ordered_layout(shape: IntTuple, order: IntTuple) -> Layout:
-    """A compact layout whose leaves get their strides in the given order, lowest first."""
-    extents, ranks = leaves(shape), leaves(order)
-    fastest_first = sorted(range(len(extents)), key=lambda leaf: ranks[leaf])
+    """A compact layout whose modes get their strides in the given order, lowest first. Ties go left to right."""
+    shape, order = as_shape(shape), as_stride(order)
+    if type(shape) is not tuple and type(order) is tuple and len(order) == 1:
+        order = order[0]
+    counts = leaves(product_like(map_leaves(lambda _: 2, shape), order))  # 2 ** the leaves under each entry of `order`
+    ranks = [
+        as_static(rank, "an order")
+        for rank, count in zip(leaves(order), counts, strict=True)
+        for _ in range(count.bit_length() - 1)
+    ]
+    extents = leaves(shape)
+    fastest_first = sorted(range(len(extents)), key=ranks.__getitem__)
     strides = dict(zip(fastest_first, compact_strides(tuple(extents[leaf] for leaf in fastest_first)), strict=True))
-    return Layout(shape, unflatten((strides[leaf] for leaf in range(len(extents))), shape))
-
-
-def size(value: Layout | IntTuple) -> Int:
-    return product(value.shape if isinstance(value, Layout) else value)
-
-
-def rank(value: Layout | IntTuple) -> int:
-    shape = value.shape if isinstance(value, Layout) else value
-    return len(shape) if type(shape) is tuple else 1
-
-
-def cosize(layout: Layout) -> Int:
-    return 1 + sum((n - 1) * abs(d) for n, d in zip(leaves(layout.shape), leaves(layout.stride), strict=True))
-
-
-def select(layout: Layout, modes: tuple[int, ...]) -> Layout:
-    return make_layout(*(layout[mode] for mode in modes))
-
-
-def group(layout: Layout, begin: int, end: int) -> Layout:
-    modes = list(layout)
-    return make_layout(*modes[:begin], make_layout(*modes[begin:end]), *modes[end:])
-
-
-def slice_and_offset(coord: IntTuple, layout: Layout) -> tuple[Layout, Any]:
-    """The modes that `coord` marks with None, and the offset of the rest."""
-
-    def kept(coord: IntTuple, layout: Layout) -> list[Layout]:
-        if type(coord) is not tuple:
-            return [layout] if coord is None else []
-        return [mode for pair in zip(coord, layout, strict=True) for mode in kept(*pair)]
-
-    offset = layout(map_leaves(lambda digit: 0 if digit is None else digit, coord))
-    return (layout if coord is None else make_layout(*kept(coord, layout))), offset
+    return trusted(shape, unflatten((strides[leaf] for leaf in range(len(extents))), shape))
