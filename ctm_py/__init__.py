@@ -30,8 +30,7 @@ from .memory import allocate_registers, allocate_shared
 from .runtime.arrays import ArrayView, as_array_view, empty
 from .runtime.compiled import CompiledKernel, load
 from .runtime.driver import gpu_target
-from .runtime.placement import placement
-from .runtime.recording import kernels_of
+from .runtime.placement import target_for
 from .signature import Const
 from .tracing.ranges import Range, runtime_range, static_range
 from .typing_rules import result_type
@@ -46,10 +45,10 @@ __all__ = [
     "Float16",
     "Float32",
     "Float64",
-    "Int8",
     "Int16",
     "Int32",
     "Int64",
+    "Int8",
     "Kernel",
     "KernelError",
     "LaunchError",
@@ -58,10 +57,10 @@ __all__ = [
     "Range",
     "Scalar",
     "Target",
-    "Uint8",
     "Uint16",
     "Uint32",
     "Uint64",
+    "Uint8",
     "allocate_registers",
     "allocate_shared",
     "as_array_view",
@@ -73,19 +72,18 @@ __all__ = [
     "gpu_target",
     "grid",
     "kernel",
-    "kernels_of",
     "launch_with",
     "load",
     "math",
     "multiprocessors",
     "on_host",
-    "placement",
     "require",
     "resident_blocks",
     "result_type",
     "runtime_range",
     "static_range",
     "target",
+    "target_for",
     "thread",
     "tma",
     "warp",

@@ -160,9 +160,9 @@ def _print_matrix_copy(printer: AtomPrinter, op: Op) -> None:
         kind = f'stsm<{element}, mode = <"(8,8)">, {form}>'
     else:
         kind = f'ldsm<val_type = {element}, mode = <"(8,8)">, sz_pattern = u16, {form}>'
+    values = Layout(2 * atom.count, 1)  # on both sides, though a lane's row is always 8 long
     destination, source = (
-        printer.with_layout(view, cl.make_layout(Layout(cl.size(view.layout[0]), 1), cl.make_layout(view.layout[1])))
-        for view in op.operands
+        printer.with_layout(view, cl.make_layout(values, cl.make_layout(view.layout[1]))) for view in op.operands
     )
     printer.statement(
         "cute.copy", printer.call("cute.make_atom", result=f"!cute_nvgpu.atom.{kind}"), source, destination

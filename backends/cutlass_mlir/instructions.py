@@ -234,12 +234,22 @@ class InstructionPrinter(Printer):
         self._declarations[symbol] = f"llvm.func @{symbol}{signature}"
         return self.assign(f"llvm.call @{symbol}({self._names(op)}) : {signature}")
 
+    def _keep_threads_together(self) -> None:
+        """Inline PTX cannot be marked convergent here, so a barrier would be copied into the branches around it.
+
+        A convergent call that emits nothing protects the whole basic block.
+        """
+        self._declarations["llvm.sideeffect"] = "llvm.func @llvm.sideeffect()"
+        self.line("llvm.call @llvm.sideeffect() {convergent} : () -> ()")
+
     def op_instruction(self, op: Op) -> list[str]:
         instruction = op.attrs["instruction"]
-        types = list(map(llvm_type, op.results))
+        types, pure = list(map(llvm_type, op.results)), instruction.effects is Effects.PURE
+        if not pure:
+            self._keep_threads_together()
         returned = types[0] if len(types) == 1 else f"!llvm.struct<({', '.join(types)})>" if types else "()"
         call = (
-            f"llvm.inline_asm {'' if instruction.effects is Effects.PURE else 'has_side_effects '}"
+            f"llvm.inline_asm {'' if pure else 'has_side_effects '}"
             f'{string_literal(instruction.ptx)}, "{instruction.constraints(op.results, op.operands)}" '
             f"{self._names(op)} : ({', '.join(map(llvm_type, op.operands))}) -> {returned}"
         )
