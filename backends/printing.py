@@ -41,6 +41,8 @@ def comparison(op: Op) -> tuple[str, str]:
 
 def conversion_opcode(source: Scalar, result: Scalar) -> str | None:
     """None where only the sign's meaning changes."""
+    if source.is_narrow or result.is_narrow:  # only fp4 is converted by this op, to and from its code in a byte
+        return "zext" if source.is_narrow else "trunc"
     if source.is_float:
         return "fpext" if result.bits > source.bits else "fptrunc"
     if result.is_float:

@@ -1,10 +1,16 @@
 """The kernel language: `@kernel`, scalars, launch contracts, and the GPU's threads, barriers and instructions."""
 
 from cute_ir import KernelError, Target
-from cute_ir.arithmetic import select as where
 from cute_ir.dtypes import (
     BFloat16,
     Bool,
+    Float4E2M1,
+    Float4E2M1Unpacked,
+    Float6E2M3,
+    Float6E3M2,
+    Float8E4M3,
+    Float8E5M2,
+    Float8E8M0,
     Float16,
     Float32,
     Float64,
@@ -21,12 +27,15 @@ from cute_ir.dtypes import (
 )
 from cute_ir.memory import Pointer
 
-from . import block, cluster, fence, grid, math, thread, tma, warp, warpgroup
+from . import atomic, block, cluster, fence, grid, math, thread, tma, warp, warpgroup
+from . import numpy_functions as numpy_functions
+from .block import NamedBarrier
 from .errors import BundleError, LaunchError
 from .kernel import Kernel, kernel
 from .launch import launch_with, multiprocessors, on_host, require, resident_blocks, target
+from .mapping import where
 from .mbarrier import Mbarrier
-from .memory import allocate_registers, allocate_shared
+from .memory import allocate_registers, allocate_shared, pointer_to
 from .runtime.arrays import ArrayView, as_array_view, empty
 from .runtime.compiled import CompiledKernel, load
 from .runtime.driver import gpu_target
@@ -42,29 +51,38 @@ __all__ = [
     "BundleError",
     "CompiledKernel",
     "Const",
+    "Float4E2M1",
+    "Float4E2M1Unpacked",
+    "Float6E2M3",
+    "Float6E3M2",
+    "Float8E4M3",
+    "Float8E5M2",
+    "Float8E8M0",
     "Float16",
     "Float32",
     "Float64",
+    "Int8",
     "Int16",
     "Int32",
     "Int64",
-    "Int8",
     "Kernel",
     "KernelError",
     "LaunchError",
     "Mbarrier",
+    "NamedBarrier",
     "Pointer",
     "Range",
     "Scalar",
     "Target",
+    "Uint8",
     "Uint16",
     "Uint32",
     "Uint64",
-    "Uint8",
     "allocate_registers",
     "allocate_shared",
     "as_array_view",
     "as_dtype",
+    "atomic",
     "block",
     "cluster",
     "empty",
@@ -77,6 +95,7 @@ __all__ = [
     "math",
     "multiprocessors",
     "on_host",
+    "pointer_to",
     "require",
     "resident_blocks",
     "result_type",

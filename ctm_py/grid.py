@@ -2,13 +2,30 @@
 
 from __future__ import annotations
 
+from cute_ir.core import builder
 from cute_ir.dtypes import Int32, Scalar
+from cute_ir.instructions import threads
 
 from .coordinates import axis_name, read_register
 
-__all__ = ["size"]
+__all__ = ["launch_dependents", "size", "wait_for_previous"]
 
 
 def size(axis: int = 0) -> Scalar:
     """The number of blocks along an axis."""
     return read_register(f"nctaid.{axis_name(axis)}", 1, 65535 if axis else Int32.max)
+
+
+def wait_for_previous() -> None:
+    """Waits until the kernel before this one in the stream has ended and its writes are visible.
+
+    A kernel that calls this is launched as a dependent: it may start early, so until this call it must touch no global
+    memory that the previous kernel uses.
+    """
+    builder().module.dependent = True
+    threads.WAIT_FOR_PREVIOUS_GRID()
+
+
+def launch_dependents() -> None:
+    """Lets a dependent kernel start once every block has called this or ended. It publishes no writes."""
+    threads.LAUNCH_DEPENDENTS()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cute_ir import KernelError
+from cute_ir.core import builder
 from cute_ir.dtypes import Uint64
 from cute_ir.instructions import barriers
 from cute_ir.memory import Pointer
@@ -13,6 +14,12 @@ from cute_ir.memory import Pointer
 from .memory import allocate_shared
 
 _LARGEST_COUNT = (1 << 20) - 1
+
+
+def _spans_cluster(scope: str) -> bool:
+    if scope not in ("block", "cluster"):
+        raise KernelError(f"an mbarrier's scope is 'block' or 'cluster', not {scope!r}")
+    return scope == "cluster"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +49,24 @@ class Mbarrier:
         else:
             barriers.MBARRIER_ARRIVE_EXPECT(self.pointer, expect_bytes)
 
-    def arrive_in_block(self, rank: Any) -> None:
-        """Arrives on this barrier's twin in a block of the cluster. That frees a buffer, but publishes no writes."""
-        barriers.MBARRIER_ARRIVE_REMOTE(self.pointer, rank)
+    def arrive_in_block(self, rank: Any, scope: str = "block") -> None:
+        """Arrives on this barrier's twin in a block of the cluster, which is enough to free a buffer.
 
-    def wait(self, parity: Any) -> None:
+        To publish this thread's writes to that block, both this and its wait need `scope="cluster"`.
+        """
+        (barriers.MBARRIER_PUBLISH_REMOTE if _spans_cluster(scope) else barriers.MBARRIER_ARRIVE_REMOTE)(
+            self.pointer, rank
+        )
+
+    def wait(self, parity: Any, scope: str = "block") -> None:
         """Waits for the end of the phase with this parity. The first is 0, and a wait for 1 passes until it ends."""
-        barriers.MBARRIER_WAIT(self.pointer, parity)
+        if _spans_cluster(scope):
+            barriers.MBARRIER_WAIT_CLUSTER(self.pointer, parity)
+        elif builder().module.target in barriers.MBARRIER_WAIT.targets:
+            barriers.MBARRIER_WAIT(self.pointer, parity)
+        else:
+            barriers.MBARRIER_POLL(self.pointer, parity)
+
+    def test(self, parity: Any) -> Any:
+        """Whether `wait(parity)` would pass now. A true answer counts as that wait."""
+        return barriers.MBARRIER_TEST(self.pointer, parity)

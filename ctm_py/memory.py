@@ -1,13 +1,15 @@
-"""Allocation of shared memory and registers."""
+"""Allocation of shared memory and registers, and the addresses of elements."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from cute_ir import KernelError
 from cute_ir.dtypes import as_dtype, storage_bits
+from cute_ir.lowering.accesses import element_address
 from cute_ir.memory import Pointer, Space, allocate
 from cute_ir.source import current_source
+from cute_ir.views import slice_view
 
 _LARGEST_ALIGNMENT = 1024
 
@@ -37,3 +39,21 @@ def allocate_shared(dtype: Any, count: int, alignment: int = 16, name: str | Non
 def allocate_registers(dtype: Any, count: int, name: str | None = None) -> Pointer:
     """This thread's own memory, which stays in registers as long as every index into it is a compile-time one."""
     return _allocate(Space.REGISTER, dtype, count, 16, name)
+
+
+def pointer_to(memory: Any, index: Any = 0) -> Pointer:
+    """The address of `memory[index]`, for a pointer or a tensor. It follows the tensor's swizzle."""
+    if isinstance(memory, Pointer):
+        return cast(Pointer, memory + index)
+    if not hasattr(memory, "_view"):
+        raise KernelError(f"expected a tensor or a pointer, not {type(memory).__name__}")
+    view = slice_view(memory._view, memory._checked(index))
+    pointer, offset = element_address(view, view.pointer, view.offset)
+    return pointer + offset
+
+
+def writable_pointer_to(memory: Any, index: Any) -> Pointer:
+    pointer = pointer_to(memory, index)
+    if not (pointer.origin.writable and getattr(memory, "writable", True)):
+        raise KernelError(f"`{pointer.origin}` is read-only", remedy="Annotate the parameter as cute.TensorMut.")
+    return pointer

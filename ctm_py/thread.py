@@ -7,7 +7,7 @@ from cute_ir.dtypes import Int64, Scalar
 from . import block
 from .coordinates import axis_name, read_register
 
-__all__ = ["index", "index_1d"]
+__all__ = ["index", "index_1d", "index_2d"]
 
 
 def index(axis: int | None = None) -> Scalar:
@@ -22,3 +22,9 @@ def index_1d() -> Scalar:
     """Its position in a one-dimensional grid, as an Int64 so that no size overflows it."""
     position: Scalar = Int64(block.index()) * block.size() + index()
     return position
+
+
+def index_2d() -> tuple[Scalar, Scalar]:
+    """Its (row, column) in a two-dimensional grid, where rows go along y and columns along x."""
+    row, column = (Int64(block.index(axis)) * block.size(axis) + index(axis) for axis in (1, 0))
+    return row, column

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +22,8 @@ def wrap(value: int, dtype: DType) -> int:
 
 
 def constant(number: Any, dtype: type[ScalarT]) -> ScalarT:
+    if dtype.is_narrow:
+        return convert(constant(number, Float32), dtype)
     if dtype.is_float:
         value = dtype.unknown()
         with np.errstate(over="ignore"):
@@ -51,6 +53,8 @@ def promote_types(a: DType, b: DType) -> DType:
         return b
     if a.is_float != b.is_float:
         return a if a.is_float else b
+    if a.is_narrow or b.is_narrow:
+        return Float64 if Float64 in (a, b) else Float32
     if a.is_float or a.is_signed == b.is_signed:
         return Float32 if a.bits == b.bits else a if a.bits > b.bits else b
     signed, unsigned = (a, b) if a.is_signed else (b, a)
@@ -60,7 +64,7 @@ def promote_types(a: DType, b: DType) -> DType:
 
 
 def common_type(*numbers: Any) -> DType:
-    """The type in which an operation on these numbers is done."""
+    """The type that stands for any of these numbers."""
     dtype: DType = Bool
     plain = []
     for number in numbers:
@@ -80,6 +84,12 @@ def common_type(*numbers: Any) -> DType:
     raise KernelError(f"no integer type holds both {max(plain, key=abs)} and a {dtype}")
 
 
+def computed_type(*numbers: Any) -> DType:
+    """The type of arithmetic on these numbers: Bool counts as Int32, and a narrow float as Float32."""
+    dtype = common_type(*numbers)
+    return Int32 if dtype is Bool else Float32 if dtype.is_narrow else dtype
+
+
 def as_scalar(number: Any) -> Scalar:
     return number if isinstance(number, Scalar) else constant(number, common_type(number))
 
@@ -95,6 +105,8 @@ def convert(number: Any, dtype: type[ScalarT]) -> ScalarT:
             return constant(number, dtype)
         real = float(number)
         return constant(0 if math.isnan(real) else max(dtype.min, min(dtype.max, real)), dtype)
+    if number.is_narrow or dtype.is_narrow:
+        return convert_all([number], dtype)[0]
     if number.constant is not None:
         return convert(number.constant, dtype)
     result: Any
@@ -109,11 +121,30 @@ def convert(number: Any, dtype: type[ScalarT]) -> ScalarT:
     return result  # type: ignore[no-any-return]
 
 
+def convert_all(numbers: Iterable[Any], dtype: type[ScalarT]) -> list[ScalarT]:
+    """`convert` of each number. Narrow floats go two to an instruction."""
+    from . import narrow_floats
+
+    values = list(numbers)
+    kinds = set(map(type, values))
+    if kinds <= {dtype}:
+        return values
+    if len(kinds) == 1 and getattr(values[0], "is_narrow", False):
+        values = narrow_floats.decode(values)
+    if dtype.is_narrow:
+        return narrow_floats.encode(values, dtype)  # type: ignore[return-value]
+    return [convert(value, dtype) for value in values]
+
+
 def bitcast(value: Scalar, dtype: type[ScalarT]) -> ScalarT:
     if value.bits != dtype.bits:
         raise KernelError(f"cannot reinterpret the {value.bits} bits of a {type(value)} as a {dtype}")
     if type(value) is dtype or not (value.is_float or dtype.is_float):
         return convert(value, dtype)
+    if value.constant is not None and not value.is_float and not dtype.is_narrow:
+        number = value.numpy.type(value.constant).view(dtype.numpy)
+        if number == number:  # a Python float would not keep a NaN's payload
+            return constant(number, dtype)
     return define(dtype.unknown(), "bitcast", value)
 
 
@@ -126,9 +157,7 @@ def assume(value: ScalarT, divisor: int = 1, low: int | None = None, high: int |
 
 
 def _operands(a: Any, b: Any) -> tuple[Scalar, Scalar]:
-    dtype = common_type(a, b)
-    if dtype is Bool:
-        dtype = Int32
+    dtype = computed_type(a, b)
     return convert(a, dtype), convert(b, dtype)
 
 
@@ -174,7 +203,7 @@ def multiply(a: Any, b: Any) -> Scalar:
 
 
 def true_divide(a: Any, b: Any) -> Scalar:
-    dtype = common_type(a, b)
+    dtype = computed_type(a, b)
     if not dtype.is_float:
         dtype = Float64 if dtype.bits == 64 else Float32
     wide = promote_types(dtype, Float32)
@@ -301,10 +330,14 @@ def maximum(a: Any, b: Any) -> Scalar:
 
 
 def negate(x: Scalar) -> Scalar:
+    x = convert(x, computed_type(x))
     return define(type(x).unknown(), "neg", x) if x.is_float else subtract(0, x)
 
 
 def absolute(x: Scalar) -> Scalar:
+    x = convert(x, computed_type(x))
+    if x.is_float and x.constant is not None:
+        return constant(abs(x.constant), type(x))
     if x.is_float:
         return bitcast(bitwise("and", bitcast(x, integer_type(x.bits, False)), (1 << x.bits - 1) - 1), type(x))
     return x if x.low >= 0 else select(compare("lt", x, 0), negate(x), x)

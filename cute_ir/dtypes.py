@@ -39,6 +39,7 @@ class Scalar(Value, metaclass=_ScalarType):
     bits: ClassVar[int]
     numpy: ClassVar[np.dtype[Any]]
     is_float: ClassVar[bool] = False
+    is_narrow: ClassVar[bool] = False
     is_signed: ClassVar[bool] = False
     min: ClassVar[int] = 0
     max: ClassVar[int] = 0
@@ -158,6 +159,13 @@ class Integer(Scalar, RuntimeInt):
     def factors(self) -> tuple[Any, ...]:
         return tuple(self.op.operands) if self.op is not None and self.op.name == "mul" else ()
 
+    def bit_count(self) -> Scalar:
+        return numeric.count_bits("popc", abs(self))
+
+    def bit_length(self) -> Scalar:
+        length: Scalar = max(self.bits, 32) - numeric.count_bits("clz", abs(self))
+        return length
+
     @staticmethod
     def natural_divmod(index: Any, extent: Any) -> tuple[Any, Any]:
         return arithmetic.natural_divmod(index, extent)
@@ -168,8 +176,14 @@ class Floating(Scalar):
     is_float = True
 
 
+class NarrowFloat(Floating):
+    """A type for storage: arithmetic on it is done in f32, and to a backend it is an integer of `bits` bits."""
+
+    __slots__ = ()
+    is_narrow = True
+
+
 DType: TypeAlias = type[Scalar]
-NUMBERS = (Scalar, int, float, np.bool_, np.integer, np.floating, ml_dtypes.bfloat16)
 
 
 class Bool(Scalar, short_name="bool", numpy=np.bool_, bits=1): ...
@@ -211,6 +225,37 @@ class Float32(Floating, short_name="f32", numpy=np.float32): ...
 class Float64(Floating, short_name="f64", numpy=np.float64): ...
 
 
+class Float8E4M3(NarrowFloat, short_name="e4m3", numpy=ml_dtypes.float8_e4m3fn): ...
+
+
+class Float8E5M2(NarrowFloat, short_name="e5m2", numpy=ml_dtypes.float8_e5m2): ...
+
+
+class Float8E8M0(NarrowFloat, short_name="ue8m0", numpy=ml_dtypes.float8_e8m0fnu): ...
+
+
+class Float6E2M3(NarrowFloat, short_name="e2m3", numpy=ml_dtypes.float6_e2m3fn):
+    """In the low six bits of a byte, so `bits` is 8."""
+
+
+class Float6E3M2(NarrowFloat, short_name="e3m2", numpy=ml_dtypes.float6_e3m2fn):
+    """In the low six bits of a byte, so `bits` is 8."""
+
+
+class Float4E2M1Unpacked(NarrowFloat, short_name="e2m1_unpacked", numpy=ml_dtypes.float4_e2m1fn):
+    """One to a byte, as in an ml_dtypes array."""
+
+
+class Float4E2M1(NarrowFloat, short_name="e2m1", numpy=ml_dtypes.float4_e2m1fn, bits=4):
+    """Two to a byte, the first in the low half. Reach it by recasting Uint8 memory."""
+
+
+NUMBERS: Any = (
+    *(Scalar, int, float, np.bool_, np.integer, np.floating),
+    *(dtype.numpy.type for dtype in DTYPES.values() if dtype.is_narrow or dtype is BFloat16),
+)
+
+
 def integer_type(bits: int, signed: bool) -> DType:
     return DTYPES[f"{'i' if signed else 'u'}{bits}"]
 
@@ -225,10 +270,12 @@ def as_dtype(dtype: Any) -> DType:
     if isinstance(dtype, type) and issubclass(dtype, Scalar):
         return dtype
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    if name == "float4_e2m1fn_x2":  # torch's name for bytes that hold two
+        return Uint8
     for candidate in DTYPES.values():
         if name in (candidate.short_name, candidate.numpy.name):
             return candidate
     raise KernelError(f"{name} is not an element type of kernels", remedy=f"Use one of {', '.join(DTYPES)}.")
 
 
-from . import arithmetic  # noqa: E402  (it builds values of the types above)
+from . import arithmetic, numeric  # noqa: E402  (they build values of the types above)

@@ -1,4 +1,4 @@
-"""Floating-point operations that need an instruction of their own or a libdevice function."""
+"""Operations that need an instruction of their own or a libdevice function."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from . import arithmetic
 from .core import define
-from .dtypes import BFloat16, DType, Float32, Scalar, integer_type
+from .dtypes import BFloat16, DType, Float32, Float64, Scalar, integer_type
 
 
 def to_float(value: Scalar, dtype: DType) -> Scalar:
@@ -31,11 +31,29 @@ def float_to_integer(value: Scalar, dtype: DType) -> Scalar:
 
 def widened(*numbers: Any) -> tuple[DType, list[Scalar]]:
     """The type of a math function's result, and its arguments as f32 or f64."""
-    dtype = arithmetic.common_type(*numbers)
+    dtype = arithmetic.computed_type(*numbers)
     if not dtype.is_float:
-        dtype = Float32
+        dtype = Float64 if dtype.bits == 64 else Float32
     wide = arithmetic.promote_types(dtype, Float32)
     return dtype, [arithmetic.convert(arithmetic.convert(number, dtype), wide) for number in numbers]
+
+
+def by_instruction(opcode: str, *numbers: Any) -> Scalar:
+    """An instruction such as `sqrt.rn`, in f32 or f64."""
+    from .instructions import floats
+
+    dtype, operands = widened(*numbers)
+    return arithmetic.convert(floats.elementary(opcode, type(operands[0]), len(operands))(*operands), dtype)
+
+
+def count_bits(opcode: str, value: Scalar) -> Scalar:
+    """`popc` or `clz` of the value's bits, taken as 32 or 64 of them."""
+    from .instructions import floats
+
+    bits = arithmetic.convert(value, integer_type(value.bits, False))
+    width = max(value.bits, 32)
+    count: Scalar = floats.count_bits(opcode, width)(bits)
+    return arithmetic.assume(count, low=0, high=width)
 
 
 def library_function(name: str, *numbers: Any) -> Scalar:

@@ -130,6 +130,17 @@ class LoadedKernel:
         with self.device.current():
             self._enqueue(plan, arguments, stream)
 
+    def _as_dependent(self, plan: Plan, stream: int) -> Any:
+        """A launch that may start before the previous kernel of its stream has ended."""
+        config, early = cuda().CUlaunchConfig(), cuda().CUlaunchAttribute()
+        early.id = cuda().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = plan.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.manifest.block
+        config.sharedMemBytes, config.hStream = self.manifest.shared_bytes, stream
+        config.attrs, config.numAttrs = [early], 1
+        return config
+
     def _enqueue(self, plan: Plan, arguments: Sequence[Any], stream: int) -> None:
         values = [
             item
@@ -141,8 +152,11 @@ class LoadedKernel:
         ]
         buffer, manifest = self._buffer, self.manifest
         self._packer.pack_into(buffer.bytes, 0, *values)
-        (status,) = cuda().cuLaunchKernel(
-            self.function, *plan.grid, *manifest.block, manifest.shared_bytes, stream, buffer.address, 0
-        )
+        if manifest.dependent:
+            (status,) = cuda().cuLaunchKernelEx(self._as_dependent(plan, stream), self.function, buffer.address, 0)
+        else:
+            (status,) = cuda().cuLaunchKernel(
+                self.function, *plan.grid, *manifest.block, manifest.shared_bytes, stream, buffer.address, 0
+            )
         if status:
             raise failure(f"the launch of {manifest.name}", status)

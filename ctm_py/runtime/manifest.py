@@ -42,6 +42,7 @@ class Manifest:
     parameters: list[dict[str, Any]]
     requirements: list[dict[str, Any]]
     resources: Resources | None
+    dependent: bool
 
     @staticmethod
     def describe(
@@ -72,6 +73,7 @@ class Manifest:
             parameters=[{"name": p.name, "type": type_name(p.value), "value": p.recipe} for p in module.parameters],
             requirements=[{"holds": r.condition, "message": r.message} for r in module.requirements],
             resources=resources,
+            dependent=module.dependent,
         )
 
     def to_json(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from cute_ir import arithmetic
-from cute_ir.dtypes import NUMBERS, Float32, Int32, Integer, Scalar
+from cute_ir.dtypes import NUMBERS, Float32, Int32, Int64, Integer, Scalar
 
 from .branches import truth
 from .calls import stands_in_for
@@ -55,10 +55,15 @@ def _bool(value: Any = False) -> Any:
     return truth(value)
 
 
+def to_integer(value: Scalar) -> Scalar:
+    """`int(value)`: an Int64 for a Float64, and an Int32 for any other float."""
+    return value if isinstance(value, Integer) else Int64(value) if value.bits == 64 else Int32(value)
+
+
 @stands_in_for(int)
 def _int(*args: Any, **options: Any) -> Any:
     if args and isinstance(args[0], Scalar):
-        return args[0] if isinstance(args[0], Integer) else Int32(args[0])
+        return to_integer(args[0])
     return int(*args, **options)
 
 

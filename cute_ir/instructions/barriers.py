@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..dtypes import Int32
+from ..dtypes import Bool, Int32
 from ..memory import Space
-from ..targets import SINCE_SM80, SINCE_SM90
+from ..targets import EVERYWHERE, SINCE_SM80, SINCE_SM90
 from .declaration import Collective, Instruction
 
 _SHARED = Space.SHARED
@@ -12,10 +12,16 @@ _SHARED = Space.SHARED
 SYNC_WARP = Instruction("bar.warp.sync", "bar.warp.sync -1;", collective=Collective.WARP)
 SYNC_BLOCK = Instruction("bar.sync", "bar.sync 0;", collective=Collective.BLOCK)
 SYNC_NAMED = Instruction("bar.sync", "bar.sync $0, $1;", (), (Int32, Int32), collective=Collective.WARP)
+ARRIVE_NAMED = Instruction("bar.arrive", "bar.arrive $0, $1;", (), (Int32, Int32), collective=Collective.WARP)
+SYNC_LANES = Instruction("bar.warp.sync", "bar.warp.sync $0;", (), (Int32,))
+SYNC_AND_COUNT = Instruction("bar.red", "bar.red.popc.u32 $0, 0, $1;", (Int32,), (Bool,), collective=Collective.BLOCK)
+CLUSTER_ARRIVE_RELAXED = Instruction("barrier.cluster", "barrier.cluster.arrive.relaxed;", targets=SINCE_SM90)
 CLUSTER_ARRIVE = Instruction("barrier.cluster", "barrier.cluster.arrive;", targets=SINCE_SM90)
 CLUSTER_WAIT = Instruction("barrier.cluster", "barrier.cluster.wait;", targets=SINCE_SM90)
 
 FENCE_ASYNC_SHARED = Instruction("fence.proxy.async", "fence.proxy.async.shared::cta;", targets=SINCE_SM90)
+FENCE_ASYNC_GLOBAL = Instruction("fence.proxy.async", "fence.proxy.async.global;", targets=SINCE_SM90)
+FENCE_ASYNC = Instruction("fence.proxy.async", "fence.proxy.async;", targets=SINCE_SM90)
 FENCE_MBARRIER_INIT = Instruction("fence.mbarrier_init", "fence.mbarrier_init.release.cluster;", targets=SINCE_SM90)
 
 MBARRIER_INIT = Instruction("mbarrier.init", "mbarrier.init.shared.b64 [$0], $1;", (), (_SHARED, Int32), SINCE_SM80)
@@ -37,3 +43,36 @@ MBARRIER_WAIT = Instruction(
     (_SHARED, Int32),
     SINCE_SM90,
 )
+MBARRIER_PUBLISH_REMOTE = Instruction(
+    "mbarrier.arrive.shared::cluster",
+    "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, $0, $1; "
+    "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [remote]; }",
+    (),
+    (_SHARED, Int32),
+    SINCE_SM90,
+)
+MBARRIER_WAIT_CLUSTER = Instruction(
+    "mbarrier.try_wait",
+    "{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], $1; "
+    "@!done bra again; }",
+    (),
+    (_SHARED, Int32),
+    SINCE_SM90,
+)
+MBARRIER_TEST = Instruction(
+    "mbarrier.test_wait", "mbarrier.test_wait.parity.shared.b64 $0, [$1], $2;", (Bool,), (_SHARED, Int32), SINCE_SM80
+)
+MBARRIER_POLL = Instruction(
+    "mbarrier.test_wait",
+    "{ .reg .pred done; again: mbarrier.test_wait.parity.shared.b64 done, [$0], $1; @!done bra again; }",
+    (),
+    (_SHARED, Int32),
+    SINCE_SM80,
+)
+
+
+def fence(order: str, scope: str) -> Instruction:
+    """`order` is acq_rel or sc, and `scope` is cta, cluster, gpu or sys."""
+    return Instruction(
+        f"fence.{scope}", f"fence.{order}.{scope};", targets=SINCE_SM90 if scope == "cluster" else EVERYWHERE
+    )

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..arithmetic import bitcast, convert
 from ..core import emit
-from ..dtypes import DType, Scalar, Uint16
+from ..dtypes import DType, Scalar, Uint8, Uint16
 from ..errors import KernelError
 from ..memory import Pointer, Space
 from ..targets import EVERYWHERE, Availability
@@ -30,7 +30,18 @@ class Collective(enum.Enum):
 
 
 def _register_type(dtype: DType) -> DType:
-    return Uint16 if dtype.bits == 16 and dtype.is_float else dtype
+    """PTX has no 8-bit registers for inline code, and takes 16-bit floats as their bits."""
+    return Uint16 if 8 <= dtype.bits <= 16 and (dtype.is_float or dtype.bits == 8) else dtype
+
+
+def _to_register(value: Scalar) -> Scalar:
+    if value.bits == 8:
+        return convert(bitcast(value, Uint8), Uint16)
+    return bitcast(value, _register_type(type(value)))
+
+
+def _from_register(register: Scalar, dtype: DType) -> Scalar:
+    return bitcast(convert(register, Uint8) if dtype.bits == 8 else register, dtype)
 
 
 def _constraint(value: Scalar) -> str:
@@ -60,12 +71,12 @@ class Instruction:
             raise KernelError(f"{self.name} takes {len(self.operands)} operands, not {len(arguments)}")
         registers = [_register_type(dtype).unknown() for dtype in self.results]
         emit("instruction", list(map(self._operand, arguments, self.operands)), registers, instruction=self)
-        results = list(map(bitcast, registers, self.results))
+        results = list(map(_from_register, registers, self.results))
         return results[0] if len(results) == 1 else results
 
     def _operand(self, argument: Any, declared: DType | Space) -> Scalar:
         if not isinstance(declared, Space):
-            return bitcast(convert(argument, declared), _register_type(declared))
+            return _to_register(convert(argument, declared))
         if not isinstance(argument, Pointer) or argument.space is not declared:
             raise KernelError(f"{self.name} needs a pointer to {declared} memory, not {argument!r}")
         return argument.address()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..dtypes import Bool, Int32, Uint32
+from ..dtypes import Bool, DType, Int32, Uint32
 from ..targets import EVERYWHERE, SINCE_SM90, SPECIFIC_SINCE_SM90
 from .declaration import Collective, Effects, Instruction
 
@@ -12,10 +12,24 @@ def special_register(name: str) -> Instruction:
     return Instruction(f"%{name}", f"mov.u32 $0, %{name};", (Int32,), (), targets, Effects.PURE)
 
 
-def shuffle(mode: str) -> Instruction:
-    """Over the whole warp. `mode` is idx, bfly, up or down."""
-    ptx = f"shfl.sync.{mode}.b32 $0, $1, $2, {0 if mode == 'up' else 31}, -1;"
-    return Instruction("shfl.sync", ptx, (Uint32,), (Uint32, Int32), EVERYWHERE, Effects.ORDERED, Collective.WARP)
+def _among_lanes(name: str, ptx: str, result: DType, operands: tuple[DType, ...], masked: bool) -> Instruction:
+    """For the whole warp, or if `masked` for the lanes that one more operand names."""
+    members = f"${len(operands) + 1}" if masked else "-1"
+    collective = None if masked else Collective.WARP
+    operands += (Uint32,) * masked
+    return Instruction(name, f"{ptx}, {members};", (result,), operands, EVERYWHERE, Effects.ORDERED, collective)
+
+
+def shuffle(mode: str, width: int = 32, masked: bool = False) -> Instruction:
+    """Within each run of `width` lanes. `mode` is idx, bfly, up or down."""
+    segments = 32 - width << 8 | (0 if mode == "up" else 31)
+    return _among_lanes("shfl.sync", f"shfl.sync.{mode}.b32 $0, $1, $2, {segments}", Uint32, (Uint32, Int32), masked)
+
+
+def vote(mode: str, masked: bool = False) -> Instruction:
+    """`mode` is any, all or ballot."""
+    form, result = ("b32", Uint32) if mode == "ballot" else ("pred", Bool)
+    return _among_lanes("vote.sync", f"vote.sync.{mode}.{form} $0, $1", result, (Bool,), masked)
 
 
 def set_max_registers(direction: str, count: int) -> Instruction:
@@ -25,3 +39,5 @@ def set_max_registers(direction: str, count: int) -> Instruction:
 
 ELECT = Instruction("elect.sync", "elect.sync _|$0, -1;", (Bool,), (), SINCE_SM90, Effects.ORDERED, Collective.WARP)
 TRAP_UNLESS = Instruction("trap", "@!$0 trap;", (), (Bool,), effects=Effects.ORDERED)
+WAIT_FOR_PREVIOUS_GRID = Instruction("griddepcontrol", "griddepcontrol.wait;", targets=SINCE_SM90)
+LAUNCH_DEPENDENTS = Instruction("griddepcontrol", "griddepcontrol.launch_dependents;", targets=SINCE_SM90)
