@@ -1,6 +1,7 @@
 """CuTe's layout algebra on ordinary Python values, with proofs and pictures."""
 
 from . import methods as _methods
+from .arrays import from_numpy, from_numpy_strides, offsets, to_numpy_strides
 from .basis import ScaledBasis
 from .casts import downcast, recast, recast_layout, upcast
 from .composing import composition, with_shape
@@ -28,6 +29,11 @@ from .int_tuple import (
 from .integers import RuntimeInt, known_divisor
 from .inverses import complement, left_inverse, max_common_layout, max_common_vector, nullspace, right_inverse
 from .layout import Layout, make_identity_layout, make_layout, make_ordered_layout
+from .proofs.copies import check_copy, check_matrix_rows, check_ownership, check_vectors, max_alignment, widest_vector
+from .proofs.mappings import is_bijective, is_contiguous, is_injective
+from .proofs.tma import check_tma, tma_alignment
+from .proofs.traffic import SwizzleChoice, Traffic, bank_conflicts, find_swizzle, global_sectors
+from .proofs.verdict import Counterexample, Verdict
 from .search import SEARCH_LIMIT
 from .structure import (
     append,
@@ -70,15 +76,25 @@ __all__ = [
     "MAX_DEPTH",
     "SEARCH_LIMIT",
     "ComposedLayout",
+    "Counterexample",
     "IntTuple",
     "Layout",
     "LayoutError",
     "RuntimeInt",
     "ScaledBasis",
     "Swizzle",
+    "SwizzleChoice",
+    "Traffic",
+    "Verdict",
     "append",
+    "bank_conflicts",
     "blocked_product",
     "ceil_div",
+    "check_copy",
+    "check_matrix_rows",
+    "check_ownership",
+    "check_tma",
+    "check_vectors",
     "coalesce",
     "compatible",
     "complement",
@@ -91,12 +107,19 @@ __all__ = [
     "downcast",
     "filter",
     "filter_zeros",
+    "find_swizzle",
     "flat_divide",
     "flat_product",
     "flatten",
+    "from_numpy",
+    "from_numpy_strides",
+    "global_sectors",
     "group",
     "idx2crd",
     "inner_product",
+    "is_bijective",
+    "is_contiguous",
+    "is_injective",
     "is_static",
     "known_divisor",
     "leaves",
@@ -109,9 +132,11 @@ __all__ = [
     "make_layout_tv",
     "make_ordered_layout",
     "map_leaves",
+    "max_alignment",
     "max_common_layout",
     "max_common_vector",
     "nullspace",
+    "offsets",
     "prepend",
     "product",
     "product_each",
@@ -131,11 +156,14 @@ __all__ = [
     "tile_to_shape",
     "tiled_divide",
     "tiled_product",
+    "tma_alignment",
+    "to_numpy_strides",
     "tuple_text",
     "unflatten",
     "upcast",
     "values",
     "weakly_congruent",
+    "widest_vector",
     "with_shape",
     "zipped_divide",
     "zipped_product",

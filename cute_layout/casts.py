@@ -59,10 +59,9 @@ def _narrowed(modes: list[Mode], factor: int) -> list[Mode]:
 
 def _rescaled(swizzle: Swizzle, factor: int, wider: bool) -> Swizzle:
     places = factor.bit_length() - 1
-    base = swizzle.base - places if wider else swizzle.base + places
-    if swizzle.bits and (factor != 1 << places or base < 0):
-        raise LayoutError(f"{swizzle} would split elements")
-    return Swizzle(swizzle.bits, max(base, 0), swizzle.shift)
+    if swizzle.bits and factor != 1 << places:
+        raise LayoutError(f"under {swizzle} the factor must be a power of two")
+    return swizzle.rescaled(-places if wider else places)
 
 
 def _cast(layout: LayoutT, factor: int, wider: bool, change: Callable[[list[Mode]], list[Mode]]) -> LayoutT:

@@ -86,6 +86,13 @@ def as_static(value: Any, role: str, least: int | None = None) -> int:
     return number
 
 
+def power_of_two(value: int, role: str) -> int:
+    number = as_static(value, role, least=1)
+    if number.bit_count() != 1:
+        raise LayoutError(f"{role} must be a power of two, not {number}")
+    return number
+
+
 def is_constant(value: Int, constant: int) -> bool:
     return type(value) is int and value == constant
 

@@ -123,7 +123,7 @@ def complement(layout: Layout, within: IntTuple = None) -> Layout:
     return trusted(*joined(gaps if is_constant(count, 1) else [*gaps, (count, reach)]))
 
 
-def _placed(layout: Layout) -> list[tuple[Int, Any, Int]]:
+def placed_modes(layout: Layout) -> list[tuple[Int, Any, Int]]:
     """Each coalesced mode's extent and stride, and its stride among the indices."""
     modes = merged(leaf_modes(layout))
     _refuse_coordinates(modes)
@@ -147,7 +147,7 @@ def _in_cute_order(modes: list[Any]) -> list[Any]:
 
 def contiguous_run(layout: Layout) -> tuple[list[Mode], Int, list[Any]]:
     """The inverse modes that are proved to reach the offsets 0, 1, 2 and on; how far they reach; the modes left."""
-    left, run = _in_cute_order(_placed(layout)), []
+    left, run = _in_cute_order(placed_modes(layout)), []
     reach: Int = 1
     while found := [i for i, (_, stride, _) in enumerate(left) if equal(stride, reach)]:
         extent, _, place = left.pop(found[0])
@@ -187,7 +187,7 @@ def right_inverse(layout: LayoutT) -> LayoutT:
 def _left_inverse_modes(layout: Layout) -> list[Mode]:
     modes: list[Mode] = []
     extent, stride, place = 1, 1, 0  # of the mode below
-    for above in _ascending(_placed(layout)):
+    for above in _ascending(placed_modes(layout)):
         count = exact_quotient(above[1], stride)
         if type(count) is type(extent) is int and 0 <= count < extent:
             raise LayoutError(f"it is not injective: the index {above[2]} repeats an offset", index=above[2])

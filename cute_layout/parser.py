@@ -136,9 +136,9 @@ class _Parser:
 
 
 def _on_elements(swizzle: Any, bits: int) -> Swizzle:
-    if not isinstance(swizzle, Swizzle) or bits.bit_count() != 1:
-        raise LayoutError("smem_ptr must follow a swizzle, and its width must be a power of two")
-    return Swizzle(swizzle.bits, swizzle.base + 4 - bits.bit_length(), swizzle.shift)
+    if not isinstance(swizzle, Swizzle):
+        raise LayoutError("smem_ptr must follow a swizzle")
+    return swizzle.on_elements(bits)
 
 
 def parse(text: str, symbols: Mapping[str, Any]) -> Any:

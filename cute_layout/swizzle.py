@@ -13,10 +13,14 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar
 
 from .errors import LayoutError
 from .int_tuple import IntTuple
-from .integers import Int, as_integer, as_static, identity_of, integer_text, is_symbolic
+from .integers import Int, as_integer, as_static, identity_of, integer_text, is_symbolic, power_of_two
 from .layout import Layout, Operations
 
 MAX_SWIZZLE_BITS = 128
+
+
+def _element_places(bits: int) -> int:
+    return power_of_two(bits, "the width of an element").bit_length() - 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,6 +63,20 @@ class Swizzle:
         return (
             offset ^ ((offset >> self.shift) & mask) if self.shift >= 0 else offset ^ ((offset & mask) << -self.shift)
         )
+
+    def on_bytes(self, bits: int) -> Swizzle:
+        """This swizzle of `bits`-bit elements, as one of byte addresses."""
+        return self.rescaled(_element_places(bits))
+
+    def on_elements(self, bits: int) -> Swizzle:
+        """This swizzle of byte addresses, as one of `bits`-bit elements."""
+        return self.rescaled(-_element_places(bits))
+
+    def rescaled(self, places: int) -> Swizzle:
+        """For offsets that are 2 ** `places` times as large."""
+        if self.bits and self.base + places < 0:
+            raise LayoutError(f"{self} would split units of {1 << -places}")
+        return Swizzle(self.bits, max(self.base + places, 0), self.shift)
 
     def compose(self, layout: AnyLayout) -> ComposedLayout:
         return ComposedLayout(self, 0, layout)
