@@ -39,7 +39,8 @@ from .memory import allocate_registers, allocate_shared, pointer_to
 from .runtime.arrays import ArrayView, as_array_view, empty
 from .runtime.compiled import CompiledKernel, load
 from .runtime.driver import gpu_target
-from .runtime.placement import target_for
+from .runtime.placement import placement
+from .runtime.recording import kernels_of
 from .signature import Const
 from .tracing.ranges import Range, runtime_range, static_range
 from .typing_rules import result_type
@@ -90,11 +91,14 @@ __all__ = [
     "gpu_target",
     "grid",
     "kernel",
+    "kernels_of",
     "launch_with",
     "load",
     "math",
     "multiprocessors",
+    "numpy_functions",
     "on_host",
+    "placement",
     "pointer_to",
     "require",
     "resident_blocks",
@@ -102,7 +106,6 @@ __all__ = [
     "runtime_range",
     "static_range",
     "target",
-    "target_for",
     "thread",
     "tma",
     "warp",

@@ -12,9 +12,9 @@ from typing import Any, overload
 from cute_ir import KernelError, Target
 from cute_ir.core import Module, builder
 from cute_ir.dead_code import without_dead_code
-from cute_ir.verifier import verify
 from cute_ir.source import SourceLine
 from cute_ir.text import module_text
+from cute_ir.verifier import verify
 
 from .errors import LaunchError
 from .launch import launch_with

@@ -28,9 +28,7 @@ def result_type(function: Callable[..., Any], *dtypes: Any) -> DType:
             builder().module.parameters += [Parameter("", scalar, None) for scalar in scalars]
             result = callee(function)(*scalars)
             if not isinstance(result, NUMBERS):
-                raise KernelError(
-                    f"{getattr(function, '__name__', 'the function')} must return one number, not {type(result).__name__}"
-                )
+                raise KernelError(f"the function must return one number, not {type(result).__name__}")
             _known[key] = type(as_scalar(result))
 
         trace_function(Module("probe", TARGETS["sm_120a"], block=(1, 1, 1)), probe, lambda: ([], {}))

@@ -31,6 +31,13 @@ def _missing(name: str) -> str:
     return f"{name} is not installed. Run `pip install {_PACKAGES[name]}` (Linux only)."
 
 
+def require_tool(name: str) -> str:
+    path = find_tool(name)
+    if path is None:
+        raise KernelError(_missing(name))
+    return path
+
+
 @functools.cache
 def libdevice() -> bytes:
     try:
@@ -80,9 +87,7 @@ def _refusal(ptx: str, log: str) -> KernelError:
 
 
 def disassemble(cubin: bytes) -> str:
-    nvdisasm = find_tool("nvdisasm")
-    if nvdisasm is None:
-        raise KernelError(_missing("nvdisasm"))
+    nvdisasm = require_tool("nvdisasm")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cubin").write_bytes(cubin)
         done = subprocess.run([nvdisasm, "-c", "kernel.cubin"], cwd=folder, capture_output=True, text=True, check=False)

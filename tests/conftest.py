@@ -53,3 +53,8 @@ class Runner:
 @pytest.fixture
 def run(backend, device):
     return Runner(backend, device)
+
+
+@pytest.fixture
+def run_llvm(device):
+    return Runner("llvm", device)

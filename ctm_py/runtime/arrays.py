@@ -43,6 +43,20 @@ class ArrayView(NamedTuple):
     def permute(self, *axes: int) -> ArrayView:
         return self.with_layout(tuple(self.shape[axis] for axis in axes), tuple(self.strides[axis] for axis in axes))
 
+    def broadcast_to(self, shape: tuple[int, ...]) -> ArrayView:
+        """As in NumPy. Raises `ValueError` if the shapes do not allow it."""
+        if self.shape == shape:
+            return self
+        if np.broadcast_shapes(self.shape, shape) != shape:
+            raise ValueError(f"{self.shape} does not broadcast to {shape}")
+        strides = tuple(stride if extent > 1 else 0 for extent, stride in zip(self.shape, self.strides, strict=True))
+        return self.with_layout(shape, (0,) * (len(shape) - len(strides)) + strides)
+
+    def at(self, index: int) -> ArrayView:
+        """`array[index]`."""
+        address = self.address + index * self.strides[0] * self.itemsize
+        return self._replace(address=address, shape=self.shape[1:], strides=self.strides[1:])
+
     def byte_range(self) -> tuple[int, int]:
         """The first address that it touches, and one past the last."""
         if not self.size:

@@ -17,6 +17,7 @@ from .driver import Device
 from .gpu import LoadedKernel
 from .manifest import Manifest
 from .placement import choose_device
+from .recording import Launch, current_recorder
 from .staging import on_device
 
 FORMS = ("ir", "ll", "mlir", "ptx", "cubin", "sass")
@@ -47,6 +48,10 @@ class CompiledKernel:
     @property
     def has_cubin(self) -> bool:
         return self._binary.cubin is not None
+
+    @property
+    def why_no_cubin(self) -> str:
+        return self._binary.why_no_cubin
 
     @property
     def sass(self) -> str:
@@ -119,6 +124,11 @@ class CompiledKernel:
     def _run(
         self, arguments: Sequence[Any], grid: Any, gpu: Device | None, stream: Any, simulator: Mapping[str, Any] | None
     ) -> None:
+        recorder = current_recorder.get()
+        if recorder is not None:
+            recorder.launches.append(Launch(self, arguments, grid, gpu, stream))
+            if recorder.dry:
+                return
         if gpu is None:
             from .simulated import simulate
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from cute_ir import Target
 
@@ -12,6 +12,7 @@ from . import driver
 from .arrays import ArrayView, as_array_view
 
 SIMULATOR_TARGET = Target(120, "a")
+SIMULATED_MULTIPROCESSORS = 4
 
 
 def choose_device(named: Iterable[tuple[str, Any]], device: str | None) -> driver.Device | None:
@@ -36,7 +37,13 @@ def choose_target(gpu: driver.Device | None, arch: str | Target | None) -> Targe
     return SIMULATOR_TARGET if gpu is None else gpu.target
 
 
-def target_for(*arrays: Any, arch: str | Target | None = None, device: str | None = None) -> Target:
-    """The target that a launch with these arrays and options is built for."""
-    named = [(f"argument {index}", as_array_view(array)) for index, array in enumerate(arrays)]
-    return choose_target(choose_device(named, device), arch)
+class Placement(NamedTuple):
+    target: Target
+    multiprocessors: int
+
+
+def placement(*arrays: Any, arch: str | Target | None = None, device: str | None = None, **options: Any) -> Placement:
+    """What a launch with these arrays and options is built for, and runs on."""
+    gpu = choose_device([(f"argument {index}", as_array_view(array)) for index, array in enumerate(arrays)], device)
+    simulated = (options.get("simulator") or {}).get("multiprocessors", SIMULATED_MULTIPROCESSORS)
+    return Placement(choose_target(gpu, arch), simulated if gpu is None else gpu.multiprocessors)

@@ -10,9 +10,8 @@ import cute_sim
 
 from .arrays import ArrayView
 from .manifest import Manifest
+from .placement import SIMULATED_MULTIPROCESSORS
 from .plan import PointerTo, TensorMapOf, make_plan
-
-MULTIPROCESSORS = 4
 
 
 def _argument(parameter: Any, arguments: Sequence[Any]) -> Any:
@@ -29,7 +28,7 @@ def _argument(parameter: Any, arguments: Sequence[Any]) -> Any:
 def simulate(manifest: Manifest, ptx: str, arguments: Sequence[Any], grid: Any, options: dict[str, Any]) -> None:
     """`options` go to `cute_sim.run`."""
     cluster = math.prod(manifest.cluster)
-    multiprocessors = max(options.get("multiprocessors", MULTIPROCESSORS), cluster)
+    multiprocessors = max(options.get("multiprocessors", SIMULATED_MULTIPROCESSORS), cluster)
     facts = {"multiprocessors": multiprocessors, "resident_blocks": multiprocessors - multiprocessors % cluster}
     plan = make_plan(manifest, arguments, grid, facts.__getitem__)
     if not math.prod(plan.grid):

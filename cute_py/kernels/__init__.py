@@ -1,6 +1,7 @@
 """Tuned kernels, written in the public language. Copy one and change it."""
 
+from .gemm_problem import GemmConfig
 from .matmul import gemm
 from .pointwise import elementwise
 
-__all__ = ["elementwise", "gemm"]
+__all__ = ["GemmConfig", "elementwise", "gemm"]

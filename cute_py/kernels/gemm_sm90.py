@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import ctm_py as ctm
 import cute_py as cute
 
+from .gemm_epilogue import Epilogue
+from .gemm_problem import Fusion, GemmConfig, GemmProblem
 
-@dataclass(frozen=True)
-class HopperConfig:
-    tile: tuple[int, int, int] = (128, 256, 64)
-    cluster: tuple[int, int] = (2, 1)
-    stages: int = 4
-    band: int = 16
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 
 
 @ctm.kernel
@@ -23,65 +18,81 @@ def hopper_gemm(
     a: cute.Tensor,
     b: cute.Tensor,
     c: cute.TensorMut,
-    epilogue: ctm.Const[Callable[[Any], Any] | None] = None,
-    config: ctm.Const[HopperConfig] = HopperConfig(),
+    *inputs: cute.Tensor,
+    gate: cute.Tensor | None = None,
+    fusion: ctm.Const[Fusion] = Fusion(),
+    config: ctm.Const[GemmConfig] = GemmConfig(),
 ) -> None:
-    """c = epilogue(a @ b)."""
-    (rows, depth), columns = a.shape, b.shape[1]
-    padding = -columns % (128 // c.dtype.bits)  # TMA stores whole units of 16 bytes
-    fits = b.shape[0] == depth and c.shape[0] == rows and c.shape[1] == columns + padding
-    ctm.require(fits, "the shapes do not fit c = a @ b, with c's rows padded to a multiple of 16 bytes")
-    b = b.T
-    tile_m, tile_n, tile_k = config.tile
-    mma = cute.TiledMma(cute.WgmmaAtom(a.dtype, tile_n), groups=(2, 1))
-    tiles = cute.PersistentTiles(c.shape, (tile_m, tile_n), config.cluster, config.band)
-    ctm.launch_with(
-        block=mma.threads + ctm.warpgroup.SIZE, cluster=config.cluster[0] * config.cluster[1], grid=tiles.grid
-    )
+    """c = a @ b, through the fusion. One warp loads, and one or two warpgroups multiply and store."""
+    tile_m, tile_n, _ = config.tile
+    consumers = min(tile_m // 64, 2)
+    mma = cute.TiledMma(cute.WgmmaAtom(a.dtype, tile_n), groups=(consumers, 1))
+    problem = GemmProblem(a, [b] if gate is None else [b, gate], c, config)
+    blocks = config.cluster[0] * config.cluster[1]
+    ctm.launch_with(block=mma.threads + ctm.warpgroup.SIZE, cluster=blocks, grid=problem.tiles.grid())
 
-    a_layout = cute.operand_layout(a.dtype, (tile_m, tile_k), cute.contiguous_mode(a))
-    b_layout = cute.operand_layout(b.dtype, (tile_n, tile_k), cute.contiguous_mode(b))
-    piece_columns = min(tile_n, 1024 // c.dtype.bits)
-    loads = cute.TmaPipeline(config.stages, mma, a=(a.dtype, a_layout), b=(b.dtype, b_layout))
-    stores = cute.TmaStorePipeline(c.dtype, cute.operand_layout(c.dtype, (64, piece_columns)), warpgroups=2)
-    steps = cute.ceil_div(depth, tile_k)
+    epilogue = Epilogue(c, fusion, inputs, config, rows=64, warpgroups=consumers)
+    loads = cute.TmaPipeline(problem.stages(epilogue.shared_bytes), mma, **problem.stage_tiles())
     ctm.cluster.sync()
+
+    def b_tiles_of(stage: Any) -> list[cute.TensorMut]:
+        return [stage.b] if gate is None else [stage.b, stage.gate]
 
     def produce() -> None:
         same_rows, same_columns = cute.Multicast.along(config.cluster, 1), cute.Multicast.along(config.cluster, 0)
-        for m, n in tiles:
-            for k in ctm.runtime_range(steps, unroll=1):
+        for tile in problem.tiles:
+            for step in ctm.runtime_range(problem.steps, unroll=1):
                 with loads.fill() as stage:
-                    loads.load(a.local_tile((tile_m, tile_k), (m, k)), stage.a, same_rows)
-                    loads.load(b.local_tile((tile_n, tile_k), (n, k)), stage.b, same_columns)
+                    loads.load(problem.a_tile(tile, step), stage.a, same_rows)
+                    for source, destination in zip(problem.b_tiles(tile, step), b_tiles_of(stage), strict=True):
+                        loads.load(source, destination, same_columns)
         loads.drain()
 
-    def multiply() -> cute.TensorMut:
-        sums = mma.accumulator((tile_m, tile_n))
-        for k in ctm.runtime_range(steps, unroll=1):
-            stage = loads.wait()
-            ctm.warpgroup.mma_fence()
-            cute.gemm(mma, sums, mma.partition_a(stage.a), mma.partition_b(stage.b), accumulate=k > 0)
-            ctm.warpgroup.mma_commit()
-            ctm.warpgroup.mma_wait(pending=1)  # this step stays in flight while the last one's stage is refilled
-            if k > 0:
+    def start_step(sums: list[cute.TensorMut], accumulate: Any) -> None:
+        stage = loads.wait()
+        ctm.warpgroup.mma_fence()
+        for product, b_tile in zip(sums, b_tiles_of(stage), strict=True):
+            cute.gemm(mma, product, mma.partition_a(stage.a), mma.partition_b(b_tile), accumulate)
+        ctm.warpgroup.mma_commit()
+
+    def multiply(sums: list[cute.TensorMut]) -> None:
+        """Leaves the last step in flight."""
+        for step in ctm.runtime_range(problem.steps, unroll=1):
+            start_step(sums, accumulate=step > 0)
+            ctm.warpgroup.mma_wait(pending=1)
+            if step > 0:
                 loads.release()
-        ctm.warpgroup.mma_wait()
-        loads.release()
-        return sums
 
-    def finish(sums: cute.TensorMut, c_tile: cute.TensorMut) -> None:
-        for piece in mma.pieces(sums, piece_columns):
-            values = piece.registers.load()
-            with stores.send(piece.of(c_tile)) as buffer:
-                piece.store(values.map(epilogue) if epilogue else values, buffer)
+    def multiply_with_promotion(sums: list[cute.TensorMut]) -> None:
+        for product in sums:
+            product.store(0)
+        for _ in ctm.runtime_range(problem.steps, unroll=1):
+            partial = [mma.accumulator((tile_m, tile_n)) for _ in sums]
+            start_step(partial, accumulate=False)
+            ctm.warpgroup.mma_wait()
+            loads.release()
+            for product, part in zip(sums, partial, strict=True):
+                product.store(product.load() + part.load())
 
-    if ctm.warpgroup.index() == 2:
-        ctm.warpgroup.shrink_registers(40)
+    def consume(tile: tuple[Any, ...]) -> None:
+        sums = [mma.accumulator((tile_m, tile_n)) for _ in problem.bs]
+        pieces = [mma.pieces(product, epilogue.columns) for product in sums]
+        (multiply_with_promotion if config.promote else multiply)(sums)
+        fetched = epilogue.read_early(pieces[0], tile)
+        if not config.promote:
+            ctm.warpgroup.mma_wait()
+            loads.release()
+        for early, *twins in zip(fetched, *pieces, strict=True):
+            epilogue.write(twins[0], [piece.registers.load() for piece in twins], tile, early)
+
+    if ctm.warpgroup.index() == consumers:
+        if consumers > 1:
+            ctm.warpgroup.shrink_registers(PRODUCER_REGISTERS)
         if ctm.warp.index() % 4 == 0:
             produce()
     else:
-        ctm.warpgroup.grow_registers(232)
-        for m, n in tiles:
-            finish(multiply(), c.local_tile((tile_m, tile_n), (m, n)))
-        stores.drain()
+        if consumers > 1:
+            ctm.warpgroup.grow_registers(CONSUMER_REGISTERS)
+        for tile in problem.tiles:
+            consume(tile)
+        epilogue.finish()

@@ -38,13 +38,6 @@ def elementwise_kernel(fn: ctm.Const[Callable[..., Any]], *inputs: cute.Tensor, 
                 destination[k] = fn(*(source[k] for source in sources))
 
 
-def _broadcast(view: ctm.ArrayView, shape: tuple[int, ...]) -> ctm.ArrayView:
-    if view.shape == shape:
-        return view
-    strides = tuple(stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True))
-    return view.with_layout(shape, (0,) * (len(shape) - len(strides)) + strides)
-
-
 @functools.lru_cache(maxsize=1024)
 def _fewest_axes(
     shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...]
@@ -67,13 +60,13 @@ def _launch(fn: Callable[..., Any], views: list[ctm.ArrayView], options: dict[st
     elementwise_kernel.launch(fn, *inputs, out=out, **options)
 
 
-def _identity(value: Any) -> Any:
+def identity(value: Any) -> Any:
     return value
 
 
 def copy_into(destination: ctm.ArrayView, source: ctm.ArrayView, options: dict[str, Any]) -> None:
     """For arrays of one shape that do not overlap."""
-    _launch(_identity, [source, destination], options)
+    _launch(identity, [source, destination], options)
 
 
 def elementwise(fn: Callable[..., Any], *tensors: Any, out: Any = None, **options: Any) -> Any:
@@ -95,10 +88,10 @@ def elementwise(fn: Callable[..., Any], *tensors: Any, out: Any = None, **option
     if out is None:
         out = ctm.empty(shape, ctm.result_type(fn, *(view.dtype for view in inputs)), like=inputs[0])
     result = ctm.as_array_view(out, "out")
-    pairs = zip(reversed(shape), reversed(result.shape), strict=False)
-    if len(shape) > len(result.shape) or any(extent not in (1, wanted) for extent, wanted in pairs):
-        raise ctm.LaunchError(f"`out` has the shape {result.shape}, but the result has {shape}")
-    inputs = [_broadcast(view, result.shape) for view in inputs]
+    try:
+        inputs = [view.broadcast_to(result.shape) for view in inputs]
+    except ValueError:
+        raise ctm.LaunchError(f"`out` has the shape {result.shape}, but the result has {shape}") from None
 
     # In place is safe, but a shifted or reordered view of the output would be overwritten before it is read.
     if any(view[:4] != result[:4] and view.may_overlap(result) for view in inputs):

@@ -1,0 +1,68 @@
+"""`gemm` beside cuBLAS, as `a @ b.T`."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import ctm_py as ctm
+from cute_py.kernels import gemm
+
+from .timing import Result, check, gpu_seconds, poisoned
+
+SHAPES = (
+    (1024, 1024, 1024),
+    (2048, 2048, 2048),
+    (4096, 4096, 4096),
+    (8192, 8192, 8192),
+    (8192, 6144, 4096),
+    (8192, 28672, 4096),
+    (8192, 4096, 14336),
+    (4000, 4104, 4008),
+    (128, 14336, 4096),
+    (512, 512, 32768),
+)
+
+
+def operands(m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16) -> tuple[torch.Tensor, ...]:
+    a, b = (torch.randn(rows, k, device="cuda").to(dtype) for rows in (m, n))
+    return a, b.T, poisoned(m, n, dtype=torch.bfloat16)
+
+
+def _teraflop(m: int, n: int, k: int) -> tuple[float, str]:
+    return 2 * m * n * k / 1e12, "TFLOP/s"
+
+
+def plain(m: int, n: int, k: int) -> Result:
+    a, b, out = operands(m, n, k)
+    name = f"bf16 GEMM {m}×{n}×{k}"
+    check(name, gemm(a, b, out=out), a.double() @ b.double())
+    times = gpu_seconds(lambda: gemm(a, b, out=out), lambda: torch.mm(a, b, out=out))
+    return Result(name, "cuBLAS", *times, *_teraflop(m, n, k))
+
+
+def run() -> Iterator[Result]:
+    results = []
+    for shape in SHAPES:
+        results.append(plain(*shape))
+        yield results[-1]
+    means = (statistics.geometric_mean(getattr(r, time) for r in results) for time in ("seconds", "peer_seconds"))
+    yield Result("bf16 GEMM, geometric mean of these", "cuBLAS", *means)
+
+
+def against_bundle(folder: Path) -> Iterator[Result]:
+    """For a bundle of `cute-build gemm --backend cutlass-mlir`, on a machine that need not have that compiler."""
+    bundled = ctm.load(folder, "gemm")
+
+    def compare(size: int) -> Result:
+        a, b, out = operands(size, size, size)
+        name = f"bf16 GEMM {size}×{size}×{size}, {bundled.manifest.backend} backend"
+        bundled.launch(a, b, out)
+        check(name, out, a.double() @ b.double())
+        times = gpu_seconds(lambda: bundled.launch(a, b, out), lambda: gemm(a, b, out=out))
+        return Result(name, "llvm backend", *times, *_teraflop(size, size, size))
+
+    yield from map(compare, (4096, 8192))

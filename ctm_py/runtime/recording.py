@@ -1,0 +1,49 @@
+"""Records the launches that a host function makes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from .compiled import CompiledKernel
+    from .driver import Device
+
+
+class Launch(NamedTuple):
+    kernel: CompiledKernel
+    arguments: Sequence[Any]
+    grid: Any
+    gpu: Device | None
+    stream: Any
+
+
+@dataclass
+class Recorder:
+    """A `dry` one keeps the launches from running."""
+
+    dry: bool
+    launches: list[Launch] = field(default_factory=list)
+
+
+current_recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+@contextlib.contextmanager
+def recording(dry: bool) -> Iterator[list[Launch]]:
+    recorder = Recorder(dry)
+    token = current_recorder.set(recorder)
+    try:
+        yield recorder.launches
+    finally:
+        current_recorder.reset(token)
+
+
+def kernels_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[CompiledKernel]:
+    """The kernels that this call would launch, in order: compiled, but not run."""
+    with recording(dry=True) as launches:
+        function(*args, **kwargs)
+    return [launch.kernel for launch in launches]

@@ -1,0 +1,108 @@
+"""The library kernels as jobs. A recipe's keyword parameters are its -D options."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import ctm_py as ctm
+
+from .. import kernels
+from ..kernels.gemm_choice import GemmShape, choose_gemm
+from .jobs import Job, RandomInput, UsageError
+
+_OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_LARGE = 8192
+
+
+def _one_of(name: str, value: Any, choices: Any) -> None:
+    if value not in choices:
+        raise UsageError(f"-D {name} is one of {', '.join(map(str, choices))}, not {value!r}.")
+
+
+def elementwise(target: ctm.Target, *, op: str = "add", dtype: str = "f32", n: int = 100_003) -> Job:
+    """out = a op b"""
+    _one_of("op", op, _OPERATORS)
+    random = RandomInput()
+    a, b = random(n, dtype), random(n, dtype)
+    call = functools.partial(kernels.elementwise, _OPERATORS[op], a, b)
+    return Job("elementwise", call, lambda: _OPERATORS[op](a, b), roundings=0)
+
+
+def gemm(
+    target: ctm.Target,
+    *,
+    dtype: str = "bf16",
+    m: int = 392,
+    n: int = 520,
+    k: int = 328,
+    a_major: str = "k",
+    b_major: str = "k",
+    tile: tuple[int, ...] = (),
+    cluster: tuple[int, ...] = (),
+    stages: int = 0,
+) -> Job:
+    """c = a @ b; tile (as 128x256x64), cluster and stages default to those for large matrices"""
+    _one_of("a_major", a_major, ("k", "m"))
+    _one_of("b_major", b_major, ("k", "n"))
+    if len(tile) not in (0, 3) or len(cluster) not in (0, 2):
+        raise UsageError("-D tile has three extents, as 128x256x64, and -D cluster two, as 2x1.")
+    random, bits = RandomInput(), ctm.as_dtype(dtype).bits
+    a = random((m, k), dtype) if a_major == "k" else random((k, m), dtype).T
+    b = random((k, n), dtype) if b_major == "n" else random((n, k), dtype).T
+    large = GemmShape(1, _LARGE, _LARGE, _LARGE, bits, multiprocessors=132, promote=bits == 8, may_split=False)
+    given: dict[str, Any] = {"tile": tile, "cluster": cluster, "stages": stages}
+    config = dataclasses.replace(
+        choose_gemm(target, large).config, **{key: value for key, value in given.items() if value}
+    )
+    return Job(
+        "gemm",
+        functools.partial(kernels.gemm, a, b, config=config),
+        lambda: a.astype(np.float64) @ b.astype(np.float64),
+    )
+
+
+LIBRARY: dict[str, Callable[..., Job]] = {recipe.__name__: recipe for recipe in (elementwise, gemm)}
+
+
+def _options(recipe: Callable[..., Job]) -> dict[str, Any]:
+    return {name: parameter.default for name, parameter in list(inspect.signature(recipe).parameters.items())[1:]}
+
+
+def describe_library() -> str:
+    def describe(name: str, recipe: Callable[..., Job]) -> str:
+        options = " ".join(
+            f"{option}={default or '...'}" if default is not False else f"{option}=false"
+            for option, default in _options(recipe).items()
+        )
+        return f"{name}: {recipe.__doc__}\n    -D {options}"
+
+    return "\n".join(describe(*entry) for entry in LIBRARY.items())
+
+
+def library_job(name: str, target: ctm.Target, defines: dict[str, Any]) -> Job:
+    if name not in LIBRARY:
+        guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, LIBRARY, 1))
+        raise UsageError(f"unknown kernel {name!r}.{guess} Choose from {', '.join(LIBRARY)}, or give file.py:name.")
+    options = _options(LIBRARY[name])
+    given = {option if option in options else option.lower(): value for option, value in defines.items()}
+    for option, value in given.items():
+        if option not in options:
+            raise UsageError(f"{name} has no option {option!r}. It has {', '.join(options)}.")
+        wanted = type(options[option])
+        numbers = value if isinstance(value, tuple) else [value] if wanted is int else []
+        if not isinstance(value, (int, float) if wanted is float else wanted) or not all(
+            type(n) is int and n >= 0 for n in numbers
+        ):
+            kind = {int: "a whole number", tuple: "a shape such as 2x1", bool: "true or false", float: "a number"}.get(
+                wanted, "a name"
+            )
+            raise UsageError(f"-D {option} takes {kind}, not {value!r}.")
+    return LIBRARY[name](target, **given)

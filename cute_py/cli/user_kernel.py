@@ -1,0 +1,112 @@
+"""`file.py:name` as a job.
+
+A tensor parameter is given as `-D a=f16[64,128]`, and is f32[1024] otherwise. A function `name_reference` in the file,
+if there is one, takes the same arguments with NumPy arrays for tensors, and writes what the kernel should.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import re
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+import ctm_py as ctm
+
+from .jobs import Job, RandomInput, UsageError
+
+_DEFAULT_TENSOR = "f32[1024]"
+
+
+def _import(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UsageError(f"there is no file {path}.")
+    spec = importlib.util.spec_from_file_location(f"kernel_file_{path.stem}", path.resolve())
+    if spec is None or spec.loader is None:
+        raise UsageError(f"{path} is not a Python file.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))  # as when the file is run
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UsageError(f"importing {_describe_failure(error, path)}") from None
+    return module
+
+
+def _describe_failure(error: Exception, path: Path) -> str:
+    lines = [
+        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())
+    ]
+    return f"{path}{f':{lines[-1]}' if lines else ''} raised {type(error).__name__}: {error}"
+
+
+def _tensor(name: str, text: Any, random: RandomInput) -> Any:
+    match = re.fullmatch(r"(\w+)\[\s*(\d+(?:\s*[,x]\s*\d+)*)\s*\](\.T)?", str(text))
+    if match is None:
+        raise UsageError(f"-D {name} takes a type and a shape, as f16[64,128] or f16[128,64].T, not {text!r}.")
+    array = random(tuple(map(int, re.findall(r"\d+", match[2]))), match[1])
+    return array.T if match[3] else array
+
+
+def _arguments(kernel: ctm.Kernel, defines: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """By name, and the names of those that the kernel writes."""
+    signature, random = kernel.signature, RandomInput()
+    names = [name for name in signature.declared if name != signature.variadic]
+    if unknown := set(defines) - {*names, "grid", "block"}:
+        raise UsageError(
+            f"{kernel.name} has no parameter {min(unknown)!r}. It has {', '.join(names)}; also grid and block."
+        )
+    arguments = {}
+    for name in names:
+        default = signature.python.parameters[name].default
+        if hasattr(signature.declared[name].type, "__from_view__") and (name in defines or default is not None):
+            arguments[name] = _tensor(name, defines.get(name, _DEFAULT_TENSOR), random)
+        elif name in defines or default is not inspect.Parameter.empty:
+            arguments[name] = defines.get(name, default)
+        else:
+            raise UsageError(f"{kernel.name} needs a value for `{name}`. Add -D {name}=VALUE.")
+    return arguments, [
+        n for n in names if getattr(signature.declared[n].type, "writable", False) and arguments[n] is not None
+    ]
+
+
+def user_job(spec: str, defines: dict[str, Any]) -> Job:
+    file, _, name = spec.rpartition(":") if ":" in spec else (spec, "", "")
+    module = _import(Path(file))
+    kernel = getattr(module, name, None)
+    if not isinstance(kernel, ctm.Kernel):
+        found = [f"{file}:{own}" for own, value in vars(module).items() if isinstance(value, ctm.Kernel)]
+        raise UsageError(
+            f"{spec} is not a kernel. " + (f"Choose from {', '.join(found)}." if found else "Mark it @ctm.kernel.")
+        )
+    arguments, written = _arguments(kernel, defines)
+    before = {key: value.copy() if isinstance(value, np.ndarray) else value for key, value in arguments.items()}
+    shape = {key: defines[key] for key in ("grid", "block") if key in defines and key not in arguments}
+    reference = getattr(module, f"{name}_reference", None)
+
+    def call(**options: Any) -> list[Any]:
+        by_position = [arguments[declared.name] for declared in kernel.signature.positional]
+        by_name = {key: arguments[key] for key in kernel.signature.keywords}
+        if (
+            "device" in options
+            and "grid" not in shape
+            and kernel.compile(*by_position, **by_name, **shape, **options).manifest.grid is None
+        ):
+            raise UsageError(f"--run needs -D grid=N, since {name} does not call ctm.launch_with(grid=...).")
+        kernel.launch(*by_position, **by_name, **shape, **options)
+        return [arguments[key] for key in written]
+
+    def expected() -> list[Any]:
+        try:
+            reference(**before)  # type: ignore[misc]
+        except Exception as error:
+            raise UsageError(f"the reference at {_describe_failure(error, Path(file))}") from None
+        return [before[key] for key in written]
+
+    return Job(name, call, expected if reference else None, roundings=8)

@@ -1,0 +1,88 @@
+"""What every target's GEMM shares on the way in: the contract, the tiles of the output, and each step's operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ctm_py as ctm
+import cute_py as cute
+
+TMA_UNIT_BITS = 128
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    """`stages` defaults to as many as fit. With `split_k`, c[i] gets the partial product over the i-th part of K."""
+
+    tile: tuple[int, int, int] = (128, 256, 64)
+    cluster: tuple[int, int] = (2, 1)
+    stages: int | None = None
+    band: int = 16
+    split_k: bool = False
+    promote: bool = False  # add each step's sums up outside the tensor cores, whose fp8 adder has few bits
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """c = function(a @ b, [a @ gate,] *inputs). Each input has c's axes, and `varies` says along which it differs."""
+
+    function: Callable[..., Any] | None = None
+    varies: tuple[tuple[bool, ...], ...] = ()
+
+
+def matrix_of(tensor: cute.Tensor, batch: Any) -> Any:
+    """A tensor of rank 2 serves every batch."""
+    return tensor[batch, :, :] if tensor.rank == 3 else tensor
+
+
+def padded_columns(columns: Any, c: cute.Tensor) -> Any:
+    """TMA stores whole units of 16 bytes, so c's rows are rounded up to them."""
+    return columns + -columns % (TMA_UNIT_BITS // c.dtype.bits)
+
+
+class GemmProblem:
+    """a is ([batch,] M, K), each of `bs` is ([batch,] K, N), and c is ([batch,] M, N)."""
+
+    def __init__(self, a: cute.Tensor, bs: list[cute.Tensor], c: cute.TensorMut, config: GemmConfig) -> None:
+        if any(tensor.rank not in (2, 3) for tensor in (a, *bs, c)):
+            raise ctm.KernelError("the operands of a GEMM are matrices or batches of matrices")
+        self.a, self.bs, self.config = a, bs, config
+        rows, depth = a.shape[-2:]
+        batches = c.shape[0] if c.rank == 3 else 1
+        for b in bs:
+            fits = b.shape[-2] == depth and c.shape[-2] == rows and c.shape[-1] == padded_columns(b.shape[-1], c)
+            ctm.require(fits, "the shapes do not fit c = a @ b, with c's rows padded to a multiple of 16 bytes")
+        for operand in (a, *bs):
+            if operand.rank == 3:
+                ctm.require(not config.split_k and operand.shape[0] == batches, f"`{operand.name}` needs c's batches")
+        self.tiles = cute.PersistentTiles(c.shape[-2:], config.tile[:2], config.cluster, config.band, batches)
+        self.steps = cute.ceil_div(depth, config.tile[2])
+        if config.split_k:  # the last part may run past the end of K, where it finds zeros
+            self.steps = ctm.on_host(cute.ceil_div(self.steps, max(batches, 1)))
+
+    def a_tile(self, tile: tuple[Any, ...], step: Any) -> cute.Tensor:
+        """(M, K) of one step."""
+        m, _, batch = tile
+        return self._operand(matrix_of(self.a, batch), self.config.tile[0], m, batch, step)
+
+    def b_tiles(self, tile: tuple[Any, ...], step: Any) -> list[cute.Tensor]:
+        """(N, K) of one step, for each of `bs`."""
+        _, n, batch = tile
+        return [self._operand(matrix_of(b, batch).T, self.config.tile[1], n, batch, step) for b in self.bs]
+
+    def _operand(self, matrix: cute.Tensor, rows: int, row: Any, batch: Any, step: Any) -> cute.Tensor:
+        k = batch * self.steps + step if self.config.split_k else step
+        return matrix.local_tile((rows, self.config.tile[2]), (row, k))
+
+    def stage_tiles(self) -> dict[str, tuple[Any, Any]]:
+        """The tiles `a`, `b` and perhaps `gate` of a pipeline's stage, each contiguous as its operand is."""
+        tiles = zip(("a", "b", "gate"), (self.a_tile((0, 0, 0), 0), *self.b_tiles((0, 0, 0), 0)), strict=False)
+        return {name: (t.dtype, cute.operand_layout(t.dtype, t.shape, cute.contiguous_mode(t))) for name, t in tiles}
+
+    def stages(self, other_bytes: int) -> int:
+        """As configured, or as many as fit beside `other_bytes` of shared memory and their own barriers."""
+        tile_m, tile_n, tile_k = self.config.tile
+        stage_bytes = (tile_m + tile_n * len(self.bs)) * tile_k * self.a.dtype.bits // 8
+        return self.config.stages or min((ctm.target().max_shared_bytes - other_bytes - 256) // stage_bytes, 12)
