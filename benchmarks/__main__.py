@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ctm_py as ctm
 
-SUITES = ("elementwise", "gemm")
+SUITES = ("elementwise", "gemm", "latency")
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import ctm_py as ctm
-from cute_py.kernels import gemm
+from cute_py.kernels import gelu, gemm
 
 from .timing import Result, check, gpu_seconds, poisoned
 
@@ -44,6 +44,18 @@ def plain(m: int, n: int, k: int) -> Result:
     return Result(name, "cuBLAS", *times, *_teraflop(m, n, k))
 
 
+def bias_and_gelu(m: int, n: int, k: int) -> Result:
+    a, b, out = operands(m, n, k)
+    bias = torch.randn(n, device="cuda").bfloat16()
+    name = f"bias and GELU fused, {m}×{n}×{k}"
+
+    def fused() -> torch.Tensor:
+        return gemm(a, b, lambda total, shift: gelu(total + shift), bias, out=out)
+
+    check(name, fused(), torch.nn.functional.gelu(a.double() @ b.double() + bias, approximate="tanh"))
+    return Result(name, "our plain GEMM", *gpu_seconds(fused, lambda: gemm(a, b, out=out)), *_teraflop(m, n, k))
+
+
 def run() -> Iterator[Result]:
     results = []
     for shape in SHAPES:
@@ -51,6 +63,7 @@ def run() -> Iterator[Result]:
         yield results[-1]
     means = (statistics.geometric_mean(getattr(r, time) for r in results) for time in ("seconds", "peer_seconds"))
     yield Result("bf16 GEMM, geometric mean of these", "cuBLAS", *means)
+    yield bias_and_gelu(8192, 6144, 4096)
 
 
 def against_bundle(folder: Path) -> Iterator[Result]:

@@ -38,13 +38,10 @@ class Result:
 
     def __str__(self) -> str:
         def figure(seconds: float) -> str:
-            return (
-                f"{self.work / seconds:8.{0 if self.work / seconds > 99 else 2}f} {self.unit}"
-                if self.unit
-                else f"{seconds * 1e6:8.1f} µs"
-            )
+            return f"{self.work / seconds:8.4g} {self.unit}" if self.unit else f"{seconds * 1e6:8.1f} µs"
 
-        return f"{self.name:50} {figure(self.seconds)}  {self.peer:>18} {figure(self.peer_seconds)}  ratio {self.ratio:.3f}"
+        peer = f"{self.peer:>18} {figure(self.peer_seconds)}"
+        return f"{self.name:50} {figure(self.seconds)}  {peer}  ratio {self.ratio:.3f}"
 
 
 def relative_error(got: torch.Tensor, wanted: torch.Tensor) -> float:

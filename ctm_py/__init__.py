@@ -41,6 +41,7 @@ from .runtime.compiled import CompiledKernel, load
 from .runtime.driver import gpu_target
 from .runtime.placement import placement
 from .runtime.recording import kernels_of
+from .runtime.replay import replayed
 from .signature import Const
 from .tracing.ranges import Range, runtime_range, static_range
 from .typing_rules import result_type
@@ -100,6 +101,7 @@ __all__ = [
     "on_host",
     "placement",
     "pointer_to",
+    "replayed",
     "require",
     "resident_blocks",
     "result_type",

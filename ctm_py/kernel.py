@@ -20,10 +20,12 @@ from .errors import LaunchError
 from .launch import launch_with
 from .runtime.backends import DEFAULT_BACKEND, find_backend
 from .runtime.compiled import CompiledKernel
-from .runtime.constants import constant_key
 from .runtime.manifest import Manifest
 from .runtime.placement import choose_device, choose_target
 from .runtime.plan import dimensions
+from .runtime.recording import current_recorder
+from .runtime.replay import replayed
+from .runtime.watching import Watch
 from .signature import Bound, Signature
 from .tracing.entry import trace_function
 from .tracing.state import Immutable
@@ -33,6 +35,8 @@ _OPTIONS = ("grid", "block", "arch", "backend", "device", "debug", "stream", "si
 
 class Kernel(Immutable):
     """A kernel function. Each new combination of argument types, constants and target compiles it once."""
+
+    __replay_by_identity__ = True
 
     def __init__(self, function: Callable[..., None], shape: dict[str, Any]) -> None:
         if not isinstance(function, FunctionType):
@@ -45,6 +49,9 @@ class Kernel(Immutable):
         self._shape = shape
         self._compiled: dict[Hashable, CompiledKernel] = {}
         self._lock = threading.RLock()
+        self._watch = Watch(None)
+        self._versions: dict[Hashable, int] = {}
+        self._current_version = -1
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -71,6 +78,7 @@ class Kernel(Immutable):
         gpu = None if arch else choose_device(zip((a.name for a in bound.declared), bound.values, strict=True), device)
         return self._specialise(bound, block, choose_target(gpu, arch), backend or DEFAULT_BACKEND, debug)
 
+    @replayed
     def launch(
         self,
         *args: Any,
@@ -99,15 +107,26 @@ class Kernel(Immutable):
         """The text of the verified IR, without compiling it."""
         return module_text(self._trace(self.signature.bind(args, kwargs), block, choose_target(None, arch), debug))
 
+    def _version(self) -> int:
+        """A number for the present values of all that the function captures."""
+        if self._current_version < 0 or not self._watch.is_current():
+            with self._lock:
+                watch = Watch(self.function)
+                self._current_version = self._versions.setdefault(watch.key, len(self._versions))
+                self._watch = watch
+        return self._current_version
+
     def _specialise(self, bound: Bound, block: Any, target: Target, backend: str, debug: bool) -> CompiledKernel:
         options = (block if block is None else dimensions(block, "the block"), target, backend, debug, *bound.key)
-        key = constant_key(self.function), options
+        key = self._version(), options
         compiled = self._compiled.get(key)
         if compiled is None:
             with self._lock:
                 compiled = self._compiled.get(key) or self._build(bound, block, target, backend, debug)
                 # Tracing may itself change what the function captures, such as a memo of its own.
-                self._compiled[key] = self._compiled[constant_key(self.function), options] = compiled
+                self._compiled[key] = self._compiled[self._version(), options] = compiled
+        if recorder := current_recorder.get():
+            recorder.watches.append(self._watch)
         return compiled
 
     def _trace(self, bound: Bound, block: Any, target: Target, debug: bool) -> Module:

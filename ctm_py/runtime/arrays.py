@@ -15,6 +15,7 @@ from cute_ir.errors import KernelError
 
 from ..errors import LaunchError
 from . import dlpack
+from .recording import current_recorder
 
 
 class ArrayView(NamedTuple):
@@ -191,7 +192,13 @@ def current_stream(view: ArrayView) -> int:
 
 def empty(shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
     """A new row-major array, of the framework and on the device of `like`."""
-    view, element = as_array_view(like), as_dtype(dtype)
+    array = _allocate(shape, as_dtype(dtype), as_array_view(like))
+    if recorder := current_recorder.get():
+        recorder.allocations.append(array)
+    return array
+
+
+def _allocate(shape: tuple[int, ...], element: DType, view: ArrayView) -> Any:
     framework = framework_of(view.owner)
     if framework == "torch":
         return view.owner.new_empty(shape, dtype=getattr(sys.modules["torch"], element.numpy.name))

@@ -18,6 +18,7 @@ from .gpu import LoadedKernel
 from .manifest import Manifest
 from .placement import choose_device
 from .recording import Launch, current_recorder
+from .replay import replayed
 from .staging import on_device
 
 FORMS = ("ir", "ll", "mlir", "ptx", "cubin", "sass")
@@ -25,6 +26,8 @@ FORMS = ("ir", "ll", "mlir", "ptx", "cubin", "sass")
 
 class CompiledKernel:
     """One specialisation of a kernel, for one target. `Kernel.compile` and `ctm.load` make them."""
+
+    __replay_by_identity__ = True
 
     def __init__(self, manifest: Manifest, binary: Binary, ir_text: Callable[[], str] | None = None) -> None:
         self.manifest = manifest
@@ -97,6 +100,7 @@ class CompiledKernel:
             contents[form] = content if isinstance(content, bytes) else content.encode()
         return bundle.write(Path(folder), name or self.manifest.name, self.manifest, contents)
 
+    @replayed
     def launch(
         self,
         *args: Any,
@@ -121,6 +125,11 @@ class CompiledKernel:
         gpu = choose_device(zip((argument.name for argument in declared), arguments, strict=True), device)
         self._run(arguments, grid, gpu, stream, simulator)
 
+    def _on(self, gpu: Device) -> LoadedKernel:
+        if gpu.ordinal not in self._loaded:
+            self._loaded[gpu.ordinal] = LoadedKernel(self.manifest, self.cubin, gpu)
+        return self._loaded[gpu.ordinal]
+
     def _run(
         self, arguments: Sequence[Any], grid: Any, gpu: Device | None, stream: Any, simulator: Mapping[str, Any] | None
     ) -> None:
@@ -133,9 +142,7 @@ class CompiledKernel:
             from .simulated import simulate
 
             return simulate(self.manifest, self.ptx, arguments, grid, dict(simulator or {}))
-        loaded = self._loaded.get(gpu.ordinal)
-        if loaded is None:
-            loaded = self._loaded[gpu.ordinal] = LoadedKernel(self.manifest, self.cubin, gpu)
+        loaded = self._on(gpu)
         first = next((view for view in arguments if type(view) is ArrayView), None)
         if first is not None and first.device is not None:
             return loaded.launch(arguments, grid, current_stream(first) if stream is None else _stream_handle(stream))

@@ -31,20 +31,24 @@ class _ByIdentity:
 
 
 @functools.cache
-def _can_change(module: str) -> bool:
+def can_change(module: str) -> bool:
     return is_user_module(module) and not module.startswith("cute_py.")
+
+
+def is_fixed(value: Any) -> bool:
+    """Whether the value means the same for as long as it exists."""
+    if type(value) in _PLAIN or isinstance(value, float | np.generic | enum.Enum | np.dtype):
+        return True
+    if isinstance(value, type | ModuleType):
+        return not can_change(value.__module__ if isinstance(value, type) else value.__name__)
+    return type(value).__module__.startswith("cute_layout")
 
 
 def constant_key(value: Any, seen: dict[int, int] | None = None, names: tuple[str, ...] = ()) -> Hashable:
     """A function's key covers its code, and the values of the globals and captured variables that it names."""
     kind: Any = type(value)
-    if kind in _PLAIN or isinstance(value, enum.Enum | np.dtype) or kind.__module__.startswith("cute_layout"):
-        return kind, value
-    if isinstance(value, float | np.generic):
-        return kind, repr(value)
-    if isinstance(value, type | ModuleType):
-        if not _can_change(value.__module__ if isinstance(value, type) else value.__name__):
-            return value
+    if is_fixed(value):
+        return kind, repr(value) if isinstance(value, float | np.generic) else value
     seen = {} if seen is None else seen
     if not isinstance(value, tuple | ModuleType):
         if id(value) in seen:
@@ -58,7 +62,7 @@ def constant_key(value: Any, seen: dict[int, int] | None = None, names: tuple[st
         code = value.__code__
         used = names_used(code)
         held = [*map(cell_value, value.__closure__ or ()), value.__defaults__, *(value.__kwdefaults__ or {}).values()]
-        if _can_change(value.__globals__.get("__name__", "")):
+        if can_change(value.__globals__.get("__name__", "")):
             held += [value.__globals__.get(name, UNSET) for name in used]
         return code, code.co_filename, keys(held, used)
     if isinstance(value, ModuleType):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import math
-import struct
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,11 +30,15 @@ _TENSOR_MAP_TYPES = {
     "i32": "INT32",
     "i64": "INT64",
 }
-_SLOT_BYTES = 8
 
 
 @functools.lru_cache(maxsize=4096)
-def _encode(described: TensorMapOf, address: int) -> bytes:
+def _encode(described: TensorMapOf, address: int, device: Device) -> bytes:
+    with device.current():
+        return _encode_in_context(described, address)
+
+
+def _encode_in_context(described: TensorMapOf, address: int) -> bytes:
     api, dtype = cuda(), described.dtype
     kind = _TENSOR_MAP_TYPES.get(dtype.short_name, f"UINT{max(dtype.bits, 8)}")
     encoded = call(
@@ -57,14 +60,25 @@ def _encode(described: TensorMapOf, address: int) -> bytes:
     return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
 
 
-class _ParameterBuffer(threading.local):
-    """Each thread's own, since the driver reads it with the interpreter lock released."""
+class PreparedLaunch:
+    """A launch with its parameters packed. It never changes, so any thread may enqueue it, any number of times."""
 
-    def __init__(self, sizes: list[int]) -> None:
-        self.bytes = ctypes.create_string_buffer(sum(sizes) or 1)
-        starts = (ctypes.addressof(self.bytes) + sum(sizes[:index]) for index in range(len(sizes)))
-        self.pointers = (ctypes.c_void_p * len(sizes))(*starts)
-        self.address = ctypes.addressof(self.pointers) if sizes else 0
+    def __init__(self, kernel: LoadedKernel, grid: tuple[int, int, int], parameters: list[bytes]) -> None:
+        self._kernel, self._grid, self._function = kernel, grid, kernel.function
+        self._bytes = ctypes.create_string_buffer(b"".join(parameters))
+        starts = itertools.accumulate(map(len, parameters), initial=ctypes.addressof(self._bytes))
+        self._pointers = (ctypes.c_void_p * (len(parameters) + 1))(*starts)
+        self._address = ctypes.addressof(self._pointers)
+        self._launch = cuda().cuLaunchKernelEx
+
+    def enqueue(self, stream: int) -> None:
+        config = self._kernel.config(self._grid, stream)
+        if self._launch(config, self._function, self._address, 0)[0]:
+            # Asking for the thread's context every time would cost more than this rare second try.
+            with self._kernel.device.current():
+                (status,) = self._launch(config, self._function, self._address, 0)
+            if status:
+                raise failure(f"the launch of {self._kernel.manifest.name}", status)
 
 
 class LoadedKernel:
@@ -81,10 +95,7 @@ class LoadedKernel:
             self.function = call("cuModuleGetFunction", call("cuModuleLoadData", cubin), manifest.entry.encode())
             dynamic_limit = cuda().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuFuncSetAttribute", self.function, dynamic_limit, manifest.shared_bytes)
-        types = [item["type"] for item in manifest.parameters]
-        codes = [{"pointer": "Q", "tensor_map": f"{_TENSOR_MAP_BYTES}s"}.get(name, f"{_SLOT_BYTES}s") for name in types]
-        self._packer = struct.Struct("<" + "".join(codes))
-        self._buffer = _ParameterBuffer([struct.calcsize(code) for code in codes])
+        self.config = functools.lru_cache(_MOST_PLANS)(self._make_config)
         self._plans: dict[Any, Plan] = {}
 
     @functools.cached_property
@@ -97,10 +108,7 @@ class LoadedKernel:
                     "cuOccupancyMaxActiveBlocksPerMultiprocessor", self.function, threads, manifest.shared_bytes
                 )
                 return int(each) * self.device.multiprocessors
-            config = cuda().CUlaunchConfig()
-            config.gridDimX, config.gridDimY, config.gridDimZ = manifest.cluster
-            config.blockDimX, config.blockDimY, config.blockDimZ = manifest.block
-            config.sharedMemBytes = manifest.shared_bytes
+            config = self._make_config(manifest.cluster, 0)
             return int(call("cuOccupancyMaxActiveClusters", self.function, config)) * cluster
 
     def _fact(self, name: str) -> int:
@@ -116,7 +124,20 @@ class LoadedKernel:
             ]
         return Plan(plan.grid, parameters)
 
-    def launch(self, arguments: Sequence[Any], grid: Any, stream: int) -> None:
+    def _make_config(self, grid: Sequence[int], stream: int) -> Any:
+        config = cuda().CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.manifest.block
+        config.sharedMemBytes, config.hStream = self.manifest.shared_bytes, stream
+        if self.manifest.dependent:  # it may start before the previous kernel of its stream has ended
+            early = cuda().CUlaunchAttribute()
+            early.id = cuda().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        return config
+
+    def prepare(self, arguments: Sequence[Any], grid: Any) -> PreparedLaunch | None:
+        """None for an empty grid."""
         key = (repr(grid), *[(a.address & 15, a[1:6]) if type(a) is ArrayView else repr(a) for a in arguments])
         plan = self._plans.get(key)
         if plan is None:
@@ -124,39 +145,19 @@ class LoadedKernel:
                 self._plans.clear()
             plan = self._plans[key] = self._plan(arguments, grid)
         if 0 in plan.grid:
-            return
-        if cuda().cuCtxGetCurrent()[1] == self.device.context:
-            return self._enqueue(plan, arguments, stream)
-        with self.device.current():
-            self._enqueue(plan, arguments, stream)
+            return None
+        return PreparedLaunch(self, plan.grid, [self._with_address(item, arguments) for item in plan.parameters])
 
-    def _as_dependent(self, plan: Plan, stream: int) -> Any:
-        """A launch that may start before the previous kernel of its stream has ended."""
-        config, early = cuda().CUlaunchConfig(), cuda().CUlaunchAttribute()
-        early.id = cuda().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        config.gridDimX, config.gridDimY, config.gridDimZ = plan.grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = self.manifest.block
-        config.sharedMemBytes, config.hStream = self.manifest.shared_bytes, stream
-        config.attrs, config.numAttrs = [early], 1
-        return config
+    def _with_address(self, parameter: bytes | PointerTo | TensorMapOf, arguments: Sequence[Any]) -> bytes:
+        if isinstance(parameter, bytes):
+            return parameter
+        address: int = arguments[parameter.argument].address
+        return (
+            address.to_bytes(8, "little")
+            if isinstance(parameter, PointerTo)
+            else _encode(parameter, address, self.device)
+        )
 
-    def _enqueue(self, plan: Plan, arguments: Sequence[Any], stream: int) -> None:
-        values = [
-            item
-            if type(item) is bytes
-            else arguments[item.argument].address
-            if type(item) is PointerTo
-            else _encode(item, arguments[item.argument].address)
-            for item in plan.parameters
-        ]
-        buffer, manifest = self._buffer, self.manifest
-        self._packer.pack_into(buffer.bytes, 0, *values)
-        if manifest.dependent:
-            (status,) = cuda().cuLaunchKernelEx(self._as_dependent(plan, stream), self.function, buffer.address, 0)
-        else:
-            (status,) = cuda().cuLaunchKernel(
-                self.function, *plan.grid, *manifest.block, manifest.shared_bytes, stream, buffer.address, 0
-            )
-        if status:
-            raise failure(f"the launch of {manifest.name}", status)
+    def launch(self, arguments: Sequence[Any], grid: Any, stream: int) -> None:
+        if prepared := self.prepare(arguments, grid):
+            prepared.enqueue(stream)

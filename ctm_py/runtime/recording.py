@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from .compiled import CompiledKernel
     from .driver import Device
+    from .watching import Watch
 
 
 class Launch(NamedTuple):
@@ -27,23 +28,25 @@ class Recorder:
 
     dry: bool
     launches: list[Launch] = field(default_factory=list)
+    allocations: list[Any] = field(default_factory=list)
+    watches: list[Watch] = field(default_factory=list)
 
 
 current_recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 
 @contextlib.contextmanager
-def recording(dry: bool) -> Iterator[list[Launch]]:
+def recording(dry: bool) -> Iterator[Recorder]:
     recorder = Recorder(dry)
     token = current_recorder.set(recorder)
     try:
-        yield recorder.launches
+        yield recorder
     finally:
         current_recorder.reset(token)
 
 
 def kernels_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[CompiledKernel]:
     """The kernels that this call would launch, in order: compiled, but not run."""
-    with recording(dry=True) as launches:
+    with recording(dry=True) as recorder:
         function(*args, **kwargs)
-    return [launch.kernel for launch in launches]
+    return [launch.kernel for launch in recorder.launches]

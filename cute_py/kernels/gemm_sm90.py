@@ -9,6 +9,7 @@ import cute_py as cute
 
 from .gemm_epilogue import Epilogue
 from .gemm_problem import Fusion, GemmConfig, GemmProblem
+from .overlap import start_with_barriers_ready
 
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 
@@ -33,7 +34,7 @@ def hopper_gemm(
 
     epilogue = Epilogue(c, fusion, inputs, config, rows=64, warpgroups=consumers)
     loads = cute.TmaPipeline(problem.stages(epilogue.shared_bytes), mma, **problem.stage_tiles())
-    ctm.cluster.sync()
+    start_with_barriers_ready()
 
     def b_tiles_of(stage: Any) -> list[cute.TensorMut]:
         return [stage.b] if gate is None else [stage.b, stage.gate]

@@ -18,7 +18,7 @@ from .gemm_operands import TMA_BYTES, has_tma_rows, loadable, padded_matrices, t
 from .gemm_problem import Fusion, GemmConfig
 from .pointwise import copy_into, elementwise, identity
 
-_OPERAND_TYPES = ("f16", "bf16", "e4m3", "e5m2")
+_OPERAND_TYPES = (ctm.Float16, ctm.BFloat16, ctm.Float8E4M3, ctm.Float8E5M2)
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ def _result_shape(a: ctm.ArrayView, bs: list[ctm.ArrayView]) -> tuple[int, ...]:
     shapes = f"`a` is {a.shape} and `b` is {b.shape}"
     if min(len(a.shape), len(b.shape)) < 2 or a.shape[-1] != b.shape[-2]:
         raise ctm.LaunchError(f"gemm multiplies (..., M, K) by (..., K, N), but {shapes}")
-    if any(other.dtype is not a.dtype for other in bs) or a.dtype.short_name not in _OPERAND_TYPES:
+    if any(other.dtype is not a.dtype for other in bs) or a.dtype not in _OPERAND_TYPES:
         types = " and ".join(view.dtype.short_name for view in (a, *bs))
-        raise ctm.LaunchError(f"gemm needs operands of one type out of {', '.join(_OPERAND_TYPES)}, not {types}")
+        raise ctm.LaunchError(f"gemm needs operands of one type out of f16, bf16, e4m3 and e5m2, not {types}")
     if bs[-1].shape != b.shape:
         raise ctm.LaunchError(f"`gate` must have the shape of `b`, {b.shape}, not {bs[-1].shape}")
     try:
@@ -127,6 +127,7 @@ def _multiply(operands: _Operands, promote: bool, config: GemmConfig | None, opt
     _launch(operands, promote, config, options)
 
 
+@ctm.replayed
 def gemm(
     a: Any,
     b: Any,

@@ -11,6 +11,8 @@ import numpy as np
 import ctm_py as ctm
 import cute_py as cute
 
+from .overlap import follow_previous_kernel
+
 THREADS = 256
 VECTOR_BITS = 128
 
@@ -26,6 +28,7 @@ def elementwise_kernel(fn: ctm.Const[Callable[..., Any]], *inputs: cute.Tensor, 
     count = out.T.zipped_divide((width,))[0, None].size
     ctm.launch_with(grid=cute.ceil_div(count, THREADS))
 
+    follow_previous_kernel()
     index = ctm.thread.index_1d()
     if index < count:
         which = cute.idx2crd(index.to(count.dtype), vectors[-1].shape[1])
@@ -69,6 +72,7 @@ def copy_into(destination: ctm.ArrayView, source: ctm.ArrayView, options: dict[s
     _launch(identity, [source, destination], options)
 
 
+@ctm.replayed
 def elementwise(fn: Callable[..., Any], *tensors: Any, out: Any = None, **options: Any) -> Any:
     """`fn` of the tensors' elements, broadcast as in NumPy. The result has the type that `fn` returns, or `out`'s.
 

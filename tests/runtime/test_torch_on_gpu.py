@@ -1,5 +1,6 @@
 """The public API on torch tensors. Run under `compute-sanitizer`, these are also the check of memory safety."""
 
+import concurrent.futures
 import operator
 
 import pytest
@@ -54,3 +55,25 @@ def test_launches_follow_the_current_stream():
 def test_tensors_on_different_devices_are_refused():
     with pytest.raises(ctm.LaunchError, match="different devices"):
         elementwise(operator.add, torch.ones(4), torch.ones(4, device="cuda"))
+
+
+def test_a_repeated_call_sees_new_data_new_scratch_and_changed_captures():
+    scale = 2.0
+    a, b, kept = integers(64, 16384), integers(16384, 40), []
+    for _ in range(4):
+        a.copy_(integers(*a.shape))
+        kept.append(gemm(a, b, lambda total: total * scale, out_dtype=torch.float32))  # noqa: B023
+        assert torch.equal(kept[-1].double(), a.double() @ b.double() * scale)
+        scale += len(kept) == 3
+    assert len({result.data_ptr() for result in kept}) == 4
+
+
+def test_launches_from_several_threads():
+    def work(value):
+        x = torch.full((1000,), value, device="cuda")
+        for _ in range(200):
+            elementwise(lambda v: v + 1, x, out=x)
+        return x.unique().tolist()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [[200], [201], [202], [203]]

@@ -1,0 +1,176 @@
+"""Repeats a call's launches without the Python that chose them.
+
+A host function's launches depend only on its constants and on the addresses, shapes and strides of its tensors. So a
+call on torch tensors is recorded, and the next one with the same of each goes straight to the driver.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, TypeVar, cast
+
+from .arrays import ArrayView
+from .constants import constant_key
+from .gpu import PreparedLaunch
+from .recording import Recorder, current_recorder, recording
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+_ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
+_MOST_RECORDINGS = 4096
+_MOST_PLACEMENTS = 256  # of one recording's new tensors
+
+
+class _NotReplayable(Exception):
+    pass
+
+
+def _tensor_key(tensor: Any) -> Hashable:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()
+
+
+def _function_key(function: FunctionType) -> Hashable:
+    code = function.__code__
+    return constant_key(function) if code.co_names or code.co_freevars or function.__defaults__ else code
+
+
+def _refuse(value: Any) -> Hashable:
+    raise _NotReplayable
+
+
+def _keys(values: Iterable[Any]) -> Hashable:
+    return tuple([_KEY_MAKERS[type(value)](value) for value in values])
+
+
+class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
+    def __missing__(self, cls: type) -> Callable[[Any], Hashable]:
+        torch = sys.modules.get("torch")
+        if torch is not None and cls in (torch.Tensor, torch.nn.Parameter):
+            self[cls] = _tensor_key
+        elif issubclass(cls, ArrayView | dict) or any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS):
+            self[cls] = _refuse
+        elif issubclass(cls, tuple | list):
+            self[cls] = lambda items: (cls, _keys(items))
+        elif dataclasses.is_dataclass(cls):
+            names = [field.name for field in dataclasses.fields(cls)]
+            self[cls] = lambda record: (cls, _keys([getattr(record, name) for name in names]))
+        else:
+            by_identity = cls is BuiltinFunctionType or hasattr(cls, "__replay_by_identity__")
+            self[cls] = (lambda same: same) if by_identity else constant_key
+        return self[cls]
+
+
+_KEY_MAKERS = _KeyMakers(
+    {FunctionType: _function_key, tuple: _keys, **dict.fromkeys((int, float, bool, str, type(None)), repr)}
+)
+
+
+def _shifted(value: Any, moves: list[tuple[int, int, int]]) -> Any:
+    if type(value) is ArrayView:
+        for start, end, shift in moves:
+            if start <= value.address < end:
+                return value._replace(address=value.address + shift)
+    return value
+
+
+class _Replay:
+    """The launches of one call, the tensors that it made, and which tensors it returned."""
+
+    def __init__(self, recorder: Recorder, given: tuple[Any, ...], result: Any) -> None:
+        made, launches = recorder.allocations, recorder.launches
+        views = [view for launch in launches for view in launch.arguments if type(view) is ArrayView]
+        if (
+            not views
+            or any(view.device is None for view in views)
+            or any(launch.stream is not None for launch in launches)
+        ):
+            raise _NotReplayable
+        self._device = views[0].device
+        self._current_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
+        self._allocators = [
+            functools.partial(sys.modules["torch"].empty, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            for tensor in made
+        ]
+        self._ranges = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in made]
+        self._watches = list(dict.fromkeys(recorder.watches))
+        # No tensor is kept alive: a later call with the same key brings the same memory.
+        self._launches = [
+            (
+                launch.kernel._on(launch.gpu),
+                [a._replace(owner=None) if type(a) is ArrayView else a for a in launch.arguments],
+                launch.grid,
+            )
+            for launch in launches
+            if launch.gpu
+        ]
+        self._prepared: dict[tuple[int, ...], list[PreparedLaunch]] = {}
+        places = {id(value): place for place, value in enumerate((None, *given, *made))}
+        returned = result if type(result) is tuple else (result,)
+        if any(id(value) not in places for value in returned):
+            raise _NotReplayable
+        self._returns = [places[id(value)] - 1 for value in returned]
+        self._returns_tuple = type(result) is tuple
+
+    def _prepare(self, addresses: tuple[int, ...]) -> list[PreparedLaunch]:
+        if len(self._prepared) >= _MOST_PLACEMENTS:
+            self._prepared.clear()
+        moves = [(start, end, address - start) for (start, end), address in zip(self._ranges, addresses, strict=True)]
+        launches = (
+            loaded.prepare([_shifted(a, moves) for a in arguments], grid) for loaded, arguments, grid in self._launches
+        )
+        prepared = self._prepared[addresses] = [launch for launch in launches if launch]
+        return prepared
+
+    def is_current(self) -> bool:
+        for watch in self._watches:
+            if not watch.is_current():
+                return False
+        return True
+
+    def __call__(self, given: tuple[Any, ...]) -> Any:
+        addresses: tuple[int, ...] = ()
+        for allocate in self._allocators:
+            given += (allocate(),)
+            addresses += (given[-1].data_ptr(),)
+        stream = self._current_stream(self._device)
+        for launch in self._prepared.get(addresses) or self._prepare(addresses):
+            launch.enqueue(stream)
+        given += (None,)
+        return tuple(given[place] for place in self._returns) if self._returns_tuple else given[self._returns[0]]
+
+
+def replayed(function: FunctionT) -> FunctionT:
+    """Makes repeated calls of a host function on torch tensors cost little more than their launches.
+
+    The function must do nothing but launch kernels, make tensors with `ctm.empty`, and return those or its arguments.
+    """
+    replays: dict[Hashable, _Replay] = {}
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch" not in sys.modules or current_recorder.get() is not None:
+            return function(*args, **kwargs)
+        given = (*args, *kwargs.values())
+        try:
+            key = _keys(given), *kwargs
+        except (_NotReplayable, RuntimeError):  # torch raises the second for a tensor without strided memory
+            key = None
+        replay = replays.get(key)
+        if replay is not None and replay.is_current():
+            return replay(given)
+        if key is None:
+            return function(*args, **kwargs)
+        with recording(dry=False) as recorder:
+            result = function(*args, **kwargs)
+        if len(replays) >= _MOST_RECORDINGS:
+            replays.clear()
+        with contextlib.suppress(_NotReplayable):
+            replays[key] = _Replay(recorder, given, result)
+        return result
+
+    return cast(FunctionT, call)

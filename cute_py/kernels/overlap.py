@@ -1,0 +1,22 @@
+"""How a library kernel starts: early, so that its launch and its set-up overlap the end of the kernel before it."""
+
+from __future__ import annotations
+
+import ctm_py as ctm
+
+
+def follow_previous_kernel() -> None:
+    """Every thread calls it before its first access to global memory."""
+    if ctm.target().number >= 90:
+        ctm.grid.launch_dependents()
+        ctm.grid.wait_for_previous()
+
+
+def start_with_barriers_ready() -> None:
+    """As `follow_previous_kernel`, after showing the pipelines' barriers to the whole cluster."""
+    if ctm.cluster.size() > 1:
+        ctm.cluster.arrive(relaxed=True)  # the pipelines have fenced their barriers, and nothing else is written yet
+        ctm.cluster.wait()
+    else:
+        ctm.block.sync()
+    follow_previous_kernel()
