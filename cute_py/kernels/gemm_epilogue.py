@@ -18,8 +18,8 @@ STAGES = 2
 def _gather(matrix: cute.Tensor, places: cute.CoordTensor, by_row: bool, by_column: bool) -> cute.Fragment:
     """Reads each distinct element once. A place past the edge, whose result is never stored, gets the nearest."""
     last_row, last_column = (extent - 1 for extent in matrix.shape)
-    steps = [(*places.layout(index), 0)[:2] for index in ctm.static_range(places.size)]
-    steps = [(down * by_row, across * by_column) for down, across in steps]
+    moves = [(*places.layout(index), 0)[:2] for index in ctm.static_range(places.size)]
+    steps = [(down * by_row, across * by_column) for down, across in moves]
     values = {
         (down, across): matrix[
             min(places.first[0] + down, last_row) if by_row else 0,
