@@ -6,6 +6,7 @@ the shared lowering.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from cute_layout import Layout
 from . import spelling
 from .compiler import result_type
 from .spelling import Typed, layout_text, memory_of, stored, tuple_text
-from .views import VIEW_OPS, ViewPrinter, is_expressible
+from .views import VIEW_ATTRIBUTES, VIEW_OPS, ViewPrinter, is_expressible
 
 _TMA_FORMATS = {"f16": "F16_RN", "bf16": "BF16_RN", "f32": "F32_RN", "f64": "F64_RN"}
 _TENSOR_MAP_POINTER = "!cute.ptr<!cute_nvgpu.tma_descriptor_tiled, generic, align<64>>"
@@ -38,7 +39,7 @@ class AtomPrinter(ViewPrinter):
         # A tensor map's parameter has the type of one atom: that of its first copy.
         self.map_types: dict[int, str] = {}
         for op in walk(module.body if cute_ops else []):
-            if isinstance(op.attrs.get("atom"), TmaAtom):
+            if isinstance(op.attrs.get("atom"), TmaAtom) and is_expressible(op.operands[0]):
                 self.map_types.setdefault(op.operands[1].id, _tensor_map_type(op))
         super().__init__(lower(module, self._keeps))
 
@@ -46,8 +47,10 @@ class AtomPrinter(ViewPrinter):
         views = [value for value in (*op.operands, *op.results) if isinstance(value, View)]
         if not self._cute_ops or not all(map(is_expressible, views)):
             return False
+        if op.name in VIEW_OPS:
+            return op.attrs.keys() <= VIEW_ATTRIBUTES
         entry = ATOMS.get((op.name, type(op.attrs.get("atom"))))
-        return entry.accepts(self, op) if entry else op.name in VIEW_OPS
+        return entry is not None and entry.understands(op) and entry.accepts(self, op)
 
     def _print_atom(self, op: Op) -> None:
         ATOMS[op.name, type(op.attrs["atom"])].print(self, op)
@@ -196,7 +199,7 @@ def _descriptors_type(mma_type: str, operand: int, view: View) -> str | None:
 
 
 def _accepts_wgmma(printer: AtomPrinter, op: Op) -> bool:
-    return all(
+    return op.attrs["atom"].dtype.bits == 16 and all(
         _is_fragment(view, cl.size(view.layout[0]))
         if view.space is Space.REGISTER
         else not runtime_leaves(view.layout) and _descriptors_type(_wgmma_types(op)[1], position - 1, view) is not None
@@ -227,13 +230,23 @@ def _print_wgmma(printer: AtomPrinter, op: Op) -> None:
 
 
 class AtomEntry(NamedTuple):
+    """`fields` names those of the atom that `print` takes into account."""
+
     accepts: Callable[[AtomPrinter, Op], bool]
     print: Callable[[AtomPrinter, Op], None]
+    fields: tuple[str, ...]
+
+    def understands(self, op: Op) -> bool:
+        """An option that `print` would drop sends the op through the shared lowering."""
+        atom = op.attrs["atom"]
+        others = (field for field in dataclasses.fields(atom) if field.name not in self.fields)
+        return len(op.attrs) == 1 and all(getattr(atom, field.name) == field.default for field in others)
 
 
+_TMA = AtomEntry(_accepts_tma, _print_tma, ("boxes", "total_bytes", "multicast"))
 ATOMS: dict[tuple[str, type], AtomEntry] = {
-    ("tma_load", TmaAtom): AtomEntry(_accepts_tma, _print_tma),
-    ("tma_store", TmaAtom): AtomEntry(_accepts_tma, _print_tma),
-    ("copy", MatrixCopyAtom): AtomEntry(_accepts_matrix_copy, _print_matrix_copy),
-    ("gemm", WgmmaAtom): AtomEntry(_accepts_wgmma, _print_wgmma),
+    ("tma_load", TmaAtom): _TMA,
+    ("tma_store", TmaAtom): _TMA,
+    ("copy", MatrixCopyAtom): AtomEntry(_accepts_matrix_copy, _print_matrix_copy, ("store", "count", "transpose")),
+    ("gemm", WgmmaAtom): AtomEntry(_accepts_wgmma, _print_wgmma, ("dtype", "n", "accumulator", "a_in_registers")),
 }

@@ -28,6 +28,7 @@ from .spelling import Typed, layout_text, memory_of, memref_parts, stored, tuple
 _INT32_LIMIT = 1 << 31
 _DIVIDES = ("logical_divide", "zipped_divide", "tiled_divide", "flat_divide")
 VIEW_OPS = ("view", "transform", "slice", "load", "store", "load_element", "store_element")
+VIEW_ATTRIBUTES = {"operation", "argument", "coord"}  # an op with any other goes through the shared lowering
 
 
 def _modes(layout: Layout) -> list[tuple[Any, Any]]:
