@@ -6,54 +6,201 @@ A thread-value layout maps (thread, value) to an index into the atom's tile, fir
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 from cute_layout import Layout
 
-from .dtypes import BFloat16, DType, Float16, Float32
+from .dtypes import DType, Float16, Float32, Int32, as_dtype
 from .errors import KernelError
-from .targets import HOPPER_ONLY, SINCE_SM75, SINCE_SM90, Availability
+from .targets import HOPPER_ONLY, SINCE_SM75, SINCE_SM80, SINCE_SM90, Availability
+
+
+class MmaAtom(Protocol):
+    """What `TiledMma` and `gemm` ask of an atom. `dtype` is A's."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def b_dtype(self) -> DType: ...
+    @property
+    def accumulator(self) -> DType: ...
+    @property
+    def a_in_registers(self) -> bool: ...
+    @property
+    def b_in_registers(self) -> bool: ...
+    @property
+    def shape_mnk(self) -> tuple[int, int, int]: ...
+    @property
+    def a_layout(self) -> Layout: ...
+    @property
+    def b_layout(self) -> Layout: ...
+    @property
+    def c_layout(self) -> Layout: ...
+
+
+class MmaKind(NamedTuple):
+    """Types that may meet in one product, by our short name and PTX's. The first accumulator is the default.
+
+    `depths` has each K of mma.sync, with the first target that has it. The first is the default, and wgmma's.
+    """
+
+    operands: dict[str, str]
+    accumulators: tuple[DType, ...]
+    depths: dict[int, int]
+
+
+MMA_KINDS = (
+    MmaKind({"f16": "f16"}, (Float32, Float16), {16: 80, 8: 75}),
+    MmaKind({"bf16": "bf16"}, (Float32,), {16: 80, 8: 80}),
+    MmaKind({"f32": "tf32"}, (Float32,), {8: 80, 4: 80}),
+    MmaKind({"e4m3": "e4m3", "e5m2": "e5m2"}, (Float32, Float16), {32: 89}),
+    MmaKind({"i8": "s8", "u8": "u8"}, (Int32,), {32: 80, 16: 80}),
+)
+
+
+def _layout(threads: list[tuple[int, int]], values: list[tuple[int, int]]) -> Layout:
+    """From (extent, stride) pairs. Values of extent 1 are left out, as CuTe does."""
+    extents, strides = zip(*([mode for mode in values if mode[0] > 1] or [(1, 0)]), strict=True)
+    lanes, steps = zip(*threads, strict=True)
+    return Layout((lanes, extents), (steps, strides)) if extents[1:] else Layout((lanes, *extents), (steps, *strides))
+
+
+def register_operand(rows: int, depth: int, bits: int) -> Layout:
+    """A (rows, depth) operand in registers: four lanes share a row, with a word each, and a warp has up to 16 rows."""
+    word = 32 // bits
+    threads = [(4, word * rows), (8, 1), *([(rows // 16, 16)] if rows > 16 else [])]
+    return _layout(threads, [(word, rows), (min(rows // 8, 2), 8), (depth // (4 * word), 4 * word * rows)])
 
 
 @dataclass(frozen=True)
-class WgmmaAtom:
-    """A warpgroup's 64 × n × 16 product. B comes from shared memory, and A from there or from registers."""
-
+class _TypedProduct:
     dtype: DType
+    b_dtype: DType
+    accumulator: DType
+
+    name = "MMA"
+
+    def _set(self, **fields: Any) -> None:
+        for field, value in fields.items():
+            object.__setattr__(self, field, value)
+
+    def _set_types(self, dtype: Any, b_dtype: Any, accumulator: Any) -> None:
+        self._set(dtype=as_dtype(dtype), b_dtype=as_dtype(dtype if b_dtype is None else b_dtype))
+        allowed = self.kind.accumulators
+        self._set(accumulator=allowed[0] if accumulator is None else as_dtype(accumulator))
+        if self.accumulator not in allowed:
+            raise KernelError(
+                f"{self.name} sums {self.dtype} in {' or '.join(map(str, allowed))}, not in {self.accumulator}"
+            )
+
+    @property
+    def kind(self) -> MmaKind:
+        for kind in MMA_KINDS:
+            if self.dtype.short_name in kind.operands and self.b_dtype.short_name in kind.operands:
+                return kind
+        kinds = ", ".join(" or ".join(kind.operands) for kind in MMA_KINDS)
+        raise KernelError(
+            f"{self.name} cannot multiply {self.dtype} by {self.b_dtype}", remedy=f"Take both from one of: {kinds}."
+        )
+
+    @property
+    def ptx_types(self) -> tuple[str, str]:
+        return self.kind.operands[self.dtype.short_name], self.kind.operands[self.b_dtype.short_name]
+
+
+@dataclass(frozen=True)
+class MmaSyncAtom(_TypedProduct):
+    """A warp's 16 × 8 × k product of registers. Float32 operands are read as tf32, which drops their low 13 bits."""
+
+    k: int
+
+    name = "mma.sync"
+    threads = 32
+    a_in_registers = b_in_registers = True
+
+    def __init__(self, dtype: Any, accumulator: Any = None, *, b_dtype: Any = None, k: int | None = None) -> None:
+        self._set_types(dtype, b_dtype, accumulator)
+        depths = self.kind.depths
+        self._set(k=next(iter(depths)) if k is None else k)
+        if self.k not in depths:
+            raise KernelError(f"mma.sync's K for {self.dtype} is {' or '.join(map(str, depths))}, not {k}")
+
+    @property
+    def targets(self) -> Availability:
+        return Availability(self.kind.depths[self.k])
+
+    @property
+    def shape_mnk(self) -> tuple[int, int, int]:
+        return 16, 8, self.k
+
+    @property
+    def a_layout(self) -> Layout:
+        return register_operand(16, self.k, self.dtype.bits)
+
+    @property
+    def b_layout(self) -> Layout:
+        return register_operand(8, self.k, self.dtype.bits)
+
+    @property
+    def c_layout(self) -> Layout:
+        return register_operand(16, 8, 16)
+
+
+@dataclass(frozen=True)
+class WgmmaAtom(_TypedProduct):
+    """A warpgroup's product of 64 × n × 32 bytes. B comes from shared memory, and A from there or from registers."""
+
     n: int
-    accumulator: DType = Float32
-    a_in_registers: bool = False
+    a_in_registers: bool
 
     name = "wgmma"
     threads = 128
     targets = HOPPER_ONLY
+    b_in_registers = False
 
-    def __post_init__(self) -> None:
-        if self.dtype not in (Float16, BFloat16) or self.accumulator is not Float32:
-            raise KernelError(
-                f"wgmma multiplies Float16 or BFloat16 into Float32, not {self.dtype} into {self.accumulator}"
-            )
-        if self.n % 8 or not 8 <= self.n <= 256:
-            raise KernelError(f"wgmma's N is a multiple of 8 up to 256, not {self.n}")
+    def __init__(
+        self, dtype: Any, n: int, accumulator: Any = None, a_in_registers: bool = False, *, b_dtype: Any = None
+    ) -> None:
+        self._set_types(dtype, b_dtype, accumulator)
+        self._set(n=n, a_in_registers=a_in_registers)
+        if type(n) is not int or n % 8 or not 8 <= n <= 256:
+            raise KernelError(f"wgmma's N is a multiple of 8 up to 256, not {n}")
+        if not self.dtype.is_float and n > 32 and n % 16:
+            raise KernelError(f"for integers, wgmma's N above 32 is a multiple of 16, not {n}")
 
     @property
     def shape_mnk(self) -> tuple[int, int, int]:
-        return 64, self.n, 16
+        return 64, self.n, 256 // self.dtype.bits
 
     @property
     def a_layout(self) -> Layout:
-        return _warpgroup_fragment(16) if self.a_in_registers else Layout((128, (64, 16)), (0, (1, 64)))
+        depth = self.shape_mnk[2]
+        if self.a_in_registers:
+            return register_operand(64, depth, self.dtype.bits)
+        return Layout((128, (64, depth)), (0, (1, 64)))
 
     @property
     def b_layout(self) -> Layout:
-        return Layout((128, (self.n, 16)), (0, (1, self.n)))
+        return Layout((128, self.shape_mnk[1:]), (0, (1, self.n)))
 
     @property
     def c_layout(self) -> Layout:
-        return _warpgroup_fragment(self.n)
+        return Layout(((4, 8, 4), (2, 2, self.n // 8)), ((128, 1, 16), (64, 8, 512)))
 
 
-def _warpgroup_fragment(columns: int) -> Layout:
-    return Layout(((4, 8, 4), (2, 2, columns // 8)), ((128, 1, 16), (64, 8, 512)))
+@dataclass(frozen=True)
+class AsyncCopyAtom:
+    """cp.async of 4, 8 or 16 bytes from global to shared memory."""
+
+    size_bytes: int
+
+    name = "cp.async"
+    threads = 1
+    targets = SINCE_SM80
 
 
 @dataclass(frozen=True)

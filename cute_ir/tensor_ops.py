@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import cute_layout as cl
 
 from .arithmetic import convert
-from .atoms import MatrixCopyAtom, WgmmaAtom
+from .atoms import AsyncCopyAtom, MatrixCopyAtom, MmaAtom
 from .core import emit
 from .descriptors import describe_operand
-from .dtypes import Bool
+from .dtypes import Bool, Int32, storage_bits
 from .errors import KernelError
 from .memory import Space
+from .vectors import leading_width
 from .views import View
+
+
+def has_matrix_rows(shared: View) -> bool:
+    """Whether each instruction's values are 16 contiguous, aligned bytes."""
+    row = 128 // shared.dtype.bits
+    return leading_width(shared) == row == cl.size(shared.layout[0])
 
 
 def copy(atom: MatrixCopyAtom, source: View, destination: View) -> None:
@@ -24,19 +32,37 @@ def copy(atom: MatrixCopyAtom, source: View, destination: View) -> None:
         raise KernelError(f"{atom.name} cannot copy from {source.space} to {destination.space} memory")
     if source.dtype is not destination.dtype or source.dtype.bits != 16:
         raise KernelError(f"{atom.name} copies 16-bit elements of one type, not {source.dtype} to {destination.dtype}")
-    row, repeats = shared.layout
-    aligned = shared.alignment % 16 == 0 and all(cl.known_divisor(d) % 8 == 0 for d in cl.leaves(repeats.stride))
-    if cl.coalesce(row) != cl.Layout(8, 1) or not aligned:
+    if not has_matrix_rows(shared):
         raise KernelError(f"{atom.name} needs aligned rows of 16 contiguous bytes, but a lane's are {shared.layout}")
     emit("copy", (destination, source), atom=atom)
 
 
-def gemm(atom: WgmmaAtom, c: View, a: View, b: View, accumulate: Any) -> None:
+def copy_async(source: View, destination: View, sizes: Sequence[Any] = ()) -> None:
+    """Both views are (one vector, vectors). `sizes` has the bytes to read of each vector; the rest become zeros."""
+    width = cl.size(source.layout[0])
+    atom = AsyncCopyAtom(width * storage_bits(source.dtype) // 8)
+    if atom.size_bytes not in (4, 8, 16) or leading_width(source) % width or leading_width(destination) % width:
+        raise KernelError(f"cp.async needs aligned vectors of 4, 8 or 16 bytes, but a thread's are {source.layout}")
+    emit("copy_async", (destination, source, *(convert(size, Int32) for size in sizes)), atom=atom)
+
+
+def _check_shared_operand(atom: MmaAtom, role: str, view: View) -> None:
+    described = describe_operand(view.layout[0], view.swizzle, view.dtype.bits)
+    if not described.k_major and view.dtype.bits != 16:
+        raise KernelError(
+            f"{atom.name} reads {view.dtype} only if it is contiguous along K, but {role} is laid out as {view.layout}",
+            remedy="Transpose it on its way into shared memory, or use cute.MmaSyncAtom.",
+        )
+    steps = [stride for mode in list(view.layout)[1:] for stride in cl.leaves(cl.coalesce(mode).stride)]
+    if view.alignment % 16 or any(cl.known_divisor(step) * view.dtype.bits % 128 for step in steps):
+        raise KernelError(f"each instruction's part of {role} must start at a multiple of 16 bytes")
+
+
+def gemm(atom: MmaAtom, c: View, a: View, b: View, accumulate: Any) -> None:
     """c (V, M, N) gets a (V, M, K) times b (V, N, K), added to its old value if `accumulate`."""
-    a_space = Space.REGISTER if atom.a_in_registers else Space.SHARED
     expected = (
-        ("A", a, a_space, atom.dtype, atom.a_layout),
-        ("B", b, Space.SHARED, atom.dtype, atom.b_layout),
+        ("A", a, Space.REGISTER if atom.a_in_registers else Space.SHARED, atom.dtype, atom.a_layout),
+        ("B", b, Space.REGISTER if atom.b_in_registers else Space.SHARED, atom.b_dtype, atom.b_layout),
         ("the accumulator", c, Space.REGISTER, atom.accumulator, atom.c_layout),
     )
     for role, view, space, dtype, layout in expected:
@@ -49,9 +75,7 @@ def gemm(atom: WgmmaAtom, c: View, a: View, b: View, accumulate: Any) -> None:
                 f"{role} has the shape {cl.tuple_text(view.layout.shape)}, which is not this MMA's partition"
             )
         if space is Space.SHARED:
-            describe_operand(view.layout[0], view.swizzle, dtype.bits)
-            if view.alignment % 16:
-                raise KernelError(f"{role} must start at a multiple of 16 bytes")
+            _check_shared_operand(atom, role, view)
     (_, m, n), (_, a_m, a_k), (_, b_n, b_k) = ([cl.size(mode) for mode in view.layout] for view in (c, a, b))
     if (m, n, a_k) != (a_m, b_n, b_k):
         raise KernelError(f"in units of the MMA, A is {a_m} × {a_k}, B is {b_n} × {b_k} and the accumulator {m} × {n}")

@@ -27,6 +27,11 @@ from .targets import SINCE_SM90
 from .views import View, make_view, swizzle_period
 
 MAX_BOX_EXTENT = 256
+REDUCTIONS = {
+    "add": ("f16", "bf16", "f32", "i32", "u32", "u64"),
+    **dict.fromkeys(("min", "max"), ("f16", "bf16", "i32", "u32", "i64", "u64")),
+    **dict.fromkeys(("and", "or", "xor"), ("i32", "u32", "u64")),
+}
 
 
 class TensorMap(Value):
@@ -56,12 +61,14 @@ class TmaAtom:
     boxes: tuple[tuple[int, tuple[int, ...]], ...]
     total_bytes: int
     multicast: bool = False
+    reduce: str | None = None
 
     name = "TMA"
     targets = SINCE_SM90
 
     def __str__(self) -> str:
-        return f"tma<{len(self.boxes)} boxes, {self.total_bytes} bytes{', multicast' * self.multicast}>"
+        how = f", {self.reduce}" if self.reduce else ""
+        return f"tma<{len(self.boxes)} boxes, {self.total_bytes} bytes{', multicast' * self.multicast}{how}>"
 
 
 def _runs(coordinates: Layout, shared: Layout) -> list[_Run]:
@@ -220,8 +227,18 @@ def tma_load(
     emit("tma_load", (box, tensor_map, barrier, *start, *mask), atom=replace(atom, multicast=bool(multicast)))
 
 
-def tma_store(shared: View, whole: View, first: tuple[Any, ...], coordinates: Layout) -> None:
+def check_reduction(reduce: str | None, dtype: DType) -> None:
+    if reduce is not None and reduce not in REDUCTIONS:
+        raise KernelError(f"TMA has no reduction {reduce!r}", remedy=f"Choose one of {', '.join(REDUCTIONS)}.")
+    if reduce is not None and dtype.short_name not in REDUCTIONS[reduce]:
+        raise KernelError(f"TMA's {reduce} takes {', '.join(REDUCTIONS[reduce])}, not {dtype.short_name}")
+
+
+def tma_store(
+    shared: View, whole: View, first: tuple[Any, ...], coordinates: Layout, reduce: str | None = None
+) -> None:
     """Stores the tile, less the elements outside `whole`."""
+    check_reduction(reduce, whole.dtype)
     atom, box, tensor_map, start = _plan(whole, first, coordinates, shared)
     module = builder().module
     # The hardware clips a row only at a multiple of 16 bytes, so any other length would overwrite its neighbours.
@@ -230,4 +247,4 @@ def tma_store(shared: View, whole: View, first: tuple[Any, ...], coordinates: La
     message = f"a TMA store needs the rows of `{tensor_map.origin}` to be a multiple of 16 bytes long"
     if all(requirement.condition != whole_units for requirement in module.requirements):
         module.requirements.append(Requirement(whole_units, message, current_source()))
-    emit("tma_store", (box, tensor_map, *start), atom=atom)
+    emit("tma_store", (box, tensor_map, *start), atom=replace(atom, reduce=reduce))

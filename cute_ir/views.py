@@ -74,9 +74,15 @@ def runtime_leaves(value: Any) -> list[Scalar]:
 def _define_view(
     name: str, parent: Value, pointer: Pointer, offset: Any, layout: Layout, swizzle: Swizzle | None, **attrs: Any
 ) -> View:
+    view = plain_view(pointer, layout, swizzle, offset)
+    return define(view, name, parent, pointer, *runtime_leaves((offset, layout, *attrs.values())), **attrs)
+
+
+def plain_view(pointer: Pointer, layout: Layout, swizzle: Swizzle | None = None, offset: Any = 0) -> View:
+    """A view that no op defines, for a lowering rule's own use."""
     view = View.fresh()
     view.pointer, view.offset, view.layout, view.swizzle = pointer, offset, layout, swizzle
-    return define(view, name, parent, pointer, *runtime_leaves((offset, layout, *attrs.values())), **attrs)
+    return view
 
 
 def make_view(pointer: Pointer, layout: Layout, swizzle: Swizzle | None = None, offset: Any = 0) -> View:
@@ -146,4 +152,4 @@ def store_element(view: View, coord: IntTuple, value: Any) -> None:
 
 def written_views(op: Any) -> Sequence[View]:
     """The views that a tensor op writes. Each such op takes its destination first."""
-    return op.operands[:1] if op.name in ("store", "store_element", "copy", "gemm", "tma_load") else ()
+    return op.operands[:1] if op.name in ("store", "store_element", "copy", "copy_async", "gemm", "tma_load") else ()

@@ -2,16 +2,18 @@
 
 import importlib
 
-from cute_ir.atoms import WgmmaAtom
+from cute_ir.atoms import MmaSyncAtom, WgmmaAtom
 from cute_layout import ComposedLayout, Layout, Swizzle, ceil_div, idx2crd
 
-from .allocation import make_tensor, register_tensor, shared_tensor
-from .coordinates import CoordTensor, identity_tensor
-from .fragment import Fragment, apply
+from .allocation import in_registers, make_tensor, register_tensor, shared_tensor
+from .coordinates import CoordTensor, elem_less, identity_tensor
+from .copies import TiledCopy, cooperative_copy, copy, copy_async, cp_async_commit_group, cp_async_wait_group
+from .fragment import Fragment, apply, full, where
 from .matrix_copy import load_matrix, store_matrix
 from .mma import Piece, TiledMma, gemm
 from .operands import contiguous_mode, operand_layout, staged_layout
-from .pipelines import TmaPipeline, TmaStorePipeline
+from .pipelines import CpAsyncPipeline, TmaPipeline, TmaStorePipeline
+from .reductions import block_reduce, cluster_reduce, warp_reduce
 from .scheduling import PersistentTiles
 from .tensor import Tensor, TensorMut
 from .tma import Multicast, tma_load, tma_store
@@ -19,24 +21,37 @@ from .tma import Multicast, tma_load, tma_store
 __all__ = [
     "ComposedLayout",
     "CoordTensor",
+    "CpAsyncPipeline",
     "Fragment",
     "Layout",
+    "MmaSyncAtom",
     "Multicast",
     "PersistentTiles",
     "Piece",
     "Swizzle",
     "Tensor",
     "TensorMut",
+    "TiledCopy",
     "TiledMma",
     "TmaPipeline",
     "TmaStorePipeline",
     "WgmmaAtom",
     "apply",
+    "block_reduce",
     "ceil_div",
+    "cluster_reduce",
     "contiguous_mode",
+    "cooperative_copy",
+    "copy",
+    "copy_async",
+    "cp_async_commit_group",
+    "cp_async_wait_group",
+    "elem_less",
+    "full",
     "gemm",
     "identity_tensor",
     "idx2crd",
+    "in_registers",
     "load_matrix",
     "make_tensor",
     "operand_layout",
@@ -46,6 +61,8 @@ __all__ = [
     "store_matrix",
     "tma_load",
     "tma_store",
+    "warp_reduce",
+    "where",
 ]
 
 

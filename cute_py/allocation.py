@@ -10,10 +10,11 @@ from cute_ir.dtypes import DType, storage_bits
 from cute_ir.views import make_view, swizzle_period
 from cute_layout import ComposedLayout, Layout, Swizzle
 
+from .fragment import Fragment
 from .tensor import Tensor, TensorMut
 from .tiling import normalise
 
-_TMA_ALIGNMENT = 128
+TMA_ALIGNMENT = 128
 
 
 def split_layout(layout: Any, dtype: DType) -> tuple[Layout, Swizzle | None, Any]:
@@ -43,7 +44,7 @@ def shared_tensor(dtype: Any, layout: Any, alignment: int | None = None, name: s
     """A new tensor in shared memory, aligned for TMA and for its swizzle. A plain shape is column-major."""
     element = ctm.as_dtype(dtype)
     plain, swizzle, offset = split_layout(layout, element)
-    count, needed = _static_extent(plain, offset), _TMA_ALIGNMENT
+    count, needed = _static_extent(plain, offset), TMA_ALIGNMENT
     if swizzle:  # it moves an element only within an aligned run of this many
         run = (1 << swizzle.base + swizzle.bits + max(-swizzle.shift, 0)) * 8 // storage_bits(element)
         count, needed = cl.ceil_div(count, run) * run, max(needed, swizzle_period(swizzle))
@@ -56,4 +57,11 @@ def register_tensor(dtype: Any, layout: Any, name: str | None = None) -> TensorM
     element = ctm.as_dtype(dtype)
     plain, _, offset = split_layout(layout, element)
     tensor: TensorMut = make_tensor(ctm.allocate_registers(element, _static_extent(plain, offset), name), layout)
+    return tensor
+
+
+def in_registers(values: Fragment, name: str | None = None) -> TensorMut:
+    """A new tensor in registers that holds these values."""
+    tensor = register_tensor(values.dtype, values.shape, name)
+    tensor.store(values)
     return tensor

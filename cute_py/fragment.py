@@ -1,7 +1,15 @@
-"""A thread's values of a tile, with arithmetic element by element."""
+"""A thread's values of a tile, with arithmetic element by element.
+
+Shapes broadcast mode by mode, at any depth: an extent of 1 repeats. A reduction leaves such extents behind, so its
+result combines with what it came from:
+
+    scores                     ((2,2,8),1,1)    two rows of 16 columns
+    mma.reduce_rows(scores)    ((1,2,1),1,1)    one value for each row
+"""
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,8 +18,55 @@ import cute_layout as cl
 from ctm_py import KernelError
 from ctm_py.tracing.calls import callee
 from ctm_py.tracing.state import Immutable
-from cute_ir.arithmetic import common_type
+from cute_ir.arithmetic import common_type, convert_all, select
 from cute_ir.dtypes import NUMBERS, DType, Scalar, as_dtype
+from cute_ir.lowering.accesses import element_offsets
+from cute_ir.memory import reinterpret
+from cute_layout import IntTuple, Layout
+
+from .tiling import checked, keeps_modes, normalise
+
+
+def _same_modes(a: IntTuple, b: IntTuple) -> bool:
+    return isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)
+
+
+def _common_shape(a: IntTuple, b: IntTuple) -> IntTuple:
+    if _same_modes(a, b):
+        return tuple(map(_common_shape, a, b))
+    if cl.size(a) == cl.size(b):
+        return max(a, b, key=lambda shape: len(cl.leaves(shape)))
+    if 1 not in (cl.size(a), cl.size(b)):
+        raise cl.LayoutError("the shapes do not broadcast")
+    return max(a, b, key=cl.size)
+
+
+def _spread(own: IntTuple, shape: IntTuple, step: int) -> list[tuple[int, int]]:
+    """The (extent, stride) pairs that map an index into `shape` to one into `own`."""
+    if _same_modes(own, shape):
+        parts = (_spread(own[at], shape[at], step * cl.size(own[:at])) for at in range(len(own)))
+        return [mode for part in parts for mode in part]
+    if cl.size(own) not in (1, cl.size(shape)):
+        raise cl.LayoutError("the shapes do not broadcast")
+    return [(cl.size(shape), step if cl.size(own) > 1 else 0)]
+
+
+def _broadcast_indices(own: IntTuple, shape: IntTuple) -> list[int]:
+    return element_offsets(Layout(*zip(*_spread(own, shape, 1) or [(1, 0)], strict=True)))
+
+
+def _kept_shape(keep: IntTuple, shape: IntTuple) -> IntTuple:
+    if isinstance(keep, tuple):
+        return tuple(map(_kept_shape, keep, shape))
+    return shape if keep is None else 1
+
+
+def fold(function: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
+    """As a tree, which rounds less than a chain and leaves the hardware independent work."""
+    if len(items) == 1:
+        return items[0]
+    half = len(items) // 2
+    return function(fold(function, items[:half]), fold(function, items[half:]))
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Any:
@@ -28,11 +83,13 @@ class Fragment(Immutable):
 
     __slots__ = ("shape", "values")
 
-    def __init__(self, values: Iterable[Any], shape: cl.IntTuple = None) -> None:
+    def __init__(self, values: Iterable[Any], shape: IntTuple = None) -> None:
         items = tuple(values)
+        if not items:
+            raise KernelError("a fragment holds at least one value")
         dtype = common_type(*items)
         self.values: tuple[Scalar, ...] = tuple(map(dtype, items))
-        self.shape = len(items) if shape is None else shape
+        self.shape: IntTuple = len(items) if shape is None else normalise(shape)
         if cl.size(self.shape) != len(items):
             raise KernelError(f"{len(items)} values do not fill the shape {cl.tuple_text(self.shape)}")
 
@@ -58,18 +115,52 @@ class Fragment(Immutable):
         """One value, or with `None` in the coordinate a fragment of the modes that it marks."""
         if isinstance(coord, slice):
             return Fragment(self.values[coord])
-        if not isinstance(coord, tuple):
-            return self.values[coord]
-        layout, first = cl.slice_and_offset(coord, cl.Layout(self.shape))
-        if not any(digit is None for digit in cl.leaves(coord)):
+        coord = checked(coord, self.shape)
+        layout, first = cl.slice_and_offset(coord, Layout(self.shape))
+        if not keeps_modes(coord):
             return self.values[first]
-        return Fragment((self.values[first + layout(index)] for index in range(cl.size(layout))), layout.shape)
+        return Fragment((self.values[first + offset] for offset in element_offsets(layout)), layout.shape)
+
+    def reshape(self, shape: IntTuple) -> Fragment:
+        return Fragment(self.values, shape)
+
+    def broadcast_to(self, shape: IntTuple) -> Fragment:
+        if shape == self.shape:
+            return self
+        try:
+            return Fragment((self.values[at] for at in _broadcast_indices(self.shape, normalise(shape))), shape)
+        except cl.LayoutError:
+            shapes = " to ".join(map(cl.tuple_text, (self.shape, shape)))
+            raise KernelError(f"cannot broadcast a fragment of the shape {shapes}") from None
+
+    def recast(self, dtype: Any) -> Fragment:
+        """The same bits, lowest first, as values of another type. If its width differs, the result is flat."""
+        element = as_dtype(dtype)
+        return Fragment(reinterpret(self.values, element), self.shape if element.bits == self.dtype.bits else None)
+
+    def reduce(self, function: Callable[[Any, Any], Any], keep: Any = 0) -> Any:
+        """Combines all values into one number. The function must be associative.
+
+        With `keep`, a coordinate, the modes that it marks with None stay, and the others get the extent 1.
+        """
+        keep = checked(keep, self.shape)
+        if not keeps_modes(keep):
+            return fold(callee(function), self.values)
+        shape = _kept_shape(keep, self.shape)
+        groups: list[list[Scalar]] = [[] for _ in range(cl.size(shape))]
+        for at, value in zip(_broadcast_indices(shape, self.shape), self.values, strict=True):
+            groups[at].append(value)
+        return Fragment((fold(callee(function), group) for group in groups), shape)
 
     def map(self, function: Callable[[Any], Any]) -> Fragment:
         return apply(function, self)
 
+    @staticmethod
+    def __elementwise__(function: Callable[..., Any], *operands: Any) -> Fragment:
+        return apply(function, *operands)
+
     def to(self, dtype: Any) -> Fragment:
-        return Fragment(map(as_dtype(dtype), self.values), self.shape)
+        return Fragment(convert_all(self.values, as_dtype(dtype)), self.shape)
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, True)
@@ -91,6 +182,9 @@ class Fragment(Immutable):
     def __neg__(self) -> Fragment:
         return self.map(operator.neg)
 
+    def __pos__(self) -> Fragment:
+        return self
+
     def __abs__(self) -> Fragment:
         return self.map(abs)
 
@@ -106,9 +200,38 @@ class Fragment(Immutable):
 
 def apply(function: Callable[..., Any], *operands: Any) -> Fragment:
     """`function` of the operands' values, element by element. An operand that is no fragment goes to every call."""
-    fragments = [operand for operand in operands if isinstance(operand, Fragment)]
-    if len({len(fragment) for fragment in fragments}) != 1:
-        raise KernelError(f"these fragments differ in size: {', '.join(cl.tuple_text(f.shape) for f in fragments)}")
-    traced, count = callee(function), len(fragments[0])
-    columns = [operand.values if isinstance(operand, Fragment) else [operand] * count for operand in operands]
-    return Fragment(map(traced, *columns), fragments[0].shape)
+    shapes = [operand.shape for operand in operands if isinstance(operand, Fragment)]
+    if not shapes:
+        raise KernelError("apply needs a fragment", remedy="Load a tensor's values with .load().")
+    try:
+        shape = functools.reduce(_common_shape, shapes)
+    except cl.LayoutError:
+        named = " and ".join(map(cl.tuple_text, shapes))
+        raise KernelError(f"fragments of the shapes {named} do not broadcast") from None
+    count = cl.size(shape)
+    columns = [item.broadcast_to(shape).values if isinstance(item, Fragment) else [item] * count for item in operands]
+    return Fragment(map(callee(function), *columns), shape)
+
+
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """`a` where the condition holds and `b` elsewhere. Each is a fragment or a number."""
+    if any(isinstance(operand, Fragment) for operand in (condition, a, b)):
+        return apply(select, condition, a, b)
+    return select(condition, a, b)
+
+
+def full(shape: IntTuple, value: Any, dtype: Any = None) -> Fragment:
+    """A fragment that holds one number everywhere."""
+    return Fragment([value if dtype is None else as_dtype(dtype)(value)] * cl.size(normalise(shape)), shape)
+
+
+def spread_over(values: Any, shape: IntTuple) -> list[Any]:
+    """One value for each element of `shape`, from a number, a fragment that broadcasts to it, or as many values."""
+    if isinstance(values, NUMBERS):
+        return [values] * int(cl.size(shape))
+    if isinstance(values, Fragment) and len(values) < cl.size(shape):
+        return list(values.broadcast_to(shape))
+    items = list(values)
+    if len(items) != cl.size(shape):
+        raise KernelError(f"{len(items)} values do not fit a tensor of the shape {cl.tuple_text(shape)}")
+    return items

@@ -6,9 +6,13 @@ from typing import Any
 
 import cute_layout as cl
 from ctm_py import KernelError, as_dtype
+from cute_ir.dtypes import storage_bits
+from cute_ir.views import swizzle_period
 from cute_layout import ComposedLayout, Layout, Swizzle
 
+from .allocation import TMA_ALIGNMENT
 from .tensor import Tensor
+from .tiling import normalise
 
 _CORE_ROWS = 8
 
@@ -37,12 +41,15 @@ def operand_layout(dtype: Any, shape: tuple[int, int], contiguous: int = 1) -> C
     return ComposedLayout(swizzle, 0, cl.make_layout(*map(cl.coalesce, tile)))
 
 
-def staged_layout(tile: Layout | ComposedLayout, *counts: int) -> Layout | ComposedLayout:
-    """Copies of a tile, one after another, as further modes."""
-    if isinstance(tile, ComposedLayout):
-        return ComposedLayout(tile.inner, tile.offset, staged_layout(tile.outer, *counts))
-    modes, step = list(tile), cl.cosize(tile)
+def staged_layout(tile: Any, *counts: int, dtype: Any = None) -> Layout | ComposedLayout:
+    """Copies of a tile, one after another, as further modes. Given `dtype`, each is aligned for TMA and its swizzle."""
+    swizzle = tile.inner if isinstance(tile, ComposedLayout) else None
+    plain = tile.outer if swizzle else tile if isinstance(tile, Layout) else Layout(normalise(tile))
+    unit = 1 if dtype is None else TMA_ALIGNMENT * 8 // storage_bits(as_dtype(dtype))
+    if isinstance(swizzle, Swizzle) and swizzle.bits and dtype is not None:
+        unit = max(unit, swizzle_period(swizzle))
+    modes, step = list(plain), cl.ceil_div(cl.cosize(plain), unit) * unit
     for count in counts:
         modes.append(Layout(count, step))
         step *= count
-    return cl.make_layout(*modes)
+    return ComposedLayout(swizzle, tile.offset, cl.make_layout(*modes)) if swizzle else cl.make_layout(*modes)

@@ -7,12 +7,16 @@ from typing import Any
 
 import ctm_py as ctm
 from ctm_py.memory import name_in_source
+from cute_ir.arithmetic import natural_divmod
 from cute_ir.atoms import WgmmaAtom
+from cute_ir.dtypes import storage_bits
 from cute_ir.tensor_ops import PipelineInfo, pipeline_step
 
 from .allocation import shared_tensor
+from .copies import cooperative_copy, track_copies
 from .mma import TiledMma
 from .operands import staged_layout
+from .teams import sync_threads
 from .tensor import Tensor, TensorMut
 from .tma import Multicast, tma_load, tma_store
 
@@ -30,6 +34,10 @@ class Cursor:
     def next(self) -> Cursor:
         wraps = self.index == self.stages - 1
         return Cursor(self.stages, ctm.where(wraps, 0, self.index + 1), self.lap ^ wraps)
+
+    def advanced(self, count: Any) -> Cursor:
+        laps, index = natural_divmod(self.index + count, self.stages)
+        return Cursor(self.stages, ctm.Int32(index), self.lap ^ ctm.Int32(laps & 1))
 
 
 def _check_stages(stages: int) -> None:
@@ -53,7 +61,7 @@ class Stage:
 
 
 class _Filling:
-    def __init__(self, pipeline: TmaPipeline) -> None:
+    def __init__(self, pipeline: LoadPipeline) -> None:
         self.pipeline = pipeline
 
     def __enter__(self) -> Stage:
@@ -64,27 +72,32 @@ class _Filling:
             self.pipeline.commit()
 
 
-class TmaPipeline:
-    """One warp fills stages by TMA, and `consumers` read them: a `TiledMma`, or a number of threads in whole warps.
+def _thread_count(team: TiledMma | int, role: str) -> int:
+    threads = team.threads if isinstance(team, TiledMma) else team
+    if type(threads) is not int or threads < 1 or threads % ctm.warp.SIZE:
+        raise ctm.KernelError(f"a pipeline's {role} are a TiledMma or whole warps, not {threads!r} threads")
+    return threads
 
-    Each keyword names a tile of a stage, as (dtype, layout). In a cluster, a stage is refilled only when the consumers
-    of every block have released it, so loads may be multicast. Every thread of the cluster must reach the constructor,
-    and then `ctm.cluster.sync()`.
-    """
 
-    def __init__(self, stages: int, consumers: TiledMma | int, **tiles: tuple[Any, Any]) -> None:
+class LoadPipeline:
+    """What all pipelines into shared memory share: the stages, their barriers and the consumers' side."""
+
+    def _allocate(self, stages: int, tiles: dict[str, tuple[Any, Any]], counts_bytes: bool) -> None:
         _check_stages(stages)
         name = name_in_source("pipeline")
         self.rings: dict[str, TensorMut] = {}
-        stage_bytes = 0
-        for label, (dtype, layout) in tiles.items():
-            self.rings[label] = shared_tensor(dtype, staged_layout(layout, stages), name=f"{name}.{label}")
-            stage_bytes += self.rings[label].size * self.rings[label].dtype.bits // (8 * stages)
-        self.info = PipelineInfo(name, stages, stage_bytes)
+        for label, tile in tiles.items():
+            if not isinstance(tile, tuple) or len(tile) != 2:
+                raise ctm.KernelError(f"a pipeline's tile is given as (dtype, layout), but `{label}` is {tile!r}")
+            ring = staged_layout(tile[1], stages, dtype=tile[0])
+            self.rings[label] = shared_tensor(tile[0], ring, name=f"{name}.{label}")
+        stage_bits = sum(ring.size * storage_bits(ring.dtype) for ring in self.rings.values()) // stages
+        self.info = PipelineInfo(name, stages, stage_bits // 8 if counts_bytes else 0)
         self.full = ctm.Mbarrier.allocate(stages, f"{name}.full")
         self.empty = ctm.Mbarrier.allocate(stages, f"{name}.empty")
         self.filling = self.reading = self.releasing = Cursor(stages)
 
+    def _initialise(self, producers: int, consumers: TiledMma | int, blocks: int) -> None:
         # One thread's wait retires its whole warpgroup's wgmma reads. Ordinary reads are vouched for warp by warp.
         self.read_by_wgmma = (
             isinstance(consumers, TiledMma)
@@ -92,38 +105,35 @@ class TmaPipeline:
             and not consumers.atom.a_in_registers
         )
         self.team = ctm.warpgroup.SIZE if self.read_by_wgmma else ctm.warp.SIZE
-        threads = consumers.threads if isinstance(consumers, TiledMma) else consumers
-        if threads < 1 or threads % self.team:
-            raise ctm.KernelError(f"a pipeline's consumers are whole warps, not {threads} threads")
+        self.blocks = blocks
+        teams = _thread_count(consumers, "consumers") // self.team
         pipeline_step(self.info, "init")
         if ctm.thread.index() == 0:
-            for stage in ctm.static_range(stages):
-                self.full[stage].init(1)
-                self.empty[stage].init(threads // self.team * ctm.cluster.size())
-            ctm.fence.mbarrier_init()
+            for stage in ctm.static_range(self.info.stages):
+                self.full[stage].init(producers)
+                self.empty[stage].init(teams * blocks)
+            if ctm.target().number >= 90:
+                ctm.fence.mbarrier_init()
 
     def fill(self) -> _Filling:
         """`with pipeline.fill() as stage:` acquires a stage, and commits it at the end of the block."""
         return _Filling(self)
 
     def acquire(self) -> Stage:
-        """Waits until the next stage is free. The producer's whole warp calls it."""
+        """Waits until the next stage is free."""
         self.empty[self.filling.index].wait(self.filling.lap ^ 1)
-        if ctm.warp.elect():
-            self.full[self.filling.index].arrive(expect_bytes=self.info.stage_bytes)
+        self._after_acquire()
         pipeline_step(self.info, "acquire")
         return Stage(self.rings, self.filling.index)
 
-    def load(self, source: Tensor, destination: TensorMut, multicast: Multicast | None = None) -> None:
-        """Starts loading a tile into the acquired stage."""
-        tma_load(source, destination, self.full[self.filling.index], multicast)
-
     def commit(self) -> None:
+        """Hands the stage to the consumers, who get it when its copies are in."""
         pipeline_step(self.info, "commit")
+        self._on_commit()
         self.filling = self.filling.next()
 
     def drain(self) -> None:
-        """The producer's last step. It keeps the block alive until no other block will signal it again."""
+        """The producer's last step. It waits until every stage is released, so no block signals one that has exited."""
         for _ in range(self.info.stages):
             self.empty[self.filling.index].wait(self.filling.lap ^ 1)
             self.filling = self.filling.next()
@@ -132,6 +142,7 @@ class TmaPipeline:
         """Waits until the next stage is full."""
         pipeline_step(self.info, "wait")
         self.full[self.reading.index].wait(self.reading.lap)
+        self._after_wait()
         stage = Stage(self.rings, self.reading.index)
         self.reading = self.reading.next()
         return stage
@@ -140,15 +151,83 @@ class TmaPipeline:
         """Frees the oldest stage that was waited for. Every consumer calls it, once its reads have finished."""
         pipeline_step(self.info, "release")
         if not self.read_by_wgmma:
-            ctm.fence.async_shared()
+            self._after_reads()
             ctm.warp.sync()
         member = ctm.thread.index() % self.team
-        if member < ctm.cluster.size():
-            if ctm.cluster.size() == 1:
+        if member < self.blocks:
+            if self.blocks == 1:
                 self.empty[self.releasing.index].arrive()
             else:
                 self.empty[self.releasing.index].arrive_in_block(member)
         self.releasing = self.releasing.next()
+
+    def skip(self, count: Any) -> None:
+        """Passes over stages that other consumers take. None that was waited for may be unreleased."""
+        self.reading = self.releasing = self.reading.advanced(count)
+
+    def _after_acquire(self) -> None: ...
+
+    def _on_commit(self) -> None: ...
+
+    def _after_wait(self) -> None: ...
+
+    def _after_reads(self) -> None: ...
+
+
+class TmaPipeline(LoadPipeline):
+    """One whole warp fills stages by TMA, and `consumers` read them: a `TiledMma`, or a number of threads.
+
+    Each keyword names a tile of a stage, as (dtype, layout). In a cluster, a stage is refilled only when the consumers
+    of every block have released it, so loads may be multicast. Every thread of the cluster must reach the constructor,
+    and then `ctm.cluster.sync()`.
+    """
+
+    def __init__(self, stages: int, consumers: TiledMma | int, **tiles: tuple[Any, Any]) -> None:
+        self._allocate(stages, tiles, counts_bytes=True)
+        self._initialise(1, consumers, ctm.cluster.size())
+
+    def load(self, source: Tensor, destination: TensorMut, multicast: Multicast | None = None) -> None:
+        """Starts loading a tile into the acquired stage."""
+        tma_load(source, destination, self.full[self.filling.index], multicast)
+
+    def _after_acquire(self) -> None:
+        if ctm.warp.elect():
+            self.full[self.filling.index].arrive(expect_bytes=self.info.stage_bytes)
+
+    def _after_reads(self) -> None:
+        ctm.fence.async_shared()
+
+
+class CpAsyncPipeline(LoadPipeline):
+    """`producers` threads fill stages by cp.async or ordinary stores, and `consumers` read them.
+
+    Both are a `TiledMma` or a number of neighbouring threads, and by default the same. Every thread of the block must
+    reach the constructor, and then `ctm.block.sync()`.
+    """
+
+    def __init__(
+        self, stages: int, consumers: TiledMma | int, producers: TiledMma | int | None = None, **tiles: tuple[Any, Any]
+    ) -> None:
+        self.producers = _thread_count(consumers if producers is None else producers, "producers")
+        self.feeds_tensor_cores = isinstance(consumers, TiledMma) and not consumers.atom.b_in_registers
+        self._allocate(stages, tiles, counts_bytes=False)
+        self._initialise(self.producers // ctm.warp.SIZE, consumers, 1)
+
+    def load(self, source: Tensor, destination: TensorMut, clip: bool = True) -> None:
+        """Starts loading a tile into the acquired stage. Elements outside the source's tensor arrive as zeros."""
+        cooperative_copy(source, destination, self.producers, asynchronous=True, clip=clip)
+
+    def _on_commit(self) -> None:
+        track_copies(self.full[self.filling.index])
+        ctm.warp.sync()
+        if ctm.warp.lane() == 0:
+            self.full[self.filling.index].arrive()
+
+    def _after_acquire(self) -> None:
+        if self.feeds_tensor_cores:
+            ctm.fence.async_shared()
+
+    _after_wait = _after_acquire
 
 
 class _Sending:
@@ -164,34 +243,53 @@ class _Sending:
 
 
 class TmaStorePipeline:
-    """Buffers that a warpgroup fills and TMA stores. Each of `warpgroups` neighbouring warpgroups has its own."""
+    """Buffers that threads fill and TMA stores, or with `reduce` combines with what is there.
 
-    def __init__(self, dtype: Any, layout: Any, stages: int = 2, warpgroups: int = 1) -> None:
+    Each of `warpgroups` neighbouring warpgroups has its own. Or `writers`, a `TiledMma`, fills them with its pieces.
+    """
+
+    def __init__(
+        self,
+        dtype: Any,
+        layout: Any,
+        stages: int = 2,
+        warpgroups: int = 1,
+        *,
+        writers: TiledMma | int | None = None,
+        reduce: str | None = None,
+    ) -> None:
         _check_stages(stages)
-        self.ring = shared_tensor(dtype, staged_layout(layout, stages, warpgroups), name=name_in_source("stores"))
+        threads = warpgroups * ctm.warpgroup.SIZE if writers is None else _thread_count(writers, "writers")
+        by_warpgroup = writers is None or (isinstance(writers, TiledMma) and isinstance(writers.atom, WgmmaAtom))
+        self.team = ctm.warpgroup.SIZE if by_warpgroup else threads
+        self.first_thread = writers.first_thread if isinstance(writers, TiledMma) else 0
+        teams, self.reduce = threads // self.team, reduce
+        self.ring = shared_tensor(
+            dtype, staged_layout(layout, stages, teams, dtype=dtype), name=name_in_source("stores")
+        )
         self.filling = Cursor(stages)
-        self.group = ctm.warpgroup.index() % warpgroups
-        self.issues = ctm.warp.index() % 4 == 0
+        self.group = ctm.warpgroup.index() % teams
+        self.issues = ctm.warp.index() % (self.team // ctm.warp.SIZE) == 0
 
     def send(self, destination: TensorMut) -> _Sending:
-        """`with pipeline.send(tile) as buffer:` gives a free buffer, and stores it to `tile` at the end of the block."""
+        """`with pipeline.send(tile) as buffer:` gives a free buffer, and stores it to `tile` when the block ends."""
         return _Sending(self, destination)
 
     def acquire(self) -> TensorMut:
         if self.issues:
             ctm.tma.wait_stores(self.filling.stages - 1, reads_only=True)
-        ctm.warpgroup.sync()
+        sync_threads(self.team, self.first_thread)
         return _stage_of(self.ring, self.filling.index, self.group)
 
     def commit(self, destination: TensorMut) -> None:
         ctm.fence.async_shared()
-        ctm.warpgroup.sync()
+        sync_threads(self.team, self.first_thread)
         if self.issues:
-            tma_store(_stage_of(self.ring, self.filling.index, self.group), destination)
+            tma_store(_stage_of(self.ring, self.filling.index, self.group), destination, self.reduce)
             ctm.tma.commit_stores()
         self.filling = self.filling.next()
 
     def drain(self) -> None:
-        """The warpgroup's last step. It keeps the buffers alive until TMA has read them."""
+        """The writers' last step. It keeps the buffers alive until TMA has read them."""
         if self.issues:
             ctm.tma.wait_stores(0, reads_only=True)

@@ -2,22 +2,43 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self, cast
 
 import cute_layout as cl
 from ctm_py import KernelError, Pointer
 from cute_ir import views
-from cute_ir.dtypes import NUMBERS, DType, Scalar
-from cute_ir.memory import as_index
+from cute_ir.core import builder, define, emit
+from cute_ir.dtypes import Bool, DType, Int64, Scalar, as_dtype, storage_bits
+from cute_ir.memory import Space, as_index
+from cute_ir.source import current_source
 from cute_ir.views import View
 from cute_layout import IntTuple, Layout
 
-from .coordinates import CoordTensor, identity_tensor
-from .fragment import Fragment
-from .tiling import Tiled
+from .coordinates import Bounds, CoordTensor, all_hold, identity_tensor, is_less
+from .fragment import Fragment, spread_over
+from .masks import masked_load, masked_store
+from .tiling import Tiled, checked, keeps_modes
+
+
+def _indices_within(coord: IntTuple, shape: IntTuple) -> Iterator[Any]:
+    if isinstance(coord, tuple):
+        for digit, mode in zip(coord, shape, strict=True):
+            yield from _indices_within(digit, mode)
+    elif coord is not None:
+        yield from (is_less(-1, coord), is_less(coord, cl.size(shape)))
+
+
+def _follows(place: Layout, shape: IntTuple, strides: Sequence[Any]) -> bool:
+    """Whether coordinates were cut as the data was. Axes that merge in memory can be cut across their ends."""
+    if not isinstance(place.shape, tuple):
+        return True
+    if isinstance(shape, tuple):
+        return len(shape) == len(place.shape) and all(map(_follows, place, shape, [strides] * len(shape)))
+    steps = cl.map_leaves(lambda s: s.scale * strides[s.axis] if isinstance(s, cl.ScaledBasis) else s, place.stride)
+    return not isinstance(cl.coalesce(Layout(place.shape, steps)).shape, tuple)
 
 
 class Tensor(Tiled):
@@ -25,20 +46,23 @@ class Tensor(Tiled):
 
     writable: ClassVar[bool] = False
 
-    def __init__(self, view: View, whole: View | None = None, place: Callable[[], CoordTensor] | None = None) -> None:
+    def __init__(
+        self, view: View, whole: View | None = None, place: Callable[[], CoordTensor] | None = None, sound: Any = True
+    ) -> None:
         self._view = view
         self._whole = whole
         self._place = place  # deferred: most tiles are never asked, and not every division has a coordinate layout
+        self._sound = sound  # under debug=True, whether every index that led here was within its view
 
     @classmethod
     def __from_view__(cls, view: View) -> Self:
         return cls(view, view, lambda: identity_tensor(view.layout.shape))
 
     def __parts__(self) -> Sequence[Any]:
-        return (self._view,)
+        return self._view, self._sound
 
     def __from_parts__(self, parts: Sequence[Any]) -> Self:
-        return type(self)(*parts)
+        return type(self)(parts[0], sound=parts[1])
 
     @property
     def layout(self) -> Layout:
@@ -47,6 +71,11 @@ class Tensor(Tiled):
     @property
     def dtype(self) -> DType:
         return self._view.dtype
+
+    @property
+    def space(self) -> str:
+        """Where it lies: in "global", "shared" or "register" memory."""
+        return str(self._view.space)
 
     @property
     def name(self) -> str:
@@ -58,44 +87,130 @@ class Tensor(Tiled):
         """To its first element, before any swizzle."""
         return cast(Pointer, self._view.pointer + self._view.offset)
 
-    def _derived(self, view: View, step: Callable[[CoordTensor], CoordTensor]) -> Self:
+    def _derived(self, view: View, step: Callable[[CoordTensor], CoordTensor], sound: Any = True) -> Self:
         place = self._place
-        return type(self)(view, self._whole, place and (lambda: step(place())))
+        return type(self)(view, self._whole, place and (lambda: step(place())), all_hold((self._sound, sound)))
 
     def _transformed(self, operation: str, argument: Any) -> Self:
-        view = views.transform_view(self._view, operation, argument)
-        return self._derived(view, lambda place: place._transformed(operation, argument))
+        view, whole = views.transform_view(self._view, operation, argument), self._whole
+
+        def step(place: CoordTensor) -> CoordTensor:
+            moved = place._transformed(operation, argument)
+            if whole and not _follows(moved.layout, view.layout.shape, cl.leaves(whole.layout.stride)):
+                raise KernelError(
+                    f"these tiles run across the rows of `{self.name}`, so their elements have no coordinates in it",
+                    remedy="Divide it mode by mode, or view it flat: cute.make_tensor(tensor.pointer, tensor.size).",
+                )
+            return moved
+
+        return self._derived(view, step)
+
+    def _regrouped(self, change: Callable[[Layout], Layout]) -> Self:
+        old = self._view
+        view = views.make_view(old.pointer, change(old.layout), old.swizzle, old.offset)
+        return self._derived(view, lambda place: place._regrouped(change))
+
+    def _as_indices(self, coord: IntTuple) -> IntTuple:
+        def index(digit: Any) -> Any:
+            if digit is None or type(digit) is int:
+                return digit
+            wide = as_index(digit, self._view.pointer.origin)
+            return wide if wide.constant is None else wide.constant
+
+        coord = cl.map_leaves(index, coord)
+        if self._view.space is Space.REGISTER and views.runtime_leaves(coord) and (source := current_source()):
+            message = f"a run-time index into `{self.name}` costs a stack frame; loop with ctm.static_range"
+            warnings.warn_explicit(message, UserWarning, source.file, source.line)
+        return coord
 
     def _sliced(self, coord: IntTuple) -> Self:
-        origin = self._view.pointer.origin
-        wide = cl.map_leaves(lambda digit: as_index(digit, origin) if isinstance(digit, Scalar) else digit, coord)
-        return self._derived(views.slice_view(self._view, wide), lambda place: place._sliced(wide))
+        wide = self._as_indices(coord)
+        view = views.slice_view(self._view, wide)
+        sound = all_hold(_indices_within(coord, self.shape)) if builder().module.debug else True
+        return self._derived(view, lambda place: place._sliced(wide), sound)
+
+    def _shifted(self, coord: IntTuple) -> Self:
+        old, wide = self._view, self._as_indices(coord)
+        _, pointer, offset = views.locate(old, wide)
+        view = views.make_view(pointer, old.layout, old.swizzle, offset)
+        return self._derived(view, lambda place: place._shifted(wide))
+
+    def recast(self, dtype: Any) -> Self:
+        """The same bits as elements of another type. The mode of stride 1 grows or shrinks."""
+        old, element = self._view, as_dtype(dtype)
+        old_bits, bits, origin = storage_bits(old.dtype), storage_bits(element), old.pointer.origin
+        if old.alignment * 8 % bits or (old.swizzle and 8 << old.swizzle.base < bits):
+            raise KernelError(f"`{self.name}` is not known to be aligned for {element} here")
+        layout, offset = old.layout, old.offset
+        if bits < old_bits and old.space is Space.GLOBAL:  # the offsets of narrower elements may not fit 32 bits
+            origin = replace(origin, index_type=Int64)
+            wide = cl.map_leaves(lambda n: Int64(n) if isinstance(n, Scalar) else n, (layout.shape, layout.stride))
+            layout = Layout(*wide)
+        offset = offset * (old_bits // bits) if bits <= old_bits else offset // (bits // old_bits)
+        pointer = define(Pointer.unknown(element, origin, old.pointer.alignment), "alias", old.pointer)
+        view = views.make_view(pointer, cl.recast(layout, old_bits, bits), old.swizzle, offset)
+        return self.__from_view__(view) if old is self._whole else type(self)(view, sound=self._sound)
+
+    def _accessed(self, mask: Sequence[Any] | None = None) -> View:
+        """The view, for an access to the elements in `mask` or to all. With debug=True, a stray one traps."""
+        if builder().module.debug:
+            try:
+                bounds = self._bounds()
+            except (KernelError, cl.LayoutError):
+                bounds = None
+            if mask is None:
+                sound = all_hold((self._sound, bounds.is_full() if bounds else True))
+            else:
+                pairs = zip(mask, bounds.mask() if bounds else [True] * len(mask), strict=True)
+                sound = all_hold(~Bool(wanted) | all_hold((self._sound, inside)) for wanted, inside in pairs)
+            if sound is not True:
+                emit("check", (Bool(sound),), message=f"an index into `{self.name}` is outside its view")
+        return self._view
+
+    def _element(self, coord: IntTuple) -> IntTuple:
+        if builder().module.debug:
+            self._sliced(coord)._accessed()
+        return self._as_indices(coord)
 
     def __getitem__(self, coord: Any) -> Any:
         """An element, or with `None` or `:` in the coordinate a slice."""
-        coord = self._checked(coord)
-        if any(digit is None for digit in cl.leaves(coord)):
-            return self._sliced(coord)
-        return views.load_element(self._view, coord)
+        coord = checked(coord, self.shape)
+        return self._sliced(coord) if keeps_modes(coord) else views.load_element(self._view, self._element(coord))
 
     def __setitem__(self, coord: Any, value: Any) -> None:
         self._check_writable()
-        coord = self._checked(coord)
-        if any(digit is None for digit in cl.leaves(coord)):
+        coord = checked(coord, self.shape)
+        if keeps_modes(coord):
             self._sliced(coord).store(value)
         else:
-            views.store_element(self._view, coord, value)
+            views.store_element(self._view, self._element(coord), value)
 
-    def load(self) -> Fragment:
-        """Every element, in the widest accesses that the layout and the alignment allow."""
-        return Fragment(views.load(self._view), self.shape)
-
-    def store(self, values: Any) -> None:
-        """Writes a fragment, or one number everywhere, converted to the tensor's type."""
-        self._check_writable()
+    def _spread(self, values: Any) -> list[Any]:
         if isinstance(values, Tensor):
-            raise KernelError("store takes values, not a tensor", remedy="Write dst.store(src.load()).")
-        views.store(self._view, [values] * self._view.static_size if isinstance(values, NUMBERS) else list(values))
+            raise KernelError("this takes values, not a tensor", remedy="Write tensor.load().")
+        return spread_over(values, self.shape) if self._view.static_size else []
+
+    def load(self, mask: Any = None, other: Any = 0) -> Fragment:
+        """Every element, in the widest accesses that the layout and the alignment allow.
+
+        Where `mask` is false nothing is read, and the value is `other`.
+        """
+        if mask is None:
+            return Fragment(views.load(self._accessed()), self.shape)
+        tests = self._spread(mask)
+        return Fragment(masked_load(self._accessed(tests), tests, self._spread(other)), self.shape)
+
+    def store(self, values: Any, mask: Any = None) -> None:
+        """Writes a fragment or a number, converted to the tensor's type, but not where `mask` is false."""
+        self._check_writable()
+        items = self._spread(values.to(self.dtype) if isinstance(values, Fragment) else values)
+        if mask is None:
+            return views.store(self._accessed(), items)
+        tests = self._spread(mask)
+        masked_store(self._accessed(tests), list(map(self.dtype, items)), tests)
+
+    def fill(self, value: Any) -> None:
+        self.store(value)
 
     def _check_writable(self) -> None:
         if not self.writable:
@@ -105,23 +220,23 @@ class Tensor(Tiled):
         """For each element, its coordinate in the tensor that this one was cut from."""
         if self._place is None:
             raise KernelError(
-                "this tile's place in its tensor is not known, since it depends on the path taken",
-                remedy="Carry the tile's index through the branch or loop, and slice afterwards.",
+                f"this tile's place in `{self.name}` is not known, since it depends on the path taken or it was recast",
+                remedy="Cut the tile after the branch, loop or recast.",
             )
         return self._place()
 
-    def is_full(self) -> Any:
-        """Whether this tile lies wholly inside the tensor that it was cut from."""
+    def _bounds(self) -> Bounds:
         place = self.coordinates()
         assert self._whole is not None
-        low, high = list(place.first), list(place.first)
-        for extent, step in zip(cl.leaves(place.shape), cl.leaves(place.stride), strict=True):
-            if isinstance(step, cl.ScaledBasis):
-                end = low if type(step.scale) is int and step.scale < 0 else high
-                end[step.axis] = end[step.axis] + (extent - 1) * step.scale
-        tests = [last < extent for last, extent in zip(high, cl.leaves(self._whole.layout.shape), strict=True)]
-        tests += [first >= 0 for first in low if not isinstance(first, Scalar) or first.low < 0]
-        return functools.reduce(operator.and_, tests, True)
+        return Bounds(place, self._whole.layout.shape)
+
+    def is_full(self) -> Any:
+        """Whether this tile lies wholly inside the tensor that it was cut from."""
+        return self._bounds().is_full()
+
+    def in_bounds(self) -> Fragment:
+        """For each element, whether it lies inside the tensor that this tile was cut from: a mask."""
+        return Fragment(self._bounds().mask() if self._view.static_size else (), self.shape)
 
     def base(self) -> Any:
         """Where this tile starts in the tensor that it was cut from: an index, or for several axes a coordinate."""

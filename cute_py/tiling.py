@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import operator
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +26,48 @@ def normalise(coord: Any) -> IntTuple:
     return operator.index(coord) if isinstance(coord, np.integer | bool) else coord
 
 
+def checked(coord: Any, shape: IntTuple) -> IntTuple:
+    """A compile-time index counts from the end if it is negative, and must be within a compile-time extent."""
+
+    def check(index: Any, mode: IntTuple) -> Any:
+        if isinstance(index, tuple):
+            if not isinstance(mode, tuple) or len(mode) != len(index):
+                raise KernelError(
+                    f"the coordinate {cl.tuple_text(coord)} does not fit the shape {cl.tuple_text(shape)}"
+                )
+            return tuple(map(check, index, mode))
+        if isinstance(index, float):
+            raise KernelError("an index must be an integer, not float")
+        if type(index) is not int:
+            return index
+        extent = cl.size(mode)
+        if type(extent) is int and not -extent <= index < extent:
+            raise KernelError(f"the index {index} is outside the extent {extent}")
+        return index + extent if index < 0 else index
+
+    coord = normalise(coord)
+    return check(coord, shape)
+
+
+def keeps_modes(coord: IntTuple) -> bool:
+    return any(digit is None for digit in cl.leaves(coord))
+
+
+def mode_sizes(shape: IntTuple) -> tuple[Any, ...]:
+    return tuple(map(cl.size, shape)) if isinstance(shape, tuple) else (shape,)
+
+
+def _broadcast(layout: Layout, shape: tuple[Any, ...]) -> Layout:
+    modes = [Layout(1, 0)] * (len(shape) - cl.rank(layout)) + list(layout)
+    sizes = mode_sizes(tuple(mode.shape for mode in modes))
+    if len(modes) > len(shape) or any(
+        type(own) is type(wanted) is int and own not in (1, wanted) for own, wanted in zip(sizes, shape, strict=True)
+    ):
+        raise KernelError(f"cannot broadcast the shape {cl.tuple_text(layout.shape)} to {cl.tuple_text(shape)}")
+    triples = zip(modes, sizes, shape, strict=True)
+    return cl.make_layout(*(Layout(wanted, 0) if type(own) is int and own == 1 else m for m, own, wanted in triples))
+
+
 class Tiled(Immutable, abc.ABC):
     """Something seen through a layout."""
 
@@ -37,6 +80,12 @@ class Tiled(Immutable, abc.ABC):
 
     @abc.abstractmethod
     def _sliced(self, coord: IntTuple) -> Self: ...
+
+    @abc.abstractmethod
+    def _regrouped(self, change: Callable[[Layout], Layout]) -> Self: ...
+
+    @abc.abstractmethod
+    def _shifted(self, coord: IntTuple) -> Self: ...
 
     @property
     def shape(self) -> IntTuple:
@@ -78,6 +127,32 @@ class Tiled(Immutable, abc.ABC):
     def T(self) -> Self:
         return self.select(*reversed(range(self.rank)))
 
+    def reshape(self, shape: IntTuple) -> Self:
+        """The same elements, counted first mode fastest, in another compile-time shape."""
+        layout = Layout(normalise(shape))
+        if type(self.size) is not int or cl.size(layout) != self.size:
+            raise KernelError(f"cannot reshape {cl.tuple_text(self.shape)} to {cl.tuple_text(layout.shape)}")
+        return self.compose(layout)
+
+    def group_modes(self, begin: int, end: int) -> Self:
+        """Modes `begin` to `end - 1` as one nested mode."""
+        return self._regrouped(lambda layout: cl.group(layout, begin, end))
+
+    def broadcast_to(self, shape: tuple[Any, ...]) -> Self:
+        """As in NumPy: missing first modes and those of the compile-time extent 1 repeat. Others keep their extent."""
+        return self._regrouped(lambda layout: _broadcast(layout, normalise(shape)))
+
+    def unsqueeze(self, mode: int) -> Self:
+        """With a new mode of extent 1 at this position."""
+        if not -self.rank - 1 <= mode <= self.rank:
+            raise KernelError(f"a tensor of rank {self.rank} has no place for a mode {mode}")
+        at = mode % (self.rank + 1)
+        return self._regrouped(lambda old: cl.make_layout(*list(old)[:at], Layout(1, 0), *list(old)[at:]))
+
+    def domain_offset(self, coord: Any) -> Self:
+        """The same shape, starting at `coord`. It overhangs by as much, and a negative `coord` starts before it."""
+        return self._shifted(normalise(coord))
+
     def slice(self, coord: Any) -> Self:
         """The modes that `coord` marks with None. A single index picks one tile of a zipped divide."""
         coord = normalise(coord)
@@ -101,26 +176,16 @@ class Tiled(Immutable, abc.ABC):
             coord += (None,) * (cl.rank(tiles.shape[1]) - len(coord))
         return tiles._sliced((tiles._keep_all(0), coord))
 
+    def local_partition(self, threads: Layout | IntTuple, thread: Any) -> Self:
+        """One element of every tile of the shape of `threads`: the one at which that layout has the value `thread`."""
+        layout = threads if isinstance(threads, Layout) else Layout(normalise(threads))
+        places, shape = cl.right_inverse(layout), mode_sizes(layout.shape)
+        if cl.size(places) != cl.size(layout):
+            raise KernelError(f"the thread layout {layout} does not number its threads from 0 without gaps or repeats")
+        tiles = self.zipped_divide(shape if isinstance(layout.shape, tuple) else layout.shape).compose((places, None))
+        return tiles._sliced((thread, tiles._keep_all(1)))
+
     def _checked(self, coord: Any) -> IntTuple:
-        """A compile-time index counts from the end if it is negative, and must be within a compile-time extent."""
-
-        def check(index: Any, shape: IntTuple) -> Any:
-            if isinstance(index, tuple):
-                if not isinstance(shape, tuple) or len(shape) != len(index):
-                    raise KernelError(
-                        f"the coordinate {cl.tuple_text(coord)} does not fit the shape {cl.tuple_text(self.shape)}"
-                    )
-                return tuple(map(check, index, shape))
-            if isinstance(index, float):
-                raise KernelError("an index must be an integer, not float")
-            if type(index) is not int:
-                return index
-            extent = cl.size(shape)
-            if type(extent) is int and not -extent <= index < extent:
-                raise KernelError(f"the index {index} is outside the extent {extent}")
-            return index + extent if index < 0 else index
-
-        coord = normalise(coord)
-        return check(coord, self.shape)
+        return checked(coord, self.shape)
 
     __iter__ = None

@@ -45,9 +45,14 @@ def tma_load(source: Tensor, destination: Tensor, barrier: ctm.Mbarrier, multica
     Elements outside the tensor that the tile was cut from arrive as zeros.
     """
     sharing = (multicast.share, multicast.count, multicast.mask) if multicast and multicast.count > 1 else None
-    tma.tma_load(destination._view, *_tile_in_whole(source), barrier.pointer, sharing)
+    destination._check_writable()
+    tma.tma_load(destination._accessed(), *_tile_in_whole(source), barrier.pointer, sharing)
 
 
-def tma_store(source: Tensor, destination: Tensor) -> None:
-    """Starts storing a tile, less the elements outside its tensor. A whole warp calls it; see `ctm.tma`."""
-    tma.tma_store(source._view, *_tile_in_whole(destination))
+def tma_store(source: Tensor, destination: Tensor, reduce: str | None = None) -> None:
+    """Starts storing a tile, less the elements outside its tensor. A whole warp calls it; see `ctm.tma`.
+
+    With `reduce` ("add", "min", "max", "and", "or" or "xor"), each element is combined with the old one, atomically.
+    """
+    destination._check_writable()
+    tma.tma_store(source._accessed(), *_tile_in_whole(destination), reduce)

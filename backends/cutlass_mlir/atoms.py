@@ -199,7 +199,7 @@ def _descriptors_type(mma_type: str, operand: int, view: View) -> str | None:
 
 
 def _accepts_wgmma(printer: AtomPrinter, op: Op) -> bool:
-    return op.attrs["atom"].dtype.bits == 16 and all(
+    return (op.operands[1].dtype.bits, op.operands[0].dtype.bits) == (16, 32) and all(
         _is_fragment(view, cl.size(view.layout[0]))
         if view.space is Space.REGISTER
         else not runtime_leaves(view.layout) and _descriptors_type(_wgmma_types(op)[1], position - 1, view) is not None
@@ -248,5 +248,7 @@ ATOMS: dict[tuple[str, type], AtomEntry] = {
     ("tma_load", TmaAtom): _TMA,
     ("tma_store", TmaAtom): _TMA,
     ("copy", MatrixCopyAtom): AtomEntry(_accepts_matrix_copy, _print_matrix_copy, ("store", "count", "transpose")),
-    ("gemm", WgmmaAtom): AtomEntry(_accepts_wgmma, _print_wgmma, ("dtype", "n", "accumulator", "a_in_registers")),
+    ("gemm", WgmmaAtom): AtomEntry(
+        _accepts_wgmma, _print_wgmma, ("dtype", "b_dtype", "n", "accumulator", "a_in_registers")
+    ),
 }

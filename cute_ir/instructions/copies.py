@@ -1,4 +1,4 @@
-"""TMA and the matrix loads and stores."""
+"""TMA, bulk copies, cp.async, and the matrix loads and stores."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from ..dtypes import Int32, Uint16, Uint32, Uint64
 from ..memory import Space
-from ..targets import SINCE_SM75, SINCE_SM90
+from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90
 from .declaration import Collective, Instruction, placeholders
 
 PREFETCH_TENSOR_MAP = Instruction("prefetch.tensormap", "prefetch.tensormap [$0];", (), (Uint64,), SINCE_SM90)
@@ -27,10 +27,11 @@ def tma_load(rank: int, multicast: bool) -> Instruction:
     return Instruction("cp.async.bulk.tensor", ptx, (), operands, SINCE_SM90)
 
 
-def tma_store(rank: int) -> Instruction:
+def tma_store(rank: int, reduce: str | None = None) -> Instruction:
     """Operands: source, tensor map, the coordinates."""
-    ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [$1, {placeholders(2, rank)}], [$0];"
-    return Instruction("cp.async.bulk.tensor", ptx, (), (Space.SHARED, Uint64, *[Int32] * rank), SINCE_SM90)
+    name, how = ("cp.reduce.async.bulk.tensor", f".{reduce}") if reduce else ("cp.async.bulk.tensor", "")
+    ptx = f"{name}.{rank}d.global.shared::cta{how}.bulk_group [$1, {placeholders(2, rank)}], [$0];"
+    return Instruction(name, ptx, (), (Space.SHARED, Uint64, *[Int32] * rank), SINCE_SM90)
 
 
 def _matrix_form(count: int, transpose: bool) -> str:
@@ -45,3 +46,21 @@ def load_matrix(count: int, transpose: bool) -> Instruction:
 def store_matrix(count: int, transpose: bool) -> Instruction:
     ptx = f"stmatrix.{_matrix_form(count, transpose)} [$0], {placeholders(1, count)};"
     return Instruction("stmatrix", ptx, (), (Space.SHARED, *[Uint32] * count), SINCE_SM90, collective=Collective.WARP)
+
+
+ASYNC_COMMIT = Instruction("cp.async.commit_group", "cp.async.commit_group;", targets=SINCE_SM80)
+# It holds the phase open until this thread's copies so far are in, and is no arrival of its own.
+ASYNC_TRACK = Instruction(
+    "cp.async.mbarrier.arrive", "cp.async.mbarrier.arrive.shared.b64 [$0];", (), (Space.SHARED,), SINCE_SM80
+)
+
+
+def async_wait(pending: int) -> Instruction:
+    return Instruction("cp.async.wait_group", f"cp.async.wait_group {pending};", targets=SINCE_SM80)
+
+
+def async_copy(size_bytes: int, zero_fill: bool) -> Instruction:
+    """Operands: destination, source, and with `zero_fill` the bytes that are read. Only 16 bytes can skip L1."""
+    ptx = f"cp.async.{'cg' if size_bytes == 16 else 'ca'}.shared.global [$0], [$1], {size_bytes}{', $2' * zero_fill};"
+    operands: tuple[Any, ...] = (Space.SHARED, Space.GLOBAL, *[Int32] * zero_fill)
+    return Instruction("cp.async", ptx, (), operands, SINCE_SM80)

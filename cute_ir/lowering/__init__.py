@@ -9,7 +9,9 @@ from typing import Any
 from ..core import Block, Builder, Module, Op
 from ..dead_code import without_dead_code
 from ..instructions.threads import TRAP_UNLESS
-from . import accesses, copies, wgmma
+from . import accesses, copies, mma_sync, wgmma
+
+GEMM_RULES: dict[str, Callable[[Op], None]] = {"wgmma": wgmma.lower_gemm, "mma.sync": mma_sync.lower_gemm}
 
 # A rule emits instruction ops, and returns the values that stand for the op's results.
 RULES: dict[str, Callable[[Op], Any]] = {
@@ -18,9 +20,10 @@ RULES: dict[str, Callable[[Op], Any]] = {
     "load_element": accesses.lower_load_element,
     "store_element": accesses.lower_store_element,
     "copy": copies.lower_copy,
+    "copy_async": copies.lower_copy_async,
     "tma_load": copies.lower_tma_load,
     "tma_store": copies.lower_tma_store,
-    "gemm": wgmma.lower_gemm,
+    "gemm": lambda op: GEMM_RULES[op.attrs["atom"].name](op),
     "wgmma_fence": wgmma.lower_fence,
     "wgmma_wait": wgmma.lower_wait,
     "check": lambda op: TRAP_UNLESS(*op.operands),

@@ -1,15 +1,18 @@
-"""Copies with an atom: ldmatrix, stmatrix and TMA."""
+"""Copies with an atom: ldmatrix, stmatrix, cp.async and TMA."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import cute_layout as cl
+
 from ..core import Module, Op, define, when
 from ..dtypes import Scalar, Uint32, Uint64
 from ..instructions import copies, threads
 from ..memory import Pointer, reinterpret
 from ..tma import TensorMap
+from ..views import View
 from .accesses import element_address, element_offsets, read_view, write_view
 
 
@@ -26,6 +29,21 @@ def lower_copy(op: Op) -> None:
         loaded = [copies.load_matrix(atom.count, atom.transpose)(pointer + offset) for pointer, offset in rows]
         words = loaded if atom.count == 1 else [word for matrices in loaded for word in matrices]
         write_view(registers, reinterpret(words, registers.dtype))
+
+
+def _vector_addresses(view: View) -> Iterator[Pointer]:
+    for index in range(cl.size(view.layout[1])):
+        step = view.layout[1](index)
+        offset, static = (view.offset, step) if type(step) is int else (view.offset + step, 0)
+        pointer, static = element_address(view, view.pointer, offset, static)
+        yield pointer + static
+
+
+def lower_copy_async(op: Op) -> None:
+    destination, source, *sizes = op.operands
+    instruction = copies.async_copy(op.attrs["atom"].size_bytes, bool(sizes))
+    for operands in zip(_vector_addresses(destination), _vector_addresses(source), *[sizes] * bool(sizes), strict=True):
+        instruction(*operands)
 
 
 def _address(tensor_map: TensorMap) -> Scalar:
@@ -50,7 +68,7 @@ def lower_tma_store(op: Op) -> None:
     _, tensor_map, *start = op.operands
     with when(threads.ELECT()):
         for pointer, coordinates in _boxes(op, start):
-            copies.tma_store(len(start))(pointer, _address(tensor_map), *coordinates)
+            copies.tma_store(len(start), op.attrs["atom"].reduce)(pointer, _address(tensor_map), *coordinates)
 
 
 def prefetch_tensor_maps(module: Module) -> None:

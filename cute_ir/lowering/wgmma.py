@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +12,11 @@ from ..core import Block, Op, walk
 from ..descriptors import describe_operand
 from ..dtypes import Scalar, Uint32, Uint64
 from ..instructions import wgmma
-from ..memory import Pointer, Space, read, reinterpret, write
-from ..views import View
-from .accesses import element_offsets
+from ..instructions.mma_sync import word_type
+from ..memory import Pointer, Space, reinterpret
+from ..views import View, plain_view
+from .accesses import read_view, write_view
+from .mma_sync import read_steps, write_steps
 
 
 def _descriptors(view: View) -> tuple[dict[tuple[int, int], Scalar], bool]:
@@ -32,39 +33,18 @@ def _descriptors(view: View) -> tuple[dict[tuple[int, int], Scalar], bool]:
     return steps, not described.k_major
 
 
-def _fragment_offsets(view: View, row: int, column: int) -> list[int]:
-    start = view.layout(0, row, column)
-    return [start + offset for offset in element_offsets(view.layout[0])]
-
-
-def _read_registers(pointer: Pointer, offsets: Sequence[int]) -> list[Scalar]:
-    return [read(pointer, offset)[0] for offset in offsets]
-
-
-def _write_registers(pointer: Pointer, offsets: Sequence[int], values: Sequence[Scalar]) -> None:
-    for offset, value in zip(offsets, values, strict=True):
-        write(pointer, [value], offset)
-
-
 def lower_gemm(op: Op) -> None:
     atom = op.attrs["atom"]
     c, a, b, accumulate = op.operands
     a_descriptors, a_transposed = ({}, False) if atom.a_in_registers else _descriptors(a)
     b_descriptors, b_transposed = _descriptors(b)
-    instruction = wgmma.mma(atom.n, atom.dtype, atom.accumulator, atom.a_in_registers, (a_transposed, b_transposed))
-
-    def a_operands(m: int, k: int) -> list[Scalar]:
-        if atom.a_in_registers:
-            return reinterpret(_read_registers(a.pointer, _fragment_offsets(a, m, k)), Uint32)
-        return [a_descriptors[m, k]]
-
-    tiles = [(m, n) for m in range(cl.size(c.layout[1])) for n in range(cl.size(c.layout[2]))]
-    sums = {tile: _read_registers(c.pointer, _fragment_offsets(c, *tile)) for tile in tiles}
+    instruction = wgmma.mma(atom, (a_transposed, b_transposed))
+    a_operands = read_steps(a, Uint32) if atom.a_in_registers else {at: [d] for at, d in a_descriptors.items()}
+    sums = read_steps(c, word_type(c.dtype))
     for k in range(cl.size(a.layout[2])):
-        for m, n in tiles:
-            sums[m, n] = instruction(*sums[m, n], *a_operands(m, k), b_descriptors[n, k], True if k else accumulate)
-    for tile in tiles:
-        _write_registers(c.pointer, _fragment_offsets(c, *tile), sums[tile])
+        for m, n in sums:
+            sums[m, n] = instruction(*sums[m, n], *a_operands[m, k], b_descriptors[n, k], True if k else accumulate)
+    write_steps(c, sums)
 
 
 def with_pinned_registers(body: Block) -> Block:
@@ -88,11 +68,11 @@ def with_pinned_registers(body: Block) -> Block:
 
 
 def _pin(allocation: Any) -> None:
-    offsets = range(allocation.op.attrs["count"])
-    word = allocation.dtype if allocation.dtype.bits == 32 else Uint32
-    words = reinterpret(_read_registers(allocation, offsets), word)
-    pinned = wgmma.pin_registers(word, len(words))(*words)
-    _write_registers(allocation, offsets, reinterpret(pinned, allocation.dtype))
+    word = word_type(allocation.dtype)
+    count = allocation.op.attrs["count"] * allocation.dtype.bits // 32
+    registers = plain_view(allocation, cl.Layout(count * 32 // allocation.dtype.bits))
+    pinned = wgmma.pin_registers(word, count)(*reinterpret(read_view(registers), word))
+    write_view(registers, reinterpret(pinned, allocation.dtype))
 
 
 def lower_fence(op: Op) -> None:
