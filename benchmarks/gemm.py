@@ -56,6 +56,21 @@ def bias_and_gelu(m: int, n: int, k: int) -> Result:
     return Result(name, "our plain GEMM", *gpu_seconds(fused, lambda: gemm(a, b, out=out)), *_teraflop(m, n, k))
 
 
+def fp8(size: int, fast: bool) -> Result:
+    a, b, out = operands(size, size, size, torch.float8_e4m3fn)
+    a_scale, b_scale = (torch.tensor(value, device="cuda") for value in (0.5, 0.75))
+    name = f"fp8 GEMM {size}×{size}×{size}{', fast accumulation' * fast}"
+
+    def ours() -> torch.Tensor:
+        return gemm(a, b, lambda total, x, y: total * (x * y), a_scale, b_scale, out=out, fast_accumulation=fast)
+
+    def peer() -> torch.Tensor:
+        return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=out.dtype, use_fast_accum=fast, out=out)
+
+    check(name, ours(), a.double() @ b.double() * 0.375)
+    return Result(name, "torch._scaled_mm", *gpu_seconds(ours, peer), *_teraflop(size, size, size))
+
+
 def run() -> Iterator[Result]:
     results = []
     for shape in SHAPES:
@@ -64,6 +79,8 @@ def run() -> Iterator[Result]:
     means = (statistics.geometric_mean(getattr(r, time) for r in results) for time in ("seconds", "peer_seconds"))
     yield Result("bf16 GEMM, geometric mean of these", "cuBLAS", *means)
     yield bias_and_gelu(8192, 6144, 4096)
+    yield fp8(8192, fast=False)
+    yield fp8(8192, fast=True)
 
 
 def against_bundle(folder: Path) -> Iterator[Result]:
