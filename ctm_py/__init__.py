@@ -27,7 +27,7 @@ from cute_ir.dtypes import (
 )
 from cute_ir.memory import Pointer
 
-from . import atomic, block, cluster, fence, grid, math, thread, tma, warp, warpgroup
+from . import atomic, block, cluster, fence, grid, math, thread, tma, tmem, warp, warpgroup
 from . import numpy_functions as numpy_functions
 from .block import NamedBarrier
 from .errors import BundleError, LaunchError
@@ -43,6 +43,7 @@ from .runtime.placement import placement
 from .runtime.recording import kernels_of
 from .runtime.replay import replayed
 from .signature import Const
+from .tmem import TmemGuard
 from .tracing.ranges import Range, runtime_range, static_range
 from .typing_rules import result_type
 
@@ -76,6 +77,7 @@ __all__ = [
     "Range",
     "Scalar",
     "Target",
+    "TmemGuard",
     "Uint8",
     "Uint16",
     "Uint32",
@@ -110,6 +112,7 @@ __all__ = [
     "target",
     "thread",
     "tma",
+    "tmem",
     "warp",
     "warpgroup",
     "where",

@@ -18,6 +18,7 @@ class Space(enum.Enum):
     GLOBAL = "global"
     SHARED = "shared"
     REGISTER = "register"
+    TMEM = "tensor"
 
     def __str__(self) -> str:
         return self.value

@@ -23,7 +23,8 @@ from .errors import KernelError
 from .host import hidden_parameter, to_expression
 from .memory import Origin, Pointer, Space
 from .source import current_source
-from .targets import SINCE_SM90
+from .targets import SINCE_SM90, Availability
+from .tcgen05_atoms import TCGEN05
 from .views import View, make_view, swizzle_period
 
 MAX_BOX_EXTENT = 256
@@ -62,13 +63,17 @@ class TmaAtom:
     total_bytes: int
     multicast: bool = False
     reduce: str | None = None
+    pair: bool = False
 
     name = "TMA"
-    targets = SINCE_SM90
+
+    @property
+    def targets(self) -> Availability:
+        return TCGEN05 if self.pair else SINCE_SM90
 
     def __str__(self) -> str:
-        how = f", {self.reduce}" if self.reduce else ""
-        return f"tma<{len(self.boxes)} boxes, {self.total_bytes} bytes{', multicast' * self.multicast}{how}>"
+        flags = ", multicast" * self.multicast + ", pair" * self.pair + (f", {self.reduce}" if self.reduce else "")
+        return f"tma<{len(self.boxes)} boxes, {self.total_bytes} bytes{flags}>"
 
 
 def _runs(coordinates: Layout, shared: Layout) -> list[_Run]:
@@ -217,6 +222,7 @@ def tma_load(
     coordinates: Layout,
     barrier: Pointer,
     multicast: tuple[Any, int, Any] | None = None,
+    pair: bool = False,
 ) -> None:
     """Loads the tile of `whole` at `first + coordinates(i)`; elements outside `whole` are zeros.
 
@@ -224,7 +230,9 @@ def tma_load(
     """
     atom, box, tensor_map, start = _plan(whole, first, coordinates, shared, *(multicast or ())[:2])
     mask = [convert(multicast[2], Uint16)] if multicast else []
-    emit("tma_load", (box, tensor_map, barrier, *start, *mask), atom=replace(atom, multicast=bool(multicast)))
+    emit(
+        "tma_load", (box, tensor_map, barrier, *start, *mask), atom=replace(atom, multicast=bool(multicast), pair=pair)
+    )
 
 
 def check_reduction(reduce: str | None, dtype: DType) -> None:

@@ -23,7 +23,7 @@ class View(Value):
     """Element `c` lies `offset + layout(c)` elements past `pointer`, before the swizzle.
 
     The swizzle acts on byte addresses, as the hardware's does, and `pointer` is aligned to its period. Without a
-    swizzle `offset` is 0.
+    swizzle `offset` is 0, except in tensor memory, whose pointers do not move.
     """
 
     __slots__ = ("layout", "offset", "pointer", "swizzle")
@@ -87,7 +87,9 @@ def plain_view(pointer: Pointer, layout: Layout, swizzle: Swizzle | None = None,
 
 def make_view(pointer: Pointer, layout: Layout, swizzle: Swizzle | None = None, offset: Any = 0) -> View:
     if swizzle is None or swizzle.bits == 0:
-        pointer, offset, swizzle = pointer + offset, 0, None
+        pointer, offset, swizzle = (
+            (pointer, offset, None) if pointer.space is Space.TMEM else (pointer + offset, 0, None)
+        )
     elif pointer.alignment % swizzle_period(swizzle):
         raise KernelError(
             f"{swizzle} repeats every {swizzle_period(swizzle)} bytes, but `{pointer.origin}` is only known to be "
@@ -111,7 +113,7 @@ def _as_coordinate(view: View, coord: IntTuple) -> IntTuple:
 def locate(view: View, coord: IntTuple) -> tuple[Layout, Pointer, Any]:
     """The layout, pointer and offset of a slice."""
     layout, step = cl.slice_and_offset(coord, view.layout)
-    if (
+    if view.space is not Space.TMEM and (
         view.swizzle is None
         or cl.known_divisor(step) * storage_bits(view.dtype) % (8 * swizzle_period(view.swizzle)) == 0
     ):

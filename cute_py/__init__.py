@@ -3,6 +3,7 @@
 import importlib
 
 from cute_ir.atoms import MmaSyncAtom, WgmmaAtom
+from cute_ir.tcgen05_atoms import Scaling, Tcgen05Atom
 from cute_layout import ComposedLayout, Layout, Swizzle, ceil_div, idx2crd
 
 from .allocation import in_registers, make_tensor, register_tensor, shared_tensor
@@ -14,11 +15,16 @@ from .mma import Piece, TiledMma, gemm
 from .operands import contiguous_mode, operand_layout, staged_layout
 from .pipelines import CpAsyncPipeline, TmaPipeline, TmaStorePipeline
 from .reductions import block_reduce, cluster_reduce, warp_reduce
+from .scales import scale_layout, scale_matrix, scale_tile
 from .scheduling import PersistentTiles
+from .tcgen05 import Tcgen05Mma
 from .tensor import Tensor, TensorMut
 from .tma import Multicast, tma_load, tma_store
+from .tmem import TmemTensor, tmem_columns, tmem_tensor
+from .tmem_pipelines import AccumulatorPipeline, OperandPipeline, TmaMmaPipeline
 
 __all__ = [
+    "AccumulatorPipeline",
     "ComposedLayout",
     "CoordTensor",
     "CpAsyncPipeline",
@@ -26,15 +32,21 @@ __all__ = [
     "Layout",
     "MmaSyncAtom",
     "Multicast",
+    "OperandPipeline",
     "PersistentTiles",
     "Piece",
+    "Scaling",
     "Swizzle",
+    "Tcgen05Atom",
+    "Tcgen05Mma",
     "Tensor",
     "TensorMut",
     "TiledCopy",
     "TiledMma",
+    "TmaMmaPipeline",
     "TmaPipeline",
     "TmaStorePipeline",
+    "TmemTensor",
     "WgmmaAtom",
     "apply",
     "block_reduce",
@@ -56,6 +68,9 @@ __all__ = [
     "make_tensor",
     "operand_layout",
     "register_tensor",
+    "scale_layout",
+    "scale_matrix",
+    "scale_tile",
     "shared_tensor",
     "staged_layout",
     "store_matrix",
@@ -63,6 +78,8 @@ __all__ = [
     "tma_store",
     "warp_reduce",
     "where",
+    "tmem_columns",
+    "tmem_tensor",
 ]
 
 

@@ -64,7 +64,7 @@ class _Filling:
     def __init__(self, pipeline: LoadPipeline) -> None:
         self.pipeline = pipeline
 
-    def __enter__(self) -> Stage:
+    def __enter__(self) -> Any:
         return self.pipeline.acquire()
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
@@ -106,12 +106,14 @@ class LoadPipeline:
         )
         self.team = ctm.warpgroup.SIZE if self.read_by_wgmma else ctm.warp.SIZE
         self.blocks = blocks
-        teams = _thread_count(consumers, "consumers") // self.team
+        self._init_barriers(producers, _thread_count(consumers, "consumers") // self.team * blocks)
+
+    def _init_barriers(self, commits: int, releases: int) -> None:
         pipeline_step(self.info, "init")
         if ctm.thread.index() == 0:
             for stage in ctm.static_range(self.info.stages):
-                self.full[stage].init(producers)
-                self.empty[stage].init(teams * blocks)
+                self.full[stage].init(commits)
+                self.empty[stage].init(releases)
             if ctm.target().number >= 90:
                 ctm.fence.mbarrier_init()
 
@@ -119,12 +121,12 @@ class LoadPipeline:
         """`with pipeline.fill() as stage:` acquires a stage, and commits it at the end of the block."""
         return _Filling(self)
 
-    def acquire(self) -> Stage:
+    def acquire(self) -> Any:
         """Waits until the next stage is free."""
         self.empty[self.filling.index].wait(self.filling.lap ^ 1)
         self._after_acquire()
         pipeline_step(self.info, "acquire")
-        return Stage(self.rings, self.filling.index)
+        return self._stage(self.filling.index)
 
     def commit(self) -> None:
         """Hands the stage to the consumers, who get it when its copies are in."""
@@ -138,18 +140,25 @@ class LoadPipeline:
             self.empty[self.filling.index].wait(self.filling.lap ^ 1)
             self.filling = self.filling.next()
 
-    def wait(self) -> Stage:
+    def wait(self) -> Any:
         """Waits until the next stage is full."""
         pipeline_step(self.info, "wait")
         self.full[self.reading.index].wait(self.reading.lap)
         self._after_wait()
-        stage = Stage(self.rings, self.reading.index)
+        stage = self._stage(self.reading.index)
         self.reading = self.reading.next()
         return stage
 
     def release(self) -> None:
         """Frees the oldest stage that was waited for. Every consumer calls it, once its reads have finished."""
         pipeline_step(self.info, "release")
+        self._on_release()
+        self.releasing = self.releasing.next()
+
+    def _stage(self, index: Any) -> Any:
+        return Stage(self.rings, index)
+
+    def _on_release(self) -> None:
         if not self.read_by_wgmma:
             self._after_reads()
             ctm.warp.sync()
@@ -159,7 +168,6 @@ class LoadPipeline:
                 self.empty[self.releasing.index].arrive()
             else:
                 self.empty[self.releasing.index].arrive_in_block(member)
-        self.releasing = self.releasing.next()
 
     def skip(self, count: Any) -> None:
         """Passes over stages that other consumers take. None that was waited for may be unreleased."""

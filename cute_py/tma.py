@@ -39,14 +39,15 @@ def _tile_in_whole(tile: Tensor) -> tuple[Any, tuple[Any, ...], cl.Layout]:
     return tile._whole, place.first, place.layout
 
 
-def tma_load(source: Tensor, destination: Tensor, barrier: ctm.Mbarrier, multicast: Multicast | None = None) -> None:
+def tma_load(source: Tensor, destination: Tensor, barrier: ctm.Mbarrier, multicast: Multicast | None = None, *, pair: bool = False) -> None:
     """Starts loading a tile; its bytes complete on `barrier`. A whole warp calls it.
 
-    Elements outside the tensor that the tile was cut from arrive as zeros.
+    Elements outside the tensor that the tile was cut from arrive as zeros. With `pair`, the bytes complete on
+    the barrier's twin in the first block of a pair, which issues the MMAs of both.
     """
     sharing = (multicast.share, multicast.count, multicast.mask) if multicast and multicast.count > 1 else None
     destination._check_writable()
-    tma.tma_load(destination._accessed(), *_tile_in_whole(source), barrier.pointer, sharing)
+    tma.tma_load(destination._accessed(), *_tile_in_whole(source), barrier.pointer, sharing, pair)
 
 
 def tma_store(source: Tensor, destination: Tensor, reduce: str | None = None) -> None:

@@ -18,11 +18,12 @@ from cute_ir.descriptors import describe_operand
 from cute_ir.dtypes import Int64, storage_bits
 from cute_ir.lowering import lower
 from cute_ir.memory import Space
+from cute_ir.tcgen05_atoms import Tcgen05Atom, TmemCopyAtom, TmemFillAtom
 from cute_ir.tma import TensorMap, TmaAtom
 from cute_ir.views import View, runtime_leaves
 from cute_layout import Layout
 
-from . import spelling
+from . import spelling, tcgen05
 from .compiler import result_type
 from .spelling import Typed, layout_text, memory_of, stored, tuple_text
 from .views import VIEW_ATTRIBUTES, VIEW_OPS, ViewPrinter, is_expressible
@@ -45,6 +46,8 @@ class AtomPrinter(ViewPrinter):
 
     def _keeps(self, op: Op) -> bool:
         views = [value for value in (*op.operands, *op.results) if isinstance(value, View)]
+        if "atom" in op.attrs:  # an atom's printer spells its views of tensor memory itself
+            views = [view for view in views if view.space is not Space.TMEM]
         if not self._cute_ops or not all(map(is_expressible, views)):
             return False
         if op.name in VIEW_OPS:
@@ -56,6 +59,7 @@ class AtomPrinter(ViewPrinter):
         ATOMS[op.name, type(op.attrs["atom"])].print(self, op)
 
     op_copy = op_gemm = op_tma_load = op_tma_store = _print_atom
+    op_tcgen05_mma = op_tmem_copy = op_tmem_fill = _print_atom
 
     def parameter_type(self, value: Value) -> str:
         kind = self.map_types.get(value.id)
@@ -101,7 +105,8 @@ def _box_layout(tensor_map: TensorMap) -> tuple[str, str]:
 def _tensor_map_type(op: Op) -> str:
     tensor_map = op.operands[1]
     element, bits = stored(tensor_map.dtype), storage_bits(tensor_map.dtype)
-    kind = "store<" if op.name == "tma_store" else f"load<sm_90{'_multicast' * op.attrs['atom'].multicast}, "
+    unit = "sm_100_2sm" if op.attrs["atom"].pair else "sm_90"
+    kind = "store<" if op.name == "tma_store" else f"load<{unit}{'_multicast' * op.attrs['atom'].multicast}, "
     return (
         f"!cute_nvgpu.atom.non_exec_tiled_tma_{kind}{element}, copy_bits = {math.prod(tensor_map.box) * bits}, "
         f'tma_gbasis = <"{":".join(_box_layout(tensor_map))}">, tma_format = {_TMA_FORMATS.get(element, f"U{bits}")}>'
@@ -243,7 +248,7 @@ class AtomEntry(NamedTuple):
         return len(op.attrs) == 1 and all(getattr(atom, field.name) == field.default for field in others)
 
 
-_TMA = AtomEntry(_accepts_tma, _print_tma, ("boxes", "total_bytes", "multicast"))
+_TMA = AtomEntry(_accepts_tma, _print_tma, ("boxes", "total_bytes", "multicast", "pair"))
 ATOMS: dict[tuple[str, type], AtomEntry] = {
     ("tma_load", TmaAtom): _TMA,
     ("tma_store", TmaAtom): _TMA,
@@ -251,4 +256,9 @@ ATOMS: dict[tuple[str, type], AtomEntry] = {
     ("gemm", WgmmaAtom): AtomEntry(
         _accepts_wgmma, _print_wgmma, ("dtype", "b_dtype", "n", "accumulator", "a_in_registers")
     ),
+    ("tcgen05_mma", Tcgen05Atom): AtomEntry(tcgen05.accepts_mma, tcgen05.print_mma, tcgen05.MMA_FIELDS),
+    ("tmem_copy", TmemCopyAtom): AtomEntry(
+        tcgen05.accepts_any, tcgen05.print_copy, ("store", "pattern", "repeat", "spread")
+    ),
+    ("tmem_fill", TmemFillAtom): AtomEntry(tcgen05.accepts_any, tcgen05.print_fill, ("rows", "row_bytes", "blocks")),
 }

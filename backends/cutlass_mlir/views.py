@@ -41,6 +41,8 @@ def _is_wide(view: View) -> bool:
 
 def is_expressible(view: View) -> bool:
     """Whether a `cute.memref` can mean this view. The compiler's static offsets have 32 bits."""
+    if view.space is Space.TMEM:
+        return False
     swizzle, modes = view.swizzle, _modes(view.layout)
     if swizzle and (view.space is not Space.SHARED or swizzle.shift < 0 or swizzle_period(swizzle) > SHARED_ALIGNMENT):
         return False

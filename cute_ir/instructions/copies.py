@@ -11,6 +11,10 @@ from .declaration import Collective, Instruction, placeholders
 
 PREFETCH_TENSOR_MAP = Instruction("prefetch.tensormap", "prefetch.tensormap [$0];", (), (Uint64,), SINCE_SM90)
 BULK_COMMIT = Instruction("cp.async.bulk.commit_group", "cp.async.bulk.commit_group;", targets=SINCE_SM90)
+_FIRST_OF_PAIR = (
+    ".reg .b32 first; mov.u32 first, %cluster_ctarank; and.b32 first, first, -2; "
+    "mapa.shared::cluster.u32 first, $2, first;"
+)
 
 
 def bulk_wait(pending: int, reads_only: bool) -> Instruction:
@@ -18,11 +22,15 @@ def bulk_wait(pending: int, reads_only: bool) -> Instruction:
     return Instruction("cp.async.bulk.wait_group", ptx, targets=SINCE_SM90)
 
 
-def tma_load(rank: int, multicast: bool) -> Instruction:
-    """Operands: destination, tensor map, mbarrier, the coordinates, and the mask of receiving blocks if multicast."""
+def tma_load(rank: int, multicast: bool, pair: bool = False) -> Instruction:
+    """Operands: destination, tensor map, mbarrier, the coordinates, and the mask of receiving blocks if multicast.
+
+    With `pair`, the bytes complete on the mbarrier's twin in the first block of each receiver's pair.
+    """
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    ptx = f"[$0], [$1, {placeholders(3, rank)}], [$2]"
-    ptx = f"{opcode}.multicast::cluster {ptx}, ${3 + rank};" if multicast else f"{opcode} {ptx};"
+    opcode += ".multicast::cluster" * multicast + ".cta_group::2" * pair
+    ptx = f"{opcode} [$0], [$1, {placeholders(3, rank)}], [{'first' if pair else '$2'}]{f', ${3 + rank}' * multicast};"
+    ptx = f"{{ {_FIRST_OF_PAIR} {ptx} }}" if pair else ptx
     operands: tuple[Any, ...] = (Space.SHARED, Uint64, Space.SHARED, *[Int32] * rank, *[Uint16] * multicast)
     return Instruction("cp.async.bulk.tensor", ptx, (), operands, SINCE_SM90)
 

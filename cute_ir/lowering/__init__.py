@@ -9,7 +9,7 @@ from typing import Any
 from ..core import Block, Builder, Module, Op
 from ..dead_code import without_dead_code
 from ..instructions.threads import TRAP_UNLESS
-from . import accesses, copies, mma_sync, wgmma
+from . import accesses, copies, mma_sync, tcgen05, wgmma
 
 GEMM_RULES: dict[str, Callable[[Op], None]] = {"wgmma": wgmma.lower_gemm, "mma.sync": mma_sync.lower_gemm}
 
@@ -26,6 +26,7 @@ RULES: dict[str, Callable[[Op], Any]] = {
     "gemm": lambda op: GEMM_RULES[op.attrs["atom"].name](op),
     "wgmma_fence": wgmma.lower_fence,
     "wgmma_wait": wgmma.lower_wait,
+    **tcgen05.RULES,
     "check": lambda op: TRAP_UNLESS(*op.operands),
     **dict.fromkeys(("view", "transform", "slice", "pipeline"), lambda op: None),
 }

@@ -6,8 +6,9 @@ from ..core import Module
 from .definitions import check_definitions
 from .pipelines import check_pipeline_bytes
 from .resources import check_limits, check_target, check_writes
+from .tmem import check_tmem
 
-_RULES = (check_definitions, check_target, check_limits, check_writes, check_pipeline_bytes)
+_RULES = (check_definitions, check_target, check_limits, check_writes, check_pipeline_bytes, check_tmem)
 
 
 def verify(module: Module) -> None:
