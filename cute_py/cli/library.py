@@ -15,8 +15,10 @@ import numpy as np
 import ctm_py as ctm
 
 from .. import kernels
+from ..kernels.blockscaled_matmul import choose_blockscaled_gemm
+from ..kernels.blockscaled_tensor import BLOCK_FORMATS, chunk_counts
 from ..kernels.gemm_choice import GemmShape, choose_gemm
-from .jobs import Job, RandomInput, UsageError
+from .jobs import Job, RandomInput, UsageError, aligned_zeros
 
 _OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _LARGE = 8192
@@ -36,6 +38,13 @@ def elementwise(target: ctm.Target, *, op: str = "add", dtype: str = "f32", n: i
     return Job("elementwise", call, lambda: _OPERATORS[op](a, b), roundings=0)
 
 
+def _configured(config: kernels.GemmConfig, tile: Any, cluster: Any, stages: int) -> kernels.GemmConfig:
+    if len(tile) not in (0, 3) or len(cluster) not in (0, 2):
+        raise UsageError("-D tile has three extents, as 128x256x64, and -D cluster two, as 2x1.")
+    given = {"tile": tile, "cluster": cluster, "stages": stages}
+    return dataclasses.replace(config, **{key: value for key, value in given.items() if value})
+
+
 def gemm(
     target: ctm.Target,
     *,
@@ -52,16 +61,11 @@ def gemm(
     """c = a @ b; tile (as 128x256x64), cluster and stages default to those for large matrices"""
     _one_of("a_major", a_major, ("k", "m"))
     _one_of("b_major", b_major, ("k", "n"))
-    if len(tile) not in (0, 3) or len(cluster) not in (0, 2):
-        raise UsageError("-D tile has three extents, as 128x256x64, and -D cluster two, as 2x1.")
     random, bits = RandomInput(), ctm.as_dtype(dtype).bits
     a = random((m, k), dtype) if a_major == "k" else random((k, m), dtype).T
     b = random((k, n), dtype) if b_major == "n" else random((n, k), dtype).T
     large = GemmShape(1, _LARGE, _LARGE, _LARGE, bits, multiprocessors=132, promote=bits == 8, may_split=False)
-    given: dict[str, Any] = {"tile": tile, "cluster": cluster, "stages": stages}
-    config = dataclasses.replace(
-        choose_gemm(target, large).config, **{key: value for key, value in given.items() if value}
-    )
+    config = _configured(choose_gemm(target, large).config, tile, cluster, stages)
     return Job(
         "gemm",
         functools.partial(kernels.gemm, a, b, config=config),
@@ -69,7 +73,41 @@ def gemm(
     )
 
 
-LIBRARY: dict[str, Callable[..., Job]] = {recipe.__name__: recipe for recipe in (elementwise, gemm)}
+def _random_block_scaled(random: RandomInput, shape: tuple[int, int], name: str) -> tuple[kernels.BlockScaled, Any]:
+    """The matrix, and its values in f64."""
+    form, (rows, depth) = BLOCK_FORMATS[name], shape
+    (down, across), block = chunk_counts(shape, form), form.scaling.block
+    values = (2 * random(shape, "f32")).astype(form.element.numpy)
+    codes = values.view(np.uint8)
+    data = aligned_zeros((rows, depth // form.per_byte), np.uint8)
+    data[...] = codes if form.per_byte == 1 else codes[:, ::2] | codes[:, 1::2] << 4
+    chunks = aligned_zeros((down, across, 32, 4, 4), form.scaling.dtype.numpy)
+    chunks[...] = np.exp2(random(chunks.shape, "f32") / 2).astype(chunks.dtype)
+    scales = chunks.astype(np.float64).transpose(0, 3, 2, 1, 4).reshape(down * 128, across * 4)[:rows, : depth // block]
+    return kernels.BlockScaled(data, chunks, name), values.astype(np.float64) * np.repeat(scales, block, axis=1)
+
+
+def blockscaled_gemm(
+    target: ctm.Target,
+    *,
+    format: str = "mxfp8",
+    m: int = 392,
+    n: int = 520,
+    k: int = 352,
+    tile: tuple[int, ...] = (),
+    cluster: tuple[int, ...] = (),
+    stages: int = 0,
+) -> Job:
+    """c = a @ b.T in mxfp8, mxfp8_e5m2, mxfp4 or nvfp4; a tile's K counts bytes"""
+    _one_of("format", format, BLOCK_FORMATS)
+    config = _configured(choose_blockscaled_gemm(target, _LARGE, _LARGE)[1], tile, cluster, stages)
+    random = RandomInput()
+    (a, exact_a), (b, exact_b) = (_random_block_scaled(random, (rows, k), format) for rows in (m, n))
+    call = functools.partial(kernels.blockscaled_gemm, a, b, config=config)
+    return Job("blockscaled_gemm", call, lambda: exact_a @ exact_b.T)
+
+
+LIBRARY: dict[str, Callable[..., Job]] = {recipe.__name__: recipe for recipe in (elementwise, gemm, blockscaled_gemm)}
 
 
 def _options(recipe: Callable[..., Job]) -> dict[str, Any]:

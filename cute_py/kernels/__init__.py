@@ -1,8 +1,23 @@
 """Tuned kernels, written in the public language. Copy one and change it."""
 
 from .activations import gelu, silu
+from .blockscaled_convert import dequantize, from_row_scales, quantize, row_scales
+from .blockscaled_matmul import blockscaled_gemm
+from .blockscaled_tensor import BlockScaled
 from .gemm_problem import GemmConfig
 from .matmul import gemm
 from .pointwise import elementwise
 
-__all__ = ["GemmConfig", "elementwise", "gelu", "gemm", "silu"]
+__all__ = [
+    "BlockScaled",
+    "GemmConfig",
+    "blockscaled_gemm",
+    "dequantize",
+    "elementwise",
+    "from_row_scales",
+    "gelu",
+    "gemm",
+    "quantize",
+    "row_scales",
+    "silu",
+]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import ctm_py as ctm
 from cute_py import ceil_div
 
+from . import gemm_sm100
 from .gemm_problem import GemmConfig
 from .gemm_sm90 import hopper_gemm
 
@@ -78,7 +79,19 @@ def _choose_hopper(shape: GemmShape) -> Choice:
     return Choice(hopper_gemm, config, split)
 
 
-_CHOOSERS: dict[str, Callable[[GemmShape], Choice]] = {"sm_90a": _choose_hopper}
+def _choose_sm100(shape: GemmShape) -> Choice:
+    """The widest tile that leaves no multiprocessor idle. No card has been measured, so there is no model of time."""
+    cluster = (2 if shape.m > 128 else 1, 1)
+    rows = ceil_div(shape.m, 128) * shape.batches
+    widths = [n for n in (256, 128) if n * shape.products <= 256 and n < 2 * shape.n]
+    width = next((n for n in widths if rows * ceil_div(shape.n, n) >= shape.multiprocessors), 64)
+    return Choice(gemm_sm100.blackwell_gemm, GemmConfig((128, width, _STEP_BYTES * 8 // shape.bits), cluster))
+
+
+_CHOOSERS: dict[str, Callable[[GemmShape], Choice]] = {
+    "sm_90a": _choose_hopper,
+    **dict.fromkeys(gemm_sm100.TARGETS, _choose_sm100),
+}
 
 
 @functools.lru_cache(maxsize=4096)

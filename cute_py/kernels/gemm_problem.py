@@ -22,6 +22,7 @@ class GemmConfig:
     band: int = 16
     split_k: bool = False
     promote: bool = False  # add each step's sums up outside the tensor cores, whose fp8 adder has few bits
+    pair: bool = True  # on sm_100a, a cluster with an even number of rows multiplies in pairs of blocks
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def _result_shape(a: ctm.ArrayView, bs: list[ctm.ArrayView]) -> tuple[int, ...]:
         raise ctm.LaunchError(f"the batches do not broadcast: {shapes}") from None
 
 
-def _broadcast_input(index: int, tensor: Any, shape: tuple[int, ...]) -> ctm.ArrayView:
+def broadcast_input(index: int, tensor: Any, shape: tuple[int, ...]) -> ctm.ArrayView:
     view = ctm.as_array_view(tensor, f"inputs[{index}]")
     try:
         return view.broadcast_to(shape)
@@ -158,7 +158,7 @@ def gemm(
         raise ctm.LaunchError(f"`out` has the shape {result.shape}, but the result has {shape}")
     if out_dtype is not None and ctm.as_dtype(out_dtype) is not result.dtype:
         raise ctm.LaunchError(f"`out` holds {result.dtype}, but `out_dtype` is {ctm.as_dtype(out_dtype)}")
-    extras = [_broadcast_input(index, tensor, shape) for index, tensor in enumerate(inputs)]
+    extras = [broadcast_input(index, tensor, shape) for index, tensor in enumerate(inputs)]
     ctm.placement(left, *rights, result, *extras, **options)
 
     if not result.size or not left.shape[-1]:
