@@ -110,7 +110,7 @@ class Tcgen05Mma:
         depth = cl.make_layout(column, Layout(across, down * LANES // WARP_LANES * _SCALES_PER_COLUMN))
         return self.atom.scaling.dtype, cl.make_layout(rows, depth)
 
-    def copy(self, source: Tensor, destination: TmemTensor) -> None:
+    def copy(self, source: Tensor, destination: TensorMut) -> None:
         """Starts copying A or scales from shared memory. This warp's later MMAs and commits come after it."""
         shape = tuple(map(cl.size, destination.shape))
         if tuple(map(cl.size, source.shape)) != shape:
@@ -137,7 +137,7 @@ class Tcgen05Mma:
         b: Tensor,
         accumulate: Any = True,
         *,
-        scales: Sequence[TmemTensor] = (),
+        scales: Sequence[Tensor] = (),
         collector: str | None = None,
     ) -> None:
         """Starts c = a × bᵀ, plus c's old value if `accumulate`. One whole warp of the leader calls it.
