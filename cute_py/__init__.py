@@ -76,10 +76,10 @@ __all__ = [
     "store_matrix",
     "tma_load",
     "tma_store",
-    "warp_reduce",
-    "where",
     "tmem_columns",
     "tmem_tensor",
+    "warp_reduce",
+    "where",
 ]
 
 

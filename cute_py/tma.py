@@ -39,7 +39,14 @@ def _tile_in_whole(tile: Tensor) -> tuple[Any, tuple[Any, ...], cl.Layout]:
     return tile._whole, place.first, place.layout
 
 
-def tma_load(source: Tensor, destination: Tensor, barrier: ctm.Mbarrier, multicast: Multicast | None = None, *, pair: bool = False) -> None:
+def tma_load(
+    source: Tensor,
+    destination: Tensor,
+    barrier: ctm.Mbarrier,
+    multicast: Multicast | None = None,
+    *,
+    pair: bool = False,
+) -> None:
     """Starts loading a tile; its bytes complete on `barrier`. A whole warp calls it.
 
     Elements outside the tensor that the tile was cut from arrive as zeros. With `pair`, the bytes complete on

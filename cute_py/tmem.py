@@ -114,14 +114,16 @@ class TmemTensor(TensorMut):
         registers = register_tensor(self.dtype, (cl.size(holders[1]) // instructions, instructions), name=atom.name)
         return atom, make_view(self._view.pointer, of_warp, offset=offset), registers
 
-    def load(self) -> Fragment:
+    def load(self, mask: Any = None, other: Any = 0) -> Fragment:
         """This thread's values, in the order of `holders`."""
         atom, of_warp, registers = self._sides(store=False)
         tmem_ops.copy(atom, of_warp, registers._view)
         tcgen05.WAIT_LOADS()
-        return Fragment(registers.load())
+        return Fragment(registers.load(mask, other))
 
-    def store(self, values: Any) -> None:
+    def store(self, values: Any, mask: Any = None) -> None:
+        if mask is not None:
+            raise ctm.KernelError("a store to tensor memory takes no mask", remedy="Choose values with cute.where.")
         atom, of_warp, registers = self._sides(store=True)
         registers.store(values)
         tmem_ops.copy(atom, registers._view, of_warp)

@@ -55,7 +55,9 @@ class _TmemRing(LoadPipeline):
 
     mma_fills: bool
 
-    def __init__(self, tmem: ctm.TmemGuard, stages: int, tile: tuple[Any, Any], threads: int = ctm.warpgroup.SIZE) -> None:
+    def __init__(
+        self, tmem: ctm.TmemGuard, stages: int, tile: tuple[Any, Any], threads: int = ctm.warpgroup.SIZE
+    ) -> None:
         if threads < 1 or threads % ctm.warpgroup.SIZE:
             raise ctm.KernelError(f"tensor memory is read and written by whole warpgroups, not by {threads} threads")
         self._allocate(stages, {}, counts_bytes=False)
