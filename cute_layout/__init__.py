@@ -29,6 +29,8 @@ from .int_tuple import (
 from .integers import RuntimeInt, known_divisor
 from .inverses import complement, left_inverse, max_common_layout, max_common_vector, nullspace, right_inverse
 from .layout import Layout, make_identity_layout, make_layout, make_ordered_layout
+from .pictures.drawing import draw, draw_banks, draw_mma, draw_tv, print_layout
+from .pictures.picture import Picture
 from .proofs.copies import check_copy, check_matrix_rows, check_ownership, check_vectors, max_alignment, widest_vector
 from .proofs.mappings import is_bijective, is_contiguous, is_injective
 from .proofs.tma import check_tma, tma_alignment
@@ -80,6 +82,7 @@ __all__ = [
     "IntTuple",
     "Layout",
     "LayoutError",
+    "Picture",
     "RuntimeInt",
     "ScaledBasis",
     "Swizzle",
@@ -105,6 +108,10 @@ __all__ = [
     "depth",
     "dice",
     "downcast",
+    "draw",
+    "draw_banks",
+    "draw_mma",
+    "draw_tv",
     "filter",
     "filter_zeros",
     "find_swizzle",
@@ -138,6 +145,7 @@ __all__ = [
     "nullspace",
     "offsets",
     "prepend",
+    "print_layout",
     "product",
     "product_each",
     "product_like",

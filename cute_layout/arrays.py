@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from .basis import ScaledBasis
+from .composing import running_modes
 from .errors import LayoutError
 from .int_tuple import as_shape, as_stride, leaves, product_each
 from .integers import as_static
-from .layout import Layout, leaf_modes, merged
+from .layout import Layout, leaf_modes
 from .structure import is_static, size
 from .swizzle import AnyLayout, ComposedLayout, Swizzle, plain
 
@@ -31,7 +32,7 @@ def offsets_at(layout: AnyLayout | Swizzle, indices: Array) -> Array:
     if isinstance(layout, Swizzle):
         _require_64_bits(layout, layout.period)
         return layout(indices)
-    modes = merged(leaf_modes(layout), keep_last=True) or [(1, 0)]
+    modes = running_modes(layout)
     if any(type(stride) is ScaledBasis for _, stride in modes):
         raise LayoutError(f"{layout} gives coordinates, not offsets")
     result = indices * 0

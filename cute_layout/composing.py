@@ -19,7 +19,7 @@ from .basis import ScaledBasis
 from .errors import LayoutError, unproved
 from .int_tuple import IntTuple, product
 from .integers import Int, at_most, exact_quotient, integer_text, is_constant, multiple_text, multiply
-from .layout import Layout, Mode, Operations, concatenated, is_empty, joined, leaf_modes, merged, trusted
+from .layout import Layout, Mode, Operations, concatenated, is_empty, joined, leaf_modes, merged, side_by_side, trusted
 from .search import search
 from .structure import by_mode
 from .swizzle import ComposedLayout, Swizzle, on_domain, plain
@@ -114,6 +114,9 @@ def compose_modes(modes: Sequence[Mode], leaves: Sequence[Mode], reachable: int 
 
     With `reachable`, only so many of A's modes are used, and the last of those runs on past its extent.
     """
+    if len(modes) == 1:  # a single mode is linear
+        stride = modes[0][1]
+        return [(count, multiply(stride, step)) for count, step in leaves]
     used = modes if reachable is None else modes[:reachable]
     visits: dict[int, list[Mode]] = {}
     parts: list[Mode] = []
@@ -143,13 +146,24 @@ def compose_modes(modes: Sequence[Mode], leaves: Sequence[Mode], reachable: int 
 
 def compose_leaves(a: Layout, leaves: Sequence[Mode]) -> list[Mode]:
     """Like `compose_modes`. A leaf with a coordinate stride is composed with the mode of `a` that it names."""
-    axes = {step.axis for _, step in leaves if type(step) is ScaledBasis}
-    if not axes:
-        return compose_modes(merged(leaf_modes(a), keep_last=True) or [(1, 0)], leaves)
+    for _, step in leaves:
+        if type(step) is ScaledBasis:
+            return _compose_by_axis(a, leaves)
+    return compose_modes(running_modes(a), leaves)
+
+
+def running_modes(layout: Layout) -> list[Mode]:
+    """Its merged modes, the last of which is the one that an index past the end runs on along."""
+    if type(layout.shape) is not tuple:
+        return [(layout.shape, layout.stride)]
+    return merged(leaf_modes(layout), keep_last=True) or [(1, 0)]
+
+
+def _compose_by_axis(a: Layout, leaves: Sequence[Mode]) -> list[Mode]:
     if any(type(step) is not ScaledBasis and not (is_constant(step, 0) or is_constant(n, 1)) for n, step in leaves):
         raise LayoutError("the second layout mixes coordinate strides with plain ones")
     parts: list[Mode] = [(count, 0) for count, _ in leaves]
-    for axis in sorted(axes):
+    for axis in sorted({step.axis for _, step in leaves if type(step) is ScaledBasis}):
         along = {i: step.scale for i, (_, step) in enumerate(leaves) if type(step) is ScaledBasis and step.axis == axis}
         composed = compose_leaves(a[axis], [(count, along.get(i, 0)) for i, (count, _) in enumerate(leaves)])
         for i in along:
@@ -161,8 +175,7 @@ def nested_like(profile: IntTuple, parts: Iterator[Mode]) -> Mode:
     """A shape and a stride with the next of `parts` in place of each leaf of `profile`."""
     if type(profile) is not tuple:
         return next(parts)
-    modes = [nested_like(item, parts) if type(item) is tuple else next(parts) for item in profile]
-    return tuple([shape for shape, _ in modes]), tuple([stride for _, stride in modes])
+    return side_by_side([nested_like(item, parts) if type(item) is tuple else next(parts) for item in profile])
 
 
 def _compose(a: Layout, b: Tiler) -> Layout:
@@ -173,9 +186,11 @@ def _compose(a: Layout, b: Tiler) -> Layout:
             return concatenated(by_mode(_compose, a, b)[: len(b)])
         b = plain(b, "a by-mode tiler") if isinstance(b, Operations | str) else Layout(b, 1)
     try:
-        return trusted(*nested_like(b.shape, iter(compose_leaves(a, leaf_modes(b)))))
+        parts = compose_leaves(a, leaf_modes(b))
     except LayoutError as error:
         raise error.within(f"cannot compose {a} with {b}") from None
+    shape, stride = nested_like(b.shape, iter(parts)) if type(b.shape) is tuple else parts[0]
+    return trusted(shape, stride)
 
 
 def composition(a: Layout | ComposedLayout | Swizzle, b: Tiler) -> Any:

@@ -208,10 +208,10 @@ def natural_divmod(index: Int, extent: Int) -> tuple[Int, Int]:
 
 def divide_up(a: Int, b: Int) -> Int:
     """a / b rounded up, for a >= 0 and b > 0."""
+    if type(a) is int and type(b) is int and b:
+        return -(-a // b)
     if is_constant(b, 0):
         raise LayoutError(f"cannot divide {integer_text(a)} by 0")
-    if type(a) is int and type(b) is int:
-        return -(-a // b)
     if is_symbolic(a) or is_symbolic(b):
         exact = exact_quotient(a, b)
         return symbolic().ceil_div(a, b) if exact is None else exact

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .basis import ScaledBasis
 from .composing import composition
@@ -27,19 +28,18 @@ from .layout import Layout, Mode, is_empty, joined, leaf_modes, merged, trusted
 from .structure import coalesce, size
 from .swizzle import ComposedLayout, LayoutT, Swizzle, plain
 
-
-class Gaps(NamedTuple):
-    """The modes that fill the spaces between a layout's own, up to `reach`. `hole` is the first offset left out."""
-
-    modes: list[Mode]
-    reach: Int
-    hole: int | None
+_stride_of = operator.itemgetter(1)
 
 
 def _ascending(modes: Sequence[Any]) -> list[Any]:
     """Modes, each a tuple that starts with extent and stride, from the smallest stride to the largest."""
-    if all(type(mode[1]) is int for mode in modes):
-        return sorted(modes, key=lambda mode: mode[1])
+    for mode in modes:
+        if type(mode[1]) is not int:
+            return _in_proved_order(modes)
+    return sorted(modes, key=_stride_of)
+
+
+def _in_proved_order(modes: Sequence[Any]) -> list[Any]:
     _refuse_coordinates(modes)
     left, ordered = list(modes), []
     while left:
@@ -70,31 +70,36 @@ def _refuse_overlap(stride: Int, reach: Int) -> None:
     raise unproved(f"the stride {integer_text(stride)} is at least {integer_text(reach)}")
 
 
-def gaps_of(layout: Layout) -> Gaps:
-    modes = leaf_modes(layout)
-    if is_empty(modes):
-        raise LayoutError("it is empty")
+def gaps_of(layout: Layout) -> tuple[list[Mode], Int, int | None]:
+    """The modes that fill the spaces between a layout's own, how far they all reach, and the first offset left out."""
+    spread = []
+    for extent, stride in leaf_modes(layout):
+        if type(extent) is int and extent <= 1:
+            if not extent:
+                raise LayoutError("it is empty")
+        elif type(stride) is not int or stride:
+            spread.append((extent, stride))
     gaps: list[Mode] = []
     reach: Int = 1
     hole = None
-    for extent, stride in _ascending(merged([mode for mode in modes if type(mode[1]) is not int or mode[1]])):
-        _refuse_overlap(stride, reach)
-        count = exact_quotient(stride, reach)
-        if count is None:
-            if type(stride) is not int or type(reach) is not int:
-                raise unproved(multiple_text(stride, reach))
+    for extent, stride in _ascending(spread):
+        count: Int
+        if type(stride) is int and type(reach) is int and stride >= reach:
             count = stride // reach
-            hole = hole or count * reach
+            if hole is None and stride % reach:
+                hole = count * reach
+        else:
+            _refuse_overlap(stride, reach)
+            if (count := exact_quotient(stride, reach)) is None:
+                raise unproved(multiple_text(stride, reach))
         if type(count) is not int or count > 1:
             gaps.append((count, reach))
-        reach = multiply(stride, extent)
-    return Gaps(gaps, reach, hole)
+        reach = stride * extent
+    return gaps, reach, hole
 
 
 def _repeats(within: IntTuple, reach: Int) -> Int:
     """How many runs of `reach` cover a shape, rounding up mode by mode."""
-    if type(within) is not tuple:
-        return divide_up(within, reach)
     extents = leaves(within)
     if not all(type(number) is int for number in (reach, *extents)) or 0 in extents:
         return divide_up(product(within), reach)
@@ -112,15 +117,19 @@ def complement(layout: Layout, within: IntTuple = None) -> Layout:
     The copies cover `within`, a size or a shape, by default the layout's own cosize. Where a stride is no multiple of
     the span of the modes below it, the remainder stays uncovered.
     """
-    plain(layout, "complement")
+    if type(layout) is not Layout:
+        plain(layout, "complement")
     if within is not None and (type(within) is not int or within < 0):
         within = as_shape(within.shape if isinstance(within, Layout) else within)
     try:
         gaps, reach, _ = gaps_of(layout)
-        count = 1 if within is None else _repeats(within, reach)
+        count = 1 if within is None else _repeats(within, reach) if type(within) is tuple else divide_up(within, reach)
     except LayoutError as error:
         raise error.within(f"{layout} has no complement") from None
-    return trusted(*joined(gaps if is_constant(count, 1) else [*gaps, (count, reach)]))
+    if type(count) is not int or count != 1:
+        gaps.append((count, reach))
+    shape, stride = joined(gaps)
+    return trusted(shape, stride)
 
 
 def placed_modes(layout: Layout) -> list[tuple[Int, Any, Int]]:
@@ -227,7 +236,10 @@ def _unswizzled(layout: Layout | ComposedLayout) -> tuple[Layout, int | None]:
 
 
 def max_common_layout(a: Layout | ComposedLayout, b: Layout | ComposedLayout) -> Layout:
-    """The longest R proved to have a(R(i)) = b(R(i)) = i. Through a swizzle, it ends where that could break a run."""
+    """The longest R proved to have a(R(i)) = b(R(i)) = i.
+
+    A swizzled layout counts from its first offset, and R ends where the swizzle could break a run.
+    """
     (a, a_limit), (b, b_limit) = _unswizzled(a), _unswizzled(b)
     if is_empty(leaf_modes(a) + leaf_modes(b)):
         return trusted(0, 0)

@@ -105,12 +105,13 @@ class NoSuchModeError(LayoutError, IndexError):
     pass
 
 
+_new = object.__new__
 _set_shape, _set_stride = vars(Layout)["shape"].__set__, vars(Layout)["stride"].__set__
 
 
 def trusted(shape: IntTuple, stride: IntTuple) -> Layout:
     """A layout of parts that come from other layouts, and so need no check."""
-    layout = object.__new__(Layout)
+    layout = _new(Layout)
     _set_shape(layout, shape)
     _set_stride(layout, stride)
     return layout
@@ -123,15 +124,32 @@ def concatenated(modes: Sequence[Layout]) -> Layout:
 def leaf_modes(layout: Layout) -> list[Mode]:
     if type(layout.shape) is not tuple:
         return [(layout.shape, layout.stride)]
-    return list(zip(leaves(layout.shape), leaves(layout.stride), strict=True))
+    return _collected(layout.shape, layout.stride, [])
+
+
+def _collected(shape: tuple[Any, ...], stride: tuple[Any, ...], modes: list[Mode]) -> list[Mode]:
+    # Plain loops here and in `side_by_side`: every operation passes through, and they are faster than zip.
+    for position, extent in enumerate(shape):
+        if type(extent) is tuple:
+            _collected(extent, stride[position], modes)
+        else:
+            modes.append((extent, stride[position]))
+    return modes
 
 
 def joined(modes: Sequence[Mode]) -> Mode:
     """Modes side by side as one shape and stride. One mode stays bare, and none is 1:0."""
     if len(modes) <= 1:
         return modes[0] if modes else (1, 0)
-    shape, stride = zip(*modes, strict=True)
-    return shape, stride
+    return side_by_side(modes)
+
+
+def side_by_side(modes: Sequence[Mode]) -> Mode:
+    shape, stride = [], []
+    for extent, step in modes:
+        shape.append(extent)
+        stride.append(step)
+    return tuple(shape), tuple(stride)
 
 
 def merged(modes: Sequence[Mode], keep_last: bool = False) -> list[Mode]:

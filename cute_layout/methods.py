@@ -9,6 +9,7 @@ from typing import Any
 from .composing import composition
 from .int_tuple import IntTuple, idx2crd
 from .layout import Operations
+from .pictures.drawing import draw
 from .structure import slice_, slice_and_offset
 
 # An operation is a function whose first parameter has one of these annotations.
@@ -30,6 +31,10 @@ def _crd2idx(layout: Any, coord: IntTuple) -> Any:
     return layout(coord)
 
 
+def _repr_svg(layout: Any) -> str:
+    return draw(layout).svg()
+
+
 def _is_operation(value: Any) -> bool:
     annotations = iter(value.__annotations__.values()) if inspect.isfunction(value) else iter(())
     return next(annotations, "").split(" | ")[0] in _LAYOUT_ANNOTATIONS
@@ -38,6 +43,6 @@ def _is_operation(value: Any) -> bool:
 def install(public: Mapping[str, Any]) -> None:
     methods = {name: value for name, value in public.items() if _is_operation(value)}
     methods |= {"compose": composition, "slice": slice_, "slice_and_offset": _slice_and_offset}
-    methods |= {"idx2crd": _idx2crd, "crd2idx": _crd2idx}
+    methods |= {"idx2crd": _idx2crd, "crd2idx": _crd2idx, "_repr_svg_": _repr_svg}
     for name, method in methods.items():
         setattr(Operations, name, method)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .composing import Tiler, compose_leaves, compose_modes, composition, nested_like
+from .composing import Tiler, compose_leaves, compose_modes, composition, nested_like, running_modes
 from .errors import LayoutError, unproved
-from .int_tuple import IntTuple, as_shape, product, product_each, tuple_text
+from .int_tuple import IntTuple, as_shape, map_leaves, product, product_each, tuple_text
 from .integers import Int, at_most, divide_up, exact_quotient, integer_text, is_constant, multiple_text, multiply
 from .inverses import gaps_of, right_inverse
 from .layout import (
@@ -18,7 +18,6 @@ from .layout import (
     joined,
     leaf_modes,
     make_ordered_layout,
-    merged,
     trusted,
 )
 from .structure import UNIT, append, by_mode, cosize, is_static, rank, size
@@ -53,7 +52,7 @@ def _tile_counts(modes: Sequence[Mode], reach: Int) -> tuple[int, list[Mode]] | 
 
 
 def _divide(layout: Layout, tile: Layout) -> Layout:
-    modes = merged(leaf_modes(layout), keep_last=True) or [(1, 0)]
+    modes = running_modes(layout)
     try:
         gaps, reach, hole = gaps_of(tile)
     except LayoutError as error:
@@ -95,7 +94,7 @@ def _repetitions(block: Layout, tiler: Layout) -> Layout:
     """Where each copy of `block` starts."""
     tiler_leaves = leaf_modes(tiler)
     if is_empty(leaf_modes(block)):
-        return composition(UNIT, tiler)  # type: ignore[no-any-return]
+        return trusted(tiler.shape, map_leaves(lambda _: 0, tiler.shape))
     gaps, reach, _ = gaps_of(block)
     # CuTe's complement has no last mode if the gaps hold every copy. That shows in the strides of extents of 1.
     if is_static(block) and is_static(tiler):

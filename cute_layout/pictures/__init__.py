@@ -1,0 +1,1 @@
+"""Pictures of layouts: a coloured table in the terminal, and SVG in notebooks and files."""
