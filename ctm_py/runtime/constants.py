@@ -41,6 +41,8 @@ def is_fixed(value: Any) -> bool:
         return True
     if isinstance(value, type | ModuleType):
         return not can_change(value.__module__ if isinstance(value, type) else value.__name__)
+    if isinstance(value, FunctionType):
+        return not value.__closure__ and not can_change(value.__globals__.get("__name__", ""))
     return type(value).__module__.startswith("cute_layout")
 
 

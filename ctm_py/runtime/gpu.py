@@ -22,6 +22,7 @@ from .plan import Plan, PointerTo, TensorMapOf, make_plan
 
 _MOST_PLANS = 1024
 _TENSOR_MAP_BYTES = 128
+_L2_PROMOTION = "L2_128B"
 _TENSOR_MAP_TYPES = {
     "f16": "FLOAT16",
     "bf16": "BFLOAT16",
@@ -54,7 +55,7 @@ def _encode_in_context(described: TensorMapOf, address: int) -> bytes:
         getattr(
             api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{described.swizzle}B' if described.swizzle else 'NONE'}"
         ),
-        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        getattr(api.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_{_L2_PROMOTION}"),
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)

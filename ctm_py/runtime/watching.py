@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
-import operator
 from collections.abc import Callable, Hashable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from ..tracing.state import UNSET, cell_value, names_used
+from ..tracing.state import UNSET, cell_value, names_used, slots_of
 from .constants import can_change, constant_key, is_fixed
 
 
@@ -16,7 +16,7 @@ class Watch:
     """The `constant_key` of a function, and whether the globals, cells and objects behind it are as they were."""
 
     def __init__(self, function: Any) -> None:
-        self._namespaces: list[tuple[Callable[[str], Any], tuple[str, ...], list[Any]]] = []
+        self._globals: list[tuple[Callable[[str], Any], str, Any]] = []
         self._others: list[tuple[Callable[[], Any], Any]] = []
         self._mutable: list[tuple[Any, tuple[str, ...], Hashable]] = []
         self._seen: set[tuple[int, tuple[str, ...]]] = set()
@@ -24,10 +24,11 @@ class Watch:
         self.key = constant_key(function)
 
     def _visit_namespace(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
-        values = [namespace.get(name) for name in names]
-        self._namespaces.append((namespace.get, names, values))
-        for value in values:
-            self._visit(value, names)
+        for name in names:
+            # Most absent names are attributes. Only a builtin can come to be hidden by a new global.
+            if name in namespace or name in vars(builtins):
+                self._globals.append((namespace.get, name, namespace.get(name)))
+                self._visit(namespace.get(name), names)
 
     def _visit_cell(self, cell: CellType, names: tuple[str, ...]) -> None:
         self._others.append((functools.partial(cell_value, cell), cell_value(cell)))
@@ -40,6 +41,8 @@ class Watch:
         if type(value) is tuple:
             for item in value:
                 self._visit(item, names)
+        elif getattr(getattr(value, "__dataclass_params__", None), "frozen", False) and not isinstance(value, type):
+            self._visit(tuple(slots_of(value).values()), names)
         elif isinstance(value, ModuleType):
             self._visit_namespace(vars(value), names)
         elif isinstance(value, FunctionType):
@@ -54,8 +57,8 @@ class Watch:
             self._mutable.append((value, names, constant_key(value, names=names)))
 
     def is_current(self) -> bool:
-        for get, names, values in self._namespaces:
-            if not all(map(operator.is_, map(get, names), values)):
+        for get, name, value in self._globals:
+            if get(name) is not value:
                 return False
         for read, value in self._others:
             if read() is not value:

@@ -14,7 +14,7 @@ TMA_UNIT_BITS = 128
 
 @dataclass(frozen=True)
 class GemmConfig:
-    """`stages` defaults to as many as fit. With `split_k`, c[i] gets the partial product over the i-th part of K."""
+    """`stages` defaults to as many as fit. With `split_k`, c[i] gets the partial product over one part of K."""
 
     tile: tuple[int, int, int] = (128, 256, 64)
     cluster: tuple[int, int] = (2, 1)
@@ -51,7 +51,7 @@ class GemmProblem:
             raise ctm.KernelError("the operands of a GEMM are matrices or batches of matrices")
         self.a, self.bs, self.config = a, bs, config
         rows, depth = a.shape[-2:]
-        batches = c.shape[0] if c.rank == 3 else 1
+        self.batches = batches = c.shape[0] if c.rank == 3 else 1
         for b in bs:
             fits = b.shape[-2] == depth and c.shape[-2] == rows and c.shape[-1] == padded_columns(b.shape[-1], c)
             ctm.require(fits, "the shapes do not fit c = a @ b, with c's rows padded to a multiple of 16 bytes")
@@ -74,7 +74,8 @@ class GemmProblem:
         return [self._operand(matrix_of(b, batch).T, self.config.tile[1], n, batch, step) for b in self.bs]
 
     def _operand(self, matrix: cute.Tensor, rows: int, row: Any, batch: Any, step: Any) -> cute.Tensor:
-        k = batch * self.steps + step if self.config.split_k else step
+        # The parts of K interleave, so that blocks which run side by side read neighbouring memory.
+        k = step * self.batches + batch if self.config.split_k else step
         return matrix.local_tile((rows, self.config.tile[2]), (row, k))
 
     def stage_tiles(self) -> dict[str, tuple[Any, Any]]:
