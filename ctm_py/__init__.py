@@ -1,6 +1,6 @@
 """The kernel language: `@kernel`, scalars, launch contracts, and the GPU's threads, barriers and instructions."""
 
-from cute_ir import KernelError, Target
+from cute_ir import KernelError, KernelWarning, Target
 from cute_ir.dtypes import (
     BFloat16,
     Bool,
@@ -70,6 +70,7 @@ __all__ = [
     "Int64",
     "Kernel",
     "KernelError",
+    "KernelWarning",
     "LaunchError",
     "Mbarrier",
     "NamedBarrier",

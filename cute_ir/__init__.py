@@ -5,7 +5,7 @@ This package serves the tracer and the backends. Only the names below are public
 
 from . import dtypes as dtypes  # first: it and `arithmetic` import each other
 from .backend import Backend, Binary, Resources
-from .errors import KernelError
+from .errors import KernelError, KernelWarning
 from .targets import TARGETS, Target
 
-__all__ = ["TARGETS", "Backend", "Binary", "KernelError", "Resources", "Target"]
+__all__ = ["TARGETS", "Backend", "Binary", "KernelError", "KernelWarning", "Resources", "Target"]

@@ -21,3 +21,7 @@ class KernelError(Exception):
         if self.remedy:
             lines.append(f"  {self.remedy}")
         return "\n".join(lines)
+
+
+class KernelWarning(UserWarning):
+    """A kernel is correct, but slower than its author is likely to expect."""

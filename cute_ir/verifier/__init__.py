@@ -2,15 +2,53 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ..core import Module
+from ..errors import KernelError
+from . import accesses, collectives, pipelines, signals
 from .definitions import check_definitions
-from .pipelines import check_pipeline_bytes
+from .mbarriers import check_mbarriers
+from .named_barriers import check_named_barriers
+from .outline import Outline
+from .registers import check_register_budget, warn_of_register_indices
 from .resources import check_limits, check_target, check_writes
 from .tmem import check_tmem
+from .walker import run_outline
 
-_RULES = (check_definitions, check_target, check_limits, check_writes, check_pipeline_bytes, check_tmem)
+_RULES = (check_definitions, check_target, check_limits, check_writes, check_tmem)
+_WATCHERS = (collectives.watch, signals.watch, pipelines.watch, accesses.watch)
+_RULES_ON_RUNS = (
+    collectives.check_collectives,
+    accesses.check_accesses,
+    pipelines.check_pipelines,
+    check_mbarriers,
+    check_named_barriers,
+    check_register_budget,
+)
+_MOST_FREE_CONDITIONS = 3
+
+
+def _check_run(outline: Outline, given: list[tuple[object, bool]]) -> None:
+    with np.errstate(all="ignore"):
+        run = run_outline(outline, pipelines.counts, given)
+        for rule in _RULES_ON_RUNS:
+            rule(run)
 
 
 def verify(module: Module) -> None:
     for rule in _RULES:
         rule(module)
+    outline = Outline(module, _WATCHERS)
+    if outline.watched:
+        _check_run(outline, [])
+        for occurrences in outline.free_conditions()[:_MOST_FREE_CONDITIONS]:
+            for outcome in (True, False):
+                try:
+                    _check_run(outline, [(value, outcome != negated) for value, negated in occurrences])
+                except KernelError as error:
+                    value, negated = occurrences[0]
+                    where = f"the condition at {value.op.source}" if value.op else f"`{outline.name_of(value)}`"
+                    error.remedy += f" This happens when {where} is {str(outcome != negated).lower()}."
+                    raise
+    warn_of_register_indices(module)

@@ -1,39 +1,128 @@
-"""A pipeline's stage gets the bytes that its barrier was promised."""
+"""Each thread takes a pipeline's steps in order: acquire then commit, and wait then release."""
 
 from __future__ import annotations
 
-from ..core import Block, Module, Op, walk
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..core import Op
 from ..errors import KernelError
+from .barrier_uses import barriers_of
+from .paths import Tally, Visit, proven
+from .signals import Action
+from .walker import Run
+
+# Each tally counts a thread's first step, less its second.
+_OPEN, _HELD = ("acquire", "commit"), ("wait", "release")
+_READY, _TAKEN = ("commit", "wait"), ("acquire", "release")
 
 
-def check_pipeline_bytes(module: Module) -> None:
-    for block in (module.body, *(region for op in walk(module.body) for region in op.regions)):
-        _check_block(block)
+class _Rule(NamedTuple):
+    """`step` is wrong if `is_wrong(tally, stages)`. A `partner` step must then be these same threads' alone."""
+
+    step: str
+    tally: tuple[str, str]
+    is_wrong: Callable[[Tally, int], Any]
+    cause: str
+    remedy: str
+    partner: str | None = None
 
 
-def _check_block(block: Block) -> None:
-    """Judges each acquire and commit that have only straight-line code between them."""
-    acquired, loads = None, list[Op]()
-    for op in block:
-        if op.name == "tma_load":
-            loads.append(op)
-        elif op.name == "label" or any(inner.name in ("tma_load", "goto") for inner in walk([op])):
-            acquired = None
-        elif op.name == "pipeline" and op.attrs["step"] == "acquire":
-            acquired, loads = op.attrs["pipeline"], []
-        elif op.name == "pipeline" and op.attrs["step"] == "commit" and op.attrs["pipeline"] is acquired:
-            _check_stage(op, loads)
+_RULES = (
+    _Rule(
+        "commit",
+        _OPEN,
+        lambda tally, _: tally.most <= 0,
+        "commits a stage of {} that it has not acquired",
+        "Call acquire() first, or write `with pipeline.fill() as stage:`.",
+    ),
+    _Rule(
+        "acquire",
+        _OPEN,
+        lambda tally, _: tally.least > 0,
+        "acquires a stage of {}, but the last one is not committed",
+        "Call commit() after its loads, or write `with pipeline.fill() as stage:`.",
+    ),
+    _Rule(
+        "release",
+        _HELD,
+        lambda tally, _: tally.most <= 0,
+        "releases a stage of {} that it has not waited for",
+        "Release each stage once, after its wait().",
+    ),
+    _Rule(
+        "wait",
+        _HELD,
+        lambda tally, stages: tally.least >= stages,
+        "waits for ever: no stage of {} has been released, so none is refilled",
+        "Call release() when a stage has been read.",
+    ),
+    _Rule(
+        "wait",
+        _READY,
+        lambda tally, _: tally.most <= 0,
+        "waits for ever: these threads fill {} themselves, and have no stage under way",
+        "Fill a stage first.",
+        "commit",
+    ),
+    _Rule(
+        "acquire",
+        _TAKEN,
+        lambda tally, stages: tally.least >= stages,
+        "waits for ever: every stage of {} is taken, and only these threads can release one",
+        "Release a stage first, or give the pipeline more stages.",
+        "release",
+    ),
+)
 
 
-def _check_stage(commit: Op, loads: list[Op]) -> None:
-    pipeline = commit.attrs["pipeline"]
-    loads = [load for load in loads if load.operands[2].origin.name.startswith(f"{pipeline.name}.")]
-    brought = sum(load.attrs["atom"].total_bytes for load in loads)
-    if brought != pipeline.stage_bytes:
-        parts = " and ".join(f"`{load.operands[1].origin}` brings {load.attrs['atom'].total_bytes}" for load in loads)
-        outcome = "wait for ever" if brought < pipeline.stage_bytes else "read before the data is there"
+def watch(op: Op) -> Sequence[Any] | None:
+    return () if op.name == "pipeline" else None
+
+
+def counts(op: Op) -> Iterator[tuple[Any, int]]:
+    if op.name == "pipeline":
+        for tally in (_OPEN, _HELD, _READY, _TAKEN):
+            if op.attrs["step"] in tally:
+                yield (op.attrs["pipeline"], tally), 1 if op.attrs["step"] == tally[0] else -1
+
+
+def _check_rule(pipeline: Any, steps: dict[str, list[Visit]], rule: _Rule) -> None:
+    def fails(visit: Visit) -> bool:
+        if not visit.fails(rule.is_wrong(visit.tallies.get((pipeline, rule.tally), Tally()), pipeline.stages)):
+            return False
+        partners = steps.get(rule.partner or "", [])
+        return not rule.partner or (bool(partners) and all((visit.threads == p.threads).all() for p in partners))
+
+    for visit in proven(steps.get(rule.step, ()), fails):
+        raise KernelError(f"this {rule.cause.format(f'the pipeline `{pipeline}`')}", visit.op.source, rule.remedy)
+
+
+def _check_loads(run: Run, pipeline: Any, steps: dict[str, list[Visit]]) -> None:
+    def is_outside(visit: Visit) -> bool:
+        return visit.fails(visit.tallies.get((pipeline, _OPEN), Tally()).most <= 0)
+
+    loads = (v for b in barriers_of(run) if b.pipeline is pipeline for v in b.visits(Action.BRING))
+    for visit in proven(loads, is_outside):
         raise KernelError(
-            f"the pipeline `{pipeline}` expects {pipeline.stage_bytes} bytes per stage, but its copies bring {brought}",
-            (loads[-1] if loads else commit).source,
-            f"{parts or 'Nothing is loaded'}. Consumers would {outcome}.",
+            f"this loads into the pipeline `{pipeline}` with no stage acquired",
+            visit.op.source,
+            "Put it between acquire() and commit().",
         )
+
+
+def check_pipelines(run: Run) -> None:
+    pipelines: dict[Any, dict[str, list[Visit]]] = {}
+    for visit in run.visits:
+        if visit.op.name == "pipeline":
+            pipelines.setdefault(visit.op.attrs["pipeline"], {}).setdefault(visit.op.attrs["step"], []).append(visit)
+    for pipeline, steps in pipelines.items():
+        for rule in _RULES:
+            _check_rule(pipeline, steps, rule)
+        _check_loads(run, pipeline, steps)
+        if "wait" in steps and "commit" not in steps:
+            raise KernelError(
+                f"this waits for ever: no thread commits a stage of the pipeline `{pipeline}`",
+                steps["wait"][0].op.source,
+                "Have a producer fill it, and check that some thread takes the producer's branch.",
+            )

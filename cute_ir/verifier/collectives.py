@@ -1,0 +1,94 @@
+"""An operation of a whole warp, warpgroup, block or cluster is reached by all of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import Op
+from ..errors import KernelError
+from ..instructions import Collective
+from .facts import WARP, WARPGROUP, Mask
+from .paths import Visit, describe, proven
+from .walker import Run
+
+_OPS = {
+    "wgmma_fence": ("wgmma.fence", Collective.WARPGROUP),
+    "wgmma_wait": ("wgmma.wait_group", Collective.WARPGROUP),
+    "tma_load": ("a TMA load", Collective.WARP),
+    "tcgen05_mma": ("tcgen05.mma", Collective.WARP),
+    "tmem_fill": ("tcgen05.cp", Collective.WARP),
+    "tma_store": ("a TMA store", Collective.WARP),
+}
+_GROUP_OF_SIZE = {WARP: Collective.WARP, WARPGROUP: Collective.WARPGROUP}
+_SIZE_OF_GROUP = {group: size for size, group in _GROUP_OF_SIZE.items()}
+_REMEDIES = {
+    Collective.WARP: "Move it out of the branch or loop, or branch on ctm.warp.index().",
+    Collective.WARPGROUP: "Move it out of the branch or loop, or branch on ctm.warpgroup.index().",
+    Collective.BLOCK: "Move it out of the branch or loop, or give these warps a ctm.block.NamedBarrier.",
+    Collective.CLUSTER: "Move it out of the branch or loop.",
+}
+
+
+def _collective(op: Op) -> tuple[str, Collective] | None:
+    """The op's name in a message, and who must reach it together."""
+    if op.name == "instruction":
+        instruction = op.attrs["instruction"]
+        group = Collective.CLUSTER if instruction.name == "barrier.cluster" else instruction.collective
+        return (instruction.name, group) if group else None
+    atom = op.attrs.get("atom")
+    group = _GROUP_OF_SIZE.get(getattr(atom, "threads", 0))
+    return _OPS.get(op.name) or ((atom.name, group) if atom and group else None)
+
+
+def watch(op: Op) -> Sequence[Any] | None:
+    return None if _collective(op) is None else ()
+
+
+def _in_groups(threads: Mask, group: Collective) -> Mask:
+    size = _SIZE_OF_GROUP.get(group) or (threads.shape[1] if group is Collective.BLOCK else threads.size)
+    return threads.reshape(-1, size)
+
+
+def _cluster_half(visit: Visit) -> bool | None:
+    """True for an arrival at the cluster's barrier, and False for a wait."""
+    instruction = visit.op.attrs.get("instruction")
+    return "arrive" in instruction.ptx if instruction and instruction.name == "barrier.cluster" else None
+
+
+def _missing(run: Run, visit: Visit) -> Mask | None:
+    """The threads that one group lacks at this op, if it provably lacks any."""
+    name, group = _collective(visit.op) or ("", Collective.WARP)
+    # Matrix instructions take something from each lane, even from those that a ragged block does not have.
+    needs_all = group is Collective.WARPGROUP or (visit.op.name not in _OPS and "atom" in visit.op.attrs)
+    absent = ~visit.threads if needs_all else run.exists & ~visit.threads
+    if group in (Collective.BLOCK, Collective.CLUSTER) or name in ("bar.sync", "bar.arrive"):
+        absent &= ~visit.returned
+    if group is Collective.CLUSTER and absent.any():  # each role may have its own copy of this barrier
+        for other in run.visits:
+            if _cluster_half(other) == _cluster_half(visit) and (run.exists & ~other.threads & ~other.returned).any():
+                absent &= ~other.threads
+    if not absent.any():
+        return None
+    here, lacking = _in_groups(visit.threads, group).any(axis=1), _in_groups(absent, group)
+    split = here & lacking.any(axis=1)
+    if not split.any() or (not visit.exact and (split != here).any()):
+        return None
+    return (lacking & (np.arange(len(split)) == split.argmax())[:, None]).reshape(absent.shape)
+
+
+def check_collectives(run: Run) -> None:
+    visits = [visit for visit in run.visits if _collective(visit.op)]
+    for visit in proven(visits, lambda visit: _missing(run, visit) is not None):
+        name, group = _collective(visit.op) or ("", Collective.WARP)
+        missing: Mask = _missing(run, visit)
+        if not (missing & run.exists).any():
+            cause = f"the block has only {run.exists[0].sum()} threads"
+            remedy = f"Make the block a multiple of {_SIZE_OF_GROUP[group]} threads."
+        else:
+            fate = "will have returned" if (missing <= visit.returned).all() else "cannot get here"
+            who = describe(missing & run.exists if group is Collective.CLUSTER else missing[missing.any(axis=1)])
+            cause, remedy = f"{who} {fate}", _REMEDIES[group]
+        raise KernelError(f"{name} needs the whole {group.value}, but {cause}", visit.op.source, remedy)
