@@ -112,14 +112,16 @@ def _take_box(runs: list[_Run]) -> tuple[list[_Run], list[_Run]]:
 
 
 def _take_shares(runs: list[_Run], shares: int) -> tuple[list[_Run], list[_Run]]:
-    """Cuts the outermost runs off, so that what remains is one of `shares` equal parts."""
+    """Cuts the outermost runs that divide, so that what remains is one of `shares` equal parts."""
     rest, taken = list(runs), []
     while shares > 1:
-        common = math.gcd(rest[-1].extent, shares) if rest else 1
-        if common == 1:
+        divisible = [index for index, run in enumerate(rest) if math.gcd(run.extent, shares) > 1]
+        if not divisible:
             raise KernelError(f"this tile cannot be cut into equal parts for {shares} blocks to load")
-        inner, outer = _split(rest[-1], rest[-1].extent // common)
-        rest[-1:] = [inner] if inner.extent > 1 else []
+        at = divisible[-1]
+        common = math.gcd(rest[at].extent, shares)
+        inner, outer = _split(rest[at], rest[at].extent // common)
+        rest[at : at + 1] = [inner] if inner.extent > 1 else []
         taken.append(outer)
         shares //= common
     return rest, taken

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from .plan import Plan, PointerTo, TensorMapOf, make_plan
 
 _MOST_PLANS = 1024
 _TENSOR_MAP_BYTES = 128
-_L2_PROMOTION = "L2_128B"
 _TENSOR_MAP_TYPES = {
     "f16": "FLOAT16",
     "bf16": "BFLOAT16",
@@ -42,6 +41,8 @@ def _encode(described: TensorMapOf, address: int, device: Device) -> bytes:
 def _encode_in_context(described: TensorMapOf, address: int) -> bytes:
     api, dtype = cuda(), described.dtype
     kind = _TENSOR_MAP_TYPES.get(dtype.short_name, f"UINT{max(dtype.bits, 8)}")
+    # Wider fetches stream from memory faster, but are wasted on rows that straddle them.
+    fetch = 128 if any(stride * dtype.bits % 2048 for stride in described.strides) else 256
     encoded = call(
         "cuTensorMapEncodeTiled",
         getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
@@ -55,29 +56,33 @@ def _encode_in_context(described: TensorMapOf, address: int) -> bytes:
         getattr(
             api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{described.swizzle}B' if described.swizzle else 'NONE'}"
         ),
-        getattr(api.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_{_L2_PROMOTION}"),
+        getattr(api.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch}B"),
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
 
 
 class PreparedLaunch:
-    """A launch with its parameters packed. It never changes, so any thread may enqueue it, any number of times."""
+    """A launch with its parameters packed. Any thread may enqueue it, any number of times."""
 
     def __init__(self, kernel: LoadedKernel, grid: tuple[int, int, int], parameters: list[bytes]) -> None:
-        self._kernel, self._grid, self._function = kernel, grid, kernel.function
+        self._kernel, self._grid = kernel, grid
         self._bytes = ctypes.create_string_buffer(b"".join(parameters))
         starts = itertools.accumulate(map(len, parameters), initial=ctypes.addressof(self._bytes))
         self._pointers = (ctypes.c_void_p * (len(parameters) + 1))(*starts)
         self._address = ctypes.addressof(self._pointers)
-        self._launch = cuda().cuLaunchKernelEx
+        self._on_stream: dict[int, Callable[[], Any]] = {}
 
     def enqueue(self, stream: int) -> None:
-        config = self._kernel.config(self._grid, stream)
-        if self._launch(config, self._function, self._address, 0)[0]:
+        launch = self._on_stream.get(stream)
+        if launch is None:
+            config = self._kernel.config(self._grid, stream)
+            launch = functools.partial(cuda().cuLaunchKernelEx, config, self._kernel.function, self._address, 0)
+            self._on_stream[stream] = launch
+        if launch()[0]:
             # Asking for the thread's context every time would cost more than this rare second try.
             with self._kernel.device.current():
-                (status,) = self._launch(config, self._function, self._address, 0)
+                (status,) = launch()
             if status:
                 raise failure(f"the launch of {self._kernel.manifest.name}", status)
 

@@ -21,7 +21,7 @@ from ..kernels.gemm_choice import GemmShape, choose_gemm
 from .jobs import Job, RandomInput, UsageError, aligned_zeros
 
 _OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-_LARGE = 8192
+_LARGE = 1 << 16
 
 
 def _one_of(name: str, value: Any, choices: Any) -> None:
@@ -51,7 +51,7 @@ def gemm(
     dtype: str = "bf16",
     m: int = 392,
     n: int = 520,
-    k: int = 328,
+    k: int = 336,
     a_major: str = "k",
     b_major: str = "k",
     tile: tuple[int, ...] = (),

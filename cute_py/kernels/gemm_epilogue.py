@@ -49,10 +49,11 @@ class Epilogue:
             ctm.require(same and c.shape[-1] == padded_columns(columns, c), f"`{tensor.name}` must have c's shape")
             for stride, differs in zip(tensor.stride, varies, strict=True):
                 ctm.require(differs or stride == 0, f"`{tensor.name}` must be broadcast as the kernel was built for")
-        self.columns = math.gcd(config.tile[1], ROW_BITS // c.dtype.bits)
+        row_bits = ROW_BITS if warpgroups <= 2 else ROW_BITS // 2  # more buffers would cost a stage of the loads
+        self.columns = math.gcd(config.tile[1], row_bits // c.dtype.bits)
         self.shared_bytes = STAGES * warpgroups * rows * self.columns * c.dtype.bits // 8
         stores = cute.TmaStorePipeline(c.dtype, cute.operand_layout(c.dtype, (rows, self.columns)), STAGES, warpgroups)
-        self.stores = stores
+        self.stores, self.warpgroups = stores, warpgroups
 
     def _read(self, which: int, piece: cute.Piece, tile: tuple[Any, ...]) -> cute.Fragment:
         """This thread's values of an input."""
@@ -68,7 +69,7 @@ class Epilogue:
     def read_early(self, pieces: Sequence[cute.Piece], tile: tuple[Any, ...]) -> list[dict[int, cute.Fragment]]:
         """For each piece, the inputs that are worth fetching while the last MMA runs: if registers allow, all."""
         kinds = [varies[-2:] for varies in self.fusion.varies]
-        fits = (True, True) not in kinds and kinds.count((False, True)) <= 1
+        fits = (True, True) not in kinds and kinds.count((False, True)) <= (self.warpgroups <= 2)
         early = ctm.static_range(len(kinds) if fits else 0)
         return [{which: self._read(which, piece, tile) for which in early} for piece in pieces]
 

@@ -10,6 +10,7 @@ import ctm_py as ctm
 import cute_py as cute
 
 TMA_UNIT_BITS = 128
+STEP_BYTES = 128  # of K in a stage: one row of the widest swizzle
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,22 @@ class GemmConfig:
     split_k: bool = False
     promote: bool = False  # add each step's sums up outside the tensor cores, whose fp8 adder has few bits
     pair: bool = True  # on sm_100a, a cluster with an even number of rows multiplies in pairs of blocks
+
+
+@dataclass(frozen=True)
+class GemmShape:
+    """What the choice depends on. `products` is 2 for a gated GEMM."""
+
+    batches: int
+    m: int
+    n: int
+    k: int
+    bits: int
+    multiprocessors: int
+    products: int = 1
+    promote: bool = False
+    may_split: bool = True
+    whole_lines: bool = True  # whether the operands' rows start at multiples of 128 bytes
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from .gemm_epilogue import Epilogue
 from .gemm_problem import Fusion, GemmConfig, GemmProblem
 from .overlap import start_with_barriers_ready
 
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+REGISTERS = {2: (40, 232), 3: (32, 160)}  # of a producer's and a consumer's thread, by the number of consumers
 
 
 @ctm.kernel
@@ -24,16 +24,21 @@ def hopper_gemm(
     fusion: ctm.Const[Fusion] = Fusion(),
     config: ctm.Const[GemmConfig] = GemmConfig(),
 ) -> None:
-    """c = a @ b, through the fusion. One warp loads, and one or two warpgroups multiply and store."""
+    """c = a @ b, through the fusion. One warp loads, and up to three warpgroups multiply and store."""
     tile_m, tile_n, _ = config.tile
-    consumers = min(tile_m // 64, 2)
+    consumers = 2 if tile_m == 256 else max(tile_m // 64, 1)
     mma = cute.TiledMma(cute.WgmmaAtom(a.dtype, tile_n), groups=(consumers, 1))
     problem = GemmProblem(a, [b] if gate is None else [b, gate], c, config)
     blocks = config.cluster[0] * config.cluster[1]
     ctm.launch_with(block=mma.threads + ctm.warpgroup.SIZE, cluster=blocks, grid=problem.tiles.grid())
 
     epilogue = Epilogue(c, fusion, inputs, config, rows=64, warpgroups=consumers)
-    loads = cute.TmaPipeline(problem.stages(epilogue.shared_bytes), mma, **problem.stage_tiles())
+    stages = problem.stages(epilogue.shared_bytes)
+    if stages < 2 or consumers > 3:
+        raise ctm.KernelError(
+            f"this GEMM needs 2 stages or more and tiles of up to 256 rows, not {stages} and {tile_m}"
+        )
+    loads = cute.TmaPipeline(stages, mma, **problem.stage_tiles())
     start_with_barriers_ready()
 
     def b_tiles_of(stage: Any) -> list[cute.TensorMut]:
@@ -88,12 +93,12 @@ def hopper_gemm(
 
     if ctm.warpgroup.index() == consumers:
         if consumers > 1:
-            ctm.warpgroup.shrink_registers(PRODUCER_REGISTERS)
+            ctm.warpgroup.shrink_registers(REGISTERS[consumers][0])
         if ctm.warp.index() % 4 == 0:
             produce()
     else:
         if consumers > 1:
-            ctm.warpgroup.grow_registers(CONSUMER_REGISTERS)
+            ctm.warpgroup.grow_registers(REGISTERS[consumers][1])
         for tile in problem.tiles:
             consume(tile)
         epilogue.finish()

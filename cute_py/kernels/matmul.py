@@ -92,6 +92,7 @@ def _launch(operands: _Operands, promote: bool, config: GemmConfig | None, optio
         products=len(operands.bs),
         promote=promote,
         may_split=len(c.shape) == 2 and not gates and config is None,
+        whole_lines=all(max(view.strides[-2:]) * view.itemsize % 128 == 0 for view in (a, b)),
     )
     kernel, chosen, splits = choose_gemm(target, shape)
     if splits > 1:

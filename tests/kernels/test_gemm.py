@@ -33,7 +33,8 @@ def test_hopper_with_ragged_edges_and_more_tiles_than_blocks(run, dtype):
 @pytest.mark.parametrize(
     "config",
     [
-        GemmConfig((64, 32, 64), (1, 1), stages=1),
+        GemmConfig((64, 32, 64), (1, 1), stages=2),
+        GemmConfig((192, 192, 64), (2, 1)),
         GemmConfig((256, 128, 64), (1, 2)),
         GemmConfig((128, 96, 32), (2, 2), stages=3),
         GemmConfig((128, 64, 128), (2, 1), promote=True),
@@ -132,3 +133,8 @@ def test_bad_arguments_are_named(change, message):
     a, b = operands(8, 8, 8)
     with pytest.raises(ctm.LaunchError, match=message):
         gemm(**{"a": a, "b": b, **change}, arch="sm_90a")
+
+
+def test_a_single_stage_is_refused_since_it_would_hang():
+    with pytest.raises(ctm.KernelError, match="needs 2 stages or more"):
+        gemm(*operands(8, 8, 8), config=GemmConfig(stages=1), arch="sm_90a")
