@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
 from .arrays import ArrayView
@@ -36,7 +36,8 @@ def _tensor_key(tensor: Any) -> Hashable:
 
 def _function_key(function: FunctionType) -> Hashable:
     code = function.__code__
-    return constant_key(function) if code.co_names or code.co_freevars or function.__defaults__ else code
+    captures = code.co_names or code.co_freevars or function.__defaults__ or function.__kwdefaults__
+    return constant_key(function) if captures or CodeType in map(type, code.co_consts) else code
 
 
 def _refuse(value: Any) -> Hashable:
@@ -90,14 +91,14 @@ class _Replay:
             or any(launch.stream is not None for launch in launches)
         ):
             raise _NotReplayable
-        self._device = views[0].device
-        self._current_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
-        self._allocators = [
+        self.device = views[0].device
+        self.current_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
+        self.allocators = [
             functools.partial(sys.modules["torch"].empty, tensor.shape, dtype=tensor.dtype, device=tensor.device)
             for tensor in made
         ]
         self._ranges = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in made]
-        self._watches = list(dict.fromkeys(recorder.watches))
+        self.watches = [watch for watch in dict.fromkeys(recorder.watches) if watch.can_change]
         # No tensor is kept alive: a later call with the same key brings the same memory.
         self._launches = [
             (
@@ -113,8 +114,9 @@ class _Replay:
         returned = result if type(result) is tuple else (result,)
         if any(id(value) not in places for value in returned):
             raise _NotReplayable
-        self._returns = [places[id(value)] - 1 for value in returned]
-        self._returns_tuple = type(result) is tuple
+        self.returns = [places[id(value)] - 1 for value in returned]
+        self.returns_one = None if type(result) is tuple else self.returns[0]
+        self.launches = [] if made else self._prepare(())
 
     def _prepare(self, addresses: tuple[int, ...]) -> list[PreparedLaunch]:
         if len(self._prepared) >= _MOST_PLACEMENTS:
@@ -126,22 +128,13 @@ class _Replay:
         prepared = self._prepared[addresses] = [launch for launch in launches if launch]
         return prepared
 
-    def is_current(self) -> bool:
-        for watch in self._watches:
-            if not watch.is_current():
-                return False
-        return True
+    def with_new_tensors(self, given: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[PreparedLaunch]]:
+        made = tuple([allocate() for allocate in self.allocators])
+        addresses = tuple([tensor.data_ptr() for tensor in made])
+        return given + made, self._prepared.get(addresses) or self._prepare(addresses)
 
-    def __call__(self, given: tuple[Any, ...]) -> Any:
-        addresses: tuple[int, ...] = ()
-        for allocate in self._allocators:
-            given += (allocate(),)
-            addresses += (given[-1].data_ptr(),)
-        stream = self._current_stream(self._device)
-        for launch in self._prepared.get(addresses) or self._prepare(addresses):
-            launch.enqueue(stream)
-        given += (None,)
-        return tuple(given[place] for place in self._returns) if self._returns_tuple else given[self._returns[0]]
+    def result(self, tensors: tuple[Any, ...]) -> Any:
+        return tuple([None if place < 0 else tensors[place] for place in self.returns])
 
 
 def replayed(function: FunctionT) -> FunctionT:
@@ -151,26 +144,47 @@ def replayed(function: FunctionT) -> FunctionT:
     """
     replays: dict[Hashable, _Replay] = {}
 
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if "torch" not in sys.modules or current_recorder.get() is not None:
-            return function(*args, **kwargs)
-        given = (*args, *kwargs.values())
-        try:
-            key = _keys(given), *kwargs
-        except (_NotReplayable, RuntimeError):  # torch raises the second for a tensor without strided memory
-            key = None
-        replay = replays.get(key)
-        if replay is not None and replay.is_current():
-            return replay(given)
-        if key is None:
-            return function(*args, **kwargs)
+    def record(key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with recording(dry=False) as recorder:
             result = function(*args, **kwargs)
         if len(replays) >= _MOST_RECORDINGS:
             replays.clear()
         with contextlib.suppress(_NotReplayable):
-            replays[key] = _Replay(recorder, given, result)
+            replays[key] = _Replay(recorder, (*args, *kwargs.values()), result)
         return result
+
+    # Written out in one piece: each Python call here is a twentieth of what torch takes for a whole launch.
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch" not in sys.modules or current_recorder.get() is not None:
+            return function(*args, **kwargs)
+        given = (*args, *kwargs.values())
+        parts: Any = [*kwargs]
+        try:
+            for value in given:
+                make_key = _KEY_MAKERS[type(value)]
+                if make_key is _tensor_key:
+                    parts += (value.data_ptr(), value.shape, value.stride(), value.dtype, value.is_neg())
+                else:
+                    parts.append(make_key(value))
+        except (_NotReplayable, RuntimeError):  # torch raises the second for a tensor without strided memory
+            parts = None
+        if parts is None:
+            return function(*args, **kwargs)
+        key = len(args), *parts
+        replay = replays.get(key)
+        if replay is None:
+            return record(key, args, kwargs)
+        for watch in replay.watches:
+            if not watch.is_current():
+                return record(key, args, kwargs)
+        launches = replay.launches
+        if replay.allocators:
+            given, launches = replay.with_new_tensors(given)
+        stream = replay.current_stream(replay.device)
+        for launch in launches:
+            launch.enqueue(stream)
+        place = replay.returns_one
+        return replay.result(given) if place is None else None if place < 0 else given[place]
 
     return cast(FunctionT, call)

@@ -22,6 +22,7 @@ class Watch:
         self._seen: set[tuple[int, tuple[str, ...]]] = set()
         self._visit(function, ())
         self.key = constant_key(function)
+        self.can_change = bool(self._globals or self._others or self._mutable)
 
     def _visit_namespace(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
         for name in names:
