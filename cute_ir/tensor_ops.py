@@ -107,3 +107,20 @@ class PipelineInfo:
 def pipeline_step(pipeline: PipelineInfo, step: str) -> None:
     """Marks init, acquire, commit, wait or release for the verifier. The step's instructions are emitted beside it."""
     emit("pipeline", pipeline=pipeline, step=step)
+
+
+@dataclass(frozen=True)
+class Team:
+    """A run of threads that copy a tile together. `holders` maps (thread, value) to one of so many `cells`."""
+
+    threads: int
+    holders: cl.Layout
+    cells: int
+
+    def __str__(self) -> str:
+        return f"{self.threads} threads"
+
+
+def team_copy(team: Team, destination: View) -> None:
+    """Marks a cooperative copy for the verifier. Each thread's own accesses are emitted beside it."""
+    emit("team_copy", (destination.pointer + destination.offset,), team=team, layout=destination.layout)

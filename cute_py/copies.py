@@ -169,6 +169,7 @@ class TiledCopy:
 
     def copy(self, source: Tensor, destination: TensorMut, *, asynchronous: bool = False, clip: bool = True) -> None:
         check_same_shape(source, destination)
+        tensor_ops.team_copy(tensor_ops.Team(self.threads, self.holders, cl.size(self.tile)), destination._view)
         (copy_async if asynchronous else copy)(self.partition(source), self.partition(destination), clip=clip)
 
 
@@ -202,8 +203,10 @@ def cooperative_copy(
         (copy_async if asynchronous else copy)(*parts, clip=clip)
 
     dealt, repeats = _take(vectors[1], threads)
+    holders = cl.make_layout(dealt, cl.make_layout(vectors[0], repeats))
+    tensor_ops.team_copy(tensor_ops.Team(threads, holders, lead.size), destination._view)
     if cl.size(dealt) == threads:
-        return move(cl.make_layout(dealt, cl.make_layout(vectors[0], repeats)), (thread, None))
+        return move(holders, (thread, None))
     for first in range(0, lead.size // width, threads):
         index = first + thread
         branch(is_less(index, lead.size // width), functools.partial(move, vectors, (None, index)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self, cast
@@ -13,7 +12,6 @@ from cute_ir import views
 from cute_ir.core import builder, define, emit
 from cute_ir.dtypes import Bool, DType, Int64, Scalar, as_dtype, storage_bits
 from cute_ir.memory import Space, as_index
-from cute_ir.source import current_source
 from cute_ir.views import View
 from cute_layout import IntTuple, Layout
 
@@ -117,11 +115,7 @@ class Tensor(Tiled):
             wide = as_index(digit, self._view.pointer.origin)
             return wide if wide.constant is None else wide.constant
 
-        coord = cl.map_leaves(index, coord)
-        if self._view.space is Space.REGISTER and views.runtime_leaves(coord) and (source := current_source()):
-            message = f"a run-time index into `{self.name}` costs a stack frame; loop with ctm.static_range"
-            warnings.warn_explicit(message, UserWarning, source.file, source.line)
-        return coord
+        return cl.map_leaves(index, coord)
 
     def _sliced(self, coord: IntTuple) -> Self:
         wide = self._as_indices(coord)

@@ -28,7 +28,7 @@ RULES: dict[str, Callable[[Op], Any]] = {
     "wgmma_wait": wgmma.lower_wait,
     **tcgen05.RULES,
     "check": lambda op: TRAP_UNLESS(*op.operands),
-    **dict.fromkeys(("view", "transform", "slice", "pipeline"), lambda op: None),
+    **dict.fromkeys(("view", "transform", "slice", "pipeline", "team_copy"), lambda op: None),
 }
 
 

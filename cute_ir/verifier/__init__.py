@@ -6,7 +6,7 @@ import numpy as np
 
 from ..core import Module
 from ..errors import KernelError
-from . import accesses, collectives, pipelines, signals
+from . import accesses, collectives, pipelines, signals, teams
 from .definitions import check_definitions
 from .mbarriers import check_mbarriers
 from .named_barriers import check_named_barriers
@@ -16,11 +16,12 @@ from .resources import check_limits, check_target, check_writes
 from .tmem import check_tmem
 from .walker import run_outline
 
-_RULES = (check_definitions, check_target, check_limits, check_writes, check_tmem)
-_WATCHERS = (collectives.watch, signals.watch, pipelines.watch, accesses.watch)
+_RULES = (check_definitions, check_target, check_limits, check_writes, check_tmem, teams.check_copy_layouts)
+_WATCHERS = (collectives.watch, signals.watch, pipelines.watch, accesses.watch, teams.watch)
 _RULES_ON_RUNS = (
     collectives.check_collectives,
     accesses.check_accesses,
+    teams.check_teams,
     pipelines.check_pipelines,
     check_mbarriers,
     check_named_barriers,

@@ -23,7 +23,7 @@ from .paths import Visit, proven
 from .signals import pointer_behind
 from .walker import Run
 
-_NOT_ACCESSES = ("view", "transform", "slice", "advance", "alias", "address", "set")
+_NOT_ACCESSES = ("view", "transform", "slice", "advance", "alias", "address", "set", "team_copy")
 
 
 def _pointer(memory: View | Pointer) -> Pointer:

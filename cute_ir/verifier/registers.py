@@ -94,8 +94,8 @@ def warn_of_register_indices(module: Module) -> None:
                 if _moves_at_run_time(pointer) or _has_runtime_part(index):
                     warned.add((pointer.origin, source))
                     warnings.warn_explicit(
-                        f"a run-time index into `{pointer.origin}` moves it from registers to a stack frame, which is "
-                        "slow. Loop with ctm.static_range, or choose among its elements with ctm.where.",
+                        f"a run-time index into `{pointer.origin}` costs a stack frame, as registers have no "
+                        "addresses. Loop with ctm.static_range, or choose among its elements with ctm.where.",
                         KernelWarning,
                         *source,
                     )

@@ -7,7 +7,7 @@ import math
 from ..core import Module, walk
 from ..errors import KernelError
 from ..instructions import wgmma
-from ..memory import shared_bytes, shared_offsets
+from ..memory import Space, shared_bytes, shared_offsets
 from ..targets import MAX_BLOCKS_PER_CLUSTER, MAX_THREADS_PER_BLOCK, SINCE_SM90
 from ..views import written_views
 
@@ -33,10 +33,11 @@ def check_limits(module: Module) -> None:
         raise KernelError(f"a cluster has at most {MAX_BLOCKS_PER_CLUSTER} blocks, not {module.cluster}", module.source)
     needed, limit = shared_bytes(module), module.target.max_shared_bytes
     if needed > limit:
+        allocations = (op for op in walk(module.body) if op.name == "allocate" and op.results[0].space is Space.SHARED)
         parts = ", ".join(f"`{origin}` takes {origin.size_bytes}" for origin in shared_offsets(module))
         raise KernelError(
             f"the kernel needs {needed} bytes of shared memory, but a block of {module.target} has {limit}",
-            module.source,
+            max(allocations, key=lambda op: op.results[0].origin.size_bytes).source,
             f"{parts}. Use smaller tiles or fewer stages.",
         )
 
