@@ -30,12 +30,15 @@ from cute_ir.memory import Pointer
 from . import atomic, block, cluster, fence, grid, math, thread, tma, tmem, warp, warpgroup
 from . import numpy_functions as numpy_functions
 from .block import NamedBarrier
+from .disjoint import DisjointSlice, ThreadIndex
 from .errors import BundleError, LaunchError
+from .inline import inline_ptx
 from .kernel import Kernel, kernel
-from .launch import launch_with, multiprocessors, on_host, require, resident_blocks, target
+from .launch import launch_with, multiprocessors, on_host, require, require_tensor, resident_blocks, target
 from .mapping import where
 from .mbarrier import Mbarrier
 from .memory import allocate_registers, allocate_shared, pointer_to
+from .packed import BFloat16x2, Float16x2, Float32x2
 from .runtime.arrays import ArrayView, as_array_view, empty
 from .runtime.compiled import CompiledKernel, load
 from .runtime.driver import gpu_target
@@ -43,17 +46,21 @@ from .runtime.placement import placement
 from .runtime.recording import kernels_of
 from .runtime.replay import replayed
 from .signature import Const
+from .simd import Simd, Strip, strips
 from .tmem import TmemGuard
 from .tracing.ranges import Range, runtime_range, static_range
+from .tracing.reporting import static_print
 from .typing_rules import result_type
 
 __all__ = [
     "ArrayView",
     "BFloat16",
+    "BFloat16x2",
     "Bool",
     "BundleError",
     "CompiledKernel",
     "Const",
+    "DisjointSlice",
     "Float4E2M1",
     "Float4E2M1Unpacked",
     "Float6E2M3",
@@ -62,7 +69,9 @@ __all__ = [
     "Float8E5M2",
     "Float8E8M0",
     "Float16",
+    "Float16x2",
     "Float32",
+    "Float32x2",
     "Float64",
     "Int8",
     "Int16",
@@ -77,7 +86,10 @@ __all__ = [
     "Pointer",
     "Range",
     "Scalar",
+    "Simd",
+    "Strip",
     "Target",
+    "ThreadIndex",
     "TmemGuard",
     "Uint8",
     "Uint16",
@@ -94,22 +106,25 @@ __all__ = [
     "fence",
     "gpu_target",
     "grid",
+    "inline_ptx",
     "kernel",
     "kernels_of",
     "launch_with",
     "load",
     "math",
     "multiprocessors",
-    "numpy_functions",
     "on_host",
     "placement",
     "pointer_to",
     "replayed",
     "require",
+    "require_tensor",
     "resident_blocks",
     "result_type",
     "runtime_range",
+    "static_print",
     "static_range",
+    "strips",
     "target",
     "thread",
     "tma",

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from cute_ir import KernelError, numeric
+from cute_ir.arithmetic import as_scalar
 from cute_ir.dtypes import Float64, Scalar
 
 from .mapping import generic
@@ -23,7 +24,7 @@ def _approximation(
     name: str, opcode: str, on_host: Callable[..., Any], before: float | None = None, after: float | None = None
 ) -> Callable[..., Any]:
     def on_device(*numbers: Any) -> Scalar:
-        dtype, (first, *rest) = numeric.widened(*numbers)
+        dtype, (first, *rest) = numeric.widened(*(as_scalar(x) if isinstance(x, Scalar) else x for x in numbers))
         if dtype is Float64:
             raise KernelError(
                 f"fast.{name} has only f32's precision", remedy=f"Convert to Float32, or use ctm.math.{name}."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 import threading
 from collections.abc import Callable, Hashable, Mapping
@@ -13,6 +14,7 @@ from cute_ir import KernelError, Target
 from cute_ir.core import Module, builder
 from cute_ir.dead_code import without_dead_code
 from cute_ir.source import SourceLine
+from cute_ir.targets import MAX_THREADS_PER_BLOCK
 from cute_ir.text import module_text
 from cute_ir.verifier import verify
 
@@ -130,6 +132,8 @@ class Kernel(Immutable):
         return compiled
 
     def _trace(self, bound: Bound, block: Any, target: Target, debug: bool) -> Module:
+        if block is not None and math.prod(dimensions(block, "the block")) > MAX_THREADS_PER_BLOCK:
+            raise LaunchError(f"`block={block}` exceeds the limit of {MAX_THREADS_PER_BLOCK} threads")
         code = self.function.__code__
         entry = re.sub(r"\W", "_", self.name, flags=re.ASCII)
         module = Module(
@@ -141,7 +145,8 @@ class Kernel(Immutable):
 
         def arguments() -> tuple[list[Any], dict[str, Any]]:
             builder().source = module.source
-            launch_with(**{**self._shape, **({} if block is None else {"block": block})})
+            launch_with(block=block)
+            launch_with(**self._shape)
             traced = self.signature.traced_arguments(bound)
             builder().source = None
             return traced

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
+import re
 from typing import Any
 
 from cute_ir import KernelError, Target
 from cute_ir.core import Requirement, builder
-from cute_ir.dtypes import Int32, Scalar
+from cute_ir.dtypes import Int32, Scalar, as_dtype
 from cute_ir.host import hidden_parameter, to_expression
+from cute_ir.output import plain_text
 from cute_ir.source import current_source
+from cute_ir.views import runtime_leaves
 
 from .errors import LaunchError
 from .runtime.plan import dimensions
@@ -42,7 +46,7 @@ def launch_with(
     module = builder().module
     if block is not None:
         if module.block not in (None, _shape(block, "the block")):
-            raise KernelError(f"the kernel needs blocks of {block}, but is launched with {module.block}")
+            raise LaunchError(f"the kernel needs blocks of {block}, but is launched with `block={module.block}`")
         module.block = _shape(block, "the block")
     if cluster is not None:
         module.cluster = _shape(cluster, "the cluster")
@@ -57,8 +61,45 @@ def require(condition: Any, message: str) -> None:
     """A launch contract: a launch whose sizes or scalars break the condition raises `LaunchError` with the message."""
     _unconditional("ctm.require")
     module, test = builder().module, truth(condition)
+    if test is False:  # what follows in the kernel may well rest on it
+        raise LaunchError(f"{module.name.removesuffix('_kernel')}: {plain_text(message)}")
     if test is not True:
-        module.requirements.append(Requirement(to_expression(test, "a requirement", module), message, current_source()))
+        module.requirements.append(
+            Requirement(to_expression(test, "a requirement", module), plain_text(message), current_source())
+        )
+
+
+def require_tensor(
+    tensor: Any, *, dtype: Any = None, shape: tuple[Any, ...] | None = None, alignment: int | None = None
+) -> None:
+    """A launch contract on one argument.
+
+    `dtype` is a type or a tuple of types. `shape` has an extent or None for each axis. `alignment` is in bytes, and
+    holds for the start and for every stride but a unit one.
+    """
+    name = f"`{tensor.name}`"
+    if dtype is not None:
+        allowed = list(map(as_dtype, dtype if isinstance(dtype, tuple) else (dtype,)))
+        require(tensor.dtype in allowed, f"{name} must hold {' or '.join(map(str, allowed))}, not {tensor.dtype}")
+    if shape is not None:
+        require(len(tensor.shape) == len(shape), f"{name} must have {len(shape)} axes, not {len(tensor.shape)}")
+        for axis, (extent, wanted) in enumerate(zip(tensor.shape, shape, strict=True)):
+            if wanted is not None:
+                require(extent == wanted, f"axis {axis} of {name} must have the extent {_described(wanted)}")
+    if alignment is not None:
+        if alignment not in (1, 2, 4, 8, 16):
+            raise KernelError(f"an argument's alignment is a power of two up to 16 bytes, not {alignment!r}")
+        steps = [stride.divisor for stride in runtime_leaves(tensor.layout.stride)]
+        # An argument is specialised on 16 bytes or on one element, with nothing between.
+        aligned = tensor.pointer.alignment_at(math.gcd(*steps)) >= alignment
+        require(aligned, f"the start and the strides of {name} must be multiples of 16 bytes")
+
+
+def _described(extent: Any) -> str:
+    if not isinstance(extent, Scalar):
+        return str(extent)
+    names = (parameter.name for parameter in builder().module.parameters if parameter.value is extent)
+    return next((re.sub(r"shape(\d+)$", r"shape[\1]", name) for name in names), "that the other arguments call for")
 
 
 def on_host(value: Any) -> Any:

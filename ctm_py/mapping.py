@@ -44,12 +44,24 @@ def elementwise(function: Callable[..., Any], *operands: Any) -> Any:
     return first.map(at_element)
 
 
+def elementwise_operator(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """The method and the reflected method, for a class with `__elementwise__`."""
+
+    def method(self: Any, other: Any) -> Any:
+        return self.__elementwise__(function, self, other)
+
+    def reflected(self: Any, other: Any) -> Any:
+        return self.__elementwise__(function, other, self)
+
+    return method, reflected
+
+
 def generic(name: str, on_device: Callable[..., Any], on_host: Callable[..., Any]) -> Callable[..., Any]:
     """`on_device` of run-time values, and `on_host` of the others. Python numbers give a Python number."""
 
     def function(*operands: Any) -> Any:
         if any(map(is_runtime, operands)):
-            return elementwise(on_device, *operands)
+            return elementwise(on_device if is_building() else on_host, *operands)
         with np.errstate(all="ignore"):
             result = on_host(*operands)
         return (

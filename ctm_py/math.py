@@ -14,7 +14,7 @@ import numpy as np
 
 from cute_ir import arithmetic, numeric
 from cute_ir.core import builder
-from cute_ir.dtypes import Float64, Scalar, integer_type
+from cute_ir.dtypes import Scalar, integer_type
 from cute_ir.instructions import floats
 
 from . import fast_math as fast
@@ -52,12 +52,12 @@ def _extreme(opcode: str, keeps_nan: bool, a: Any, b: Any) -> Scalar:
         return arithmetic.maximum(a, b) if opcode == "max" else arithmetic.minimum(a, b)
     if not keeps_nan:
         return numeric.by_instruction(opcode, a, b)
-    if dtype is not Float64 and builder().module.target in floats.elementary(f"{opcode}.NaN", dtype, 2).targets:
+    if dtype.bits < 64 and builder().module.target in floats.elementary(f"{opcode}.NaN", dtype, 2).targets:
         return numeric.by_instruction(f"{opcode}.NaN", a, b)
     return arithmetic.select((a != a) | (b != b), math.nan, numeric.by_instruction(opcode, a, b))
 
 
-def _fma(a: Any, b: Any, c: Any) -> Scalar:
+def fused_multiply_add(a: Any, b: Any, c: Any) -> Scalar:
     """a * b + c, rounded once. The operators alone are never fused."""
     if not arithmetic.computed_type(a, b, c).is_float:
         return arithmetic.add(arithmetic.multiply(a, b), c)
@@ -87,7 +87,7 @@ rsqrt = _library("rsqrt", lambda x: 1 / np.sqrt(x))
 sqrt = generic("sqrt", lambda x: numeric.by_instruction("sqrt.rn", x), np.sqrt)
 reciprocal = generic("reciprocal", lambda x: numeric.by_instruction("rcp.rn", x), lambda x: np.divide(1, x))
 divide = generic("divide", arithmetic.true_divide, np.divide)
-fma = generic("fma", _fma, lambda a, b, c: a * b + c)
+fma = generic("fma", fused_multiply_add, lambda a, b, c: a * b + c)
 
 floor, ceil, trunc, rint = map(_rounding, ("floor", "ceil", "trunc", "rint"), ("rmi", "rpi", "rzi", "rni"))
 copysign = generic("copysign", _copysign, np.copysign)

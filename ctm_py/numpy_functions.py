@@ -12,10 +12,10 @@ import numpy as np
 
 from cute_ir import KernelError, arithmetic
 from cute_ir.dtypes import DTYPES, Bool, Float4E2M1, Scalar
+from cute_ir.numeric import to_integer
 
 from . import math as device_math
 from .mapping import elementwise, is_runtime
-from .tracing.builtins import to_integer
 from .tracing.calls import stands_in_for
 
 

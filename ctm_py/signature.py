@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import enum
 import inspect
 import types
@@ -19,10 +21,11 @@ from cute_ir.views import make_view
 from cute_layout import Layout
 
 from .errors import LaunchError
-from .runtime.arrays import as_array_view
+from .runtime.arrays import ArrayView, as_array_view
 from .runtime.constants import constant_key
 from .runtime.contract import LARGEST_NARROW_OFFSET, LARGEST_WIDE_OFFSET, UNIT, TensorType, scalar_argument
 from .runtime.manifest import Argument
+from .tracing.state import slots_of
 
 
 class _Marker(enum.Enum):
@@ -36,11 +39,16 @@ Const: TypeAlias = Annotated[_T, _Marker.CONST]
 
 @dataclass(frozen=True)
 class _Declared:
-    """`type` is a scalar type, a class with `__from_view__`, or None for a constant."""
+    """`type` is a scalar type, a class with `__from_view__`, a tuple or dataclass type, or None for a constant.
+
+    The last two have `parts`. A tuple of any length has one that stands for all, and is `repeated`.
+    """
 
     name: str
     type: Any
     optional: bool = False
+    parts: tuple[_Declared, ...] | None = None
+    repeated: bool = False
 
 
 @dataclass
@@ -51,9 +59,20 @@ class Bound:
     declared: list[Argument]
     values: list[Any]
     makers: list[Callable[[], Any]]
+    exclusive: list[int]
 
 
-def _declare(name: str, annotation: Any, source: SourceLine) -> _Declared:
+def _field_types(cls: Any, source: SourceLine) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else cls._fields
+    try:
+        hints = typing.get_type_hints(cls, include_extras=True)
+    except (NameError, AttributeError) as error:
+        raise KernelError(f"an annotation of {cls.__name__} cannot be evaluated: {error}", source) from None
+    return {name: hints.get(name) for name in names}
+
+
+def _declare(name: str, annotation: Any, source: SourceLine, is_part: bool = False) -> _Declared:
+    """The name of a part is what follows its owner's. One that is not annotated as a run-time value is a constant."""
     options = (
         typing.get_args(annotation)
         if typing.get_origin(annotation) in (typing.Union, types.UnionType)
@@ -64,10 +83,21 @@ def _declare(name: str, annotation: Any, source: SourceLine) -> _Declared:
         return _Declared(name, None)
     if len(kinds) == 1 and (hasattr(kinds[0], "__from_view__") or kinds[0] in DTYPES.values()):
         return _Declared(name, kinds[0], len(options) > 1)
+    kind, optional = kinds[0] if len(kinds) == 1 else None, len(options) > 1
+    if typing.get_origin(kind) is tuple:
+        items = [item for item in typing.get_args(kind) if item is not Ellipsis]
+        parts = tuple(_declare(f"[{index}]", item, source, True) for index, item in enumerate(items))
+        return _Declared(name, tuple, optional, parts, Ellipsis in typing.get_args(kind))
+    if isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")):
+        parts = tuple(_declare(f".{field}", hint, source, True) for field, hint in _field_types(kind, source).items())
+        return _Declared(name, kind, optional, parts)
+    if is_part:
+        return _Declared(name, None)
     raise KernelError(
         f"the parameter `{name}` needs an annotation that says what it is",
         source,
-        "Use cute.Tensor, cute.TensorMut, a scalar type such as ctm.Int32, or ctm.Const.",
+        "Use cute.Tensor, cute.TensorMut, a scalar type such as ctm.Int32, a dataclass or tuple[...] of those, or "
+        "ctm.Const.",
     )
 
 
@@ -121,14 +151,47 @@ class Signature:
         pairs = list(zip(self.positional, args, strict=False))
         if self.variadic:
             each = self.declared[self.variadic]
-            pairs += [(_Declared(f"{each.name}{i}", each.type, each.optional), v) for i, v in enumerate(args[count:])]
+            pairs += [(dataclasses.replace(each, name=f"{each.name}{i}"), v) for i, v in enumerate(args[count:])]
         return pairs + [(self.declared[name], kwargs[name]) for name in self.keywords]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
-        bound = Bound([], [], [], [])
+        bound = Bound([], [], [], [], [])
         for declared, value in self._ordered(args, kwargs):
             bound.makers.append(self._bind_one(declared, value, bound))
+        for index in bound.exclusive:
+            for other, view in enumerate(bound.values):
+                if other != index and isinstance(view, ArrayView) and view.may_overlap(bound.values[index]):
+                    names = (bound.declared[place].name for place in (index, other))
+                    raise LaunchError("`{}` is a DisjointSlice, but shares memory with `{}`".format(*names))
         return bound
+
+    @staticmethod
+    def _bind_parts(declared: _Declared, value: Any, bound: Bound) -> Callable[[], Any]:
+        name, parts = declared.name, declared.parts or ()
+        if not isinstance(value, declared.type):
+            raise LaunchError(f"`{name}` must be a {declared.type.__name__}, not {type(value).__name__}")
+        if declared.repeated:
+            parts = tuple(dataclasses.replace(parts[0], name=f"[{index}]") for index in range(len(value)))
+        items = value if isinstance(value, tuple) else [getattr(value, part.name[1:]) for part in parts]
+        if len(items) != len(parts):
+            raise LaunchError(f"`{name}` must have {len(parts)} items, not {len(items)}")
+        # What __post_init__ or a subclass added is built into the kernel, as the methods of its class are.
+        others = {key: item for key, item in slots_of(value).items() if all(f".{key}" != part.name for part in parts)}
+        bound.key.append((len(parts), constant_key((type(value), others))))
+        makers = [
+            Signature._bind_one(dataclasses.replace(part, name=name + part.name), item, bound)
+            for part, item in zip(parts, items, strict=True)
+        ]
+
+        def make() -> Any:
+            if isinstance(value, tuple):
+                return tuple.__new__(type(value), [maker() for maker in makers])
+            traced = copy.copy(value)
+            for part, maker in zip(parts, makers, strict=True):
+                object.__setattr__(traced, part.name[1:], maker())
+            return traced
+
+        return make
 
     @staticmethod
     def _bind_one(declared: _Declared, value: Any, bound: Bound) -> Callable[[], Any]:
@@ -137,6 +200,8 @@ class Signature:
         if cls is None or (value is None and declared.optional):
             bound.key.append(constant_key(value))
             return lambda: value
+        if declared.parts is not None:
+            return Signature._bind_parts(declared, value, bound)
         if issubclass(cls, Scalar):
             bound.key.append(cls)
             bound.declared.append(Argument(name, cls.short_name))
@@ -147,6 +212,8 @@ class Signature:
         bound.key.append(tensor)
         bound.declared.append(Argument(name, tensor))
         bound.values.append(view)
+        if getattr(cls, "exclusive", False):
+            bound.exclusive.append(index)
         return lambda: _tensor_parameter(name, cls, tensor, index)
 
     def traced_arguments(self, bound: Bound) -> tuple[list[Any], dict[str, Any]]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from cute_ir.core import define
 from cute_ir.dtypes import Int64, Scalar
 
 from . import block
@@ -20,11 +23,19 @@ def index(axis: int | None = None) -> Scalar:
 
 def index_1d() -> Scalar:
     """Its position in a one-dimensional grid, as an Int64 so that no size overflows it."""
-    position: Scalar = Int64(block.index()) * block.size() + index()
-    return position
+    return _named(Int64(block.index()) * block.size() + index(), "1d")
 
 
 def index_2d() -> tuple[Scalar, Scalar]:
     """Its (row, column) in a two-dimensional grid, where rows go along y and columns along x."""
     row, column = (Int64(block.index(axis)) * block.size(axis) + index(axis) for axis in (1, 0))
-    return row, column
+    return _named(row, "row"), _named(column, "column")
+
+
+def _named(position: Scalar, name: str) -> Scalar:
+    return define(Int64.unknown(position.divisor, position.low, position.high), "alias", position, coordinate=name)
+
+
+def coordinate_name(value: Any) -> str | None:
+    """Which result of `index_1d` or `index_2d` this is, if it is one."""
+    return value.op.attrs.get("coordinate") if isinstance(value, Scalar) and value.op else None

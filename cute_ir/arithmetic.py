@@ -10,8 +10,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .core import define, emit
-from .dtypes import NUMBERS, Bool, DType, Float32, Float64, Int32, Int64, Scalar, Uint64, as_dtype, integer_type
+from .core import builder, define, emit
+from .dtypes import (
+    NUMBERS,
+    Bool,
+    DType,
+    Float32,
+    Float64,
+    Int32,
+    Int64,
+    PythonFloat,
+    Scalar,
+    Uint64,
+    as_dtype,
+    integer_type,
+)
 from .errors import KernelError
 
 ScalarT = TypeVar("ScalarT", bound=Scalar)
@@ -38,7 +51,7 @@ def constant(number: Any, dtype: type[ScalarT]) -> ScalarT:
 def _own_type(number: Any) -> DType | None:
     """None for a Python int or float, which adapts to the other operand."""
     if isinstance(number, Scalar):
-        return type(number)
+        return None if type(number) is PythonFloat else type(number)
     if isinstance(number, np.generic):
         return as_dtype(number.dtype)
     if isinstance(number, int | float):
@@ -75,7 +88,7 @@ def common_type(*numbers: Any) -> DType:
             dtype = promote_types(dtype, own)
     if dtype.is_float or not plain:
         return dtype
-    if any(isinstance(number, float) for number in plain):
+    if any(isinstance(number, float | PythonFloat) for number in plain):
         return Float32
     low, high = min(*plain, dtype.min), max(*plain, dtype.max)
     for candidate in (Int32 if dtype is Bool else dtype, Int32, Int64, Uint64):
@@ -84,14 +97,30 @@ def common_type(*numbers: Any) -> DType:
     raise KernelError(f"no integer type holds both {max(plain, key=abs)} and a {dtype}")
 
 
+def are_python_numbers(numbers: Iterable[Any]) -> bool:
+    return all(type(number) in (bool, int, float, PythonFloat) for number in numbers)
+
+
+def merged_type(*numbers: Any) -> DType:
+    """The type of a variable that holds one of these numbers, depending on the path."""
+    dtype = common_type(*numbers)
+    return PythonFloat if dtype is Float32 and are_python_numbers(numbers) else dtype
+
+
 def computed_type(*numbers: Any) -> DType:
     """The type of arithmetic on these numbers: Bool counts as Int32, and a narrow float as Float32."""
     dtype = common_type(*numbers)
+    if dtype is Float32 and PythonFloat in map(type, numbers) and are_python_numbers(numbers):
+        return PythonFloat
     return Int32 if dtype is Bool else Float32 if dtype.is_narrow else dtype
 
 
 def as_scalar(number: Any) -> Scalar:
-    return number if isinstance(number, Scalar) else constant(number, common_type(number))
+    return (
+        number
+        if isinstance(number, Scalar) and type(number) is not PythonFloat
+        else convert(number, common_type(number))
+    )
 
 
 def convert(number: Any, dtype: type[ScalarT]) -> ScalarT:
@@ -139,7 +168,7 @@ def convert_all(numbers: Iterable[Any], dtype: type[ScalarT]) -> list[ScalarT]:
 def bitcast(value: Scalar, dtype: type[ScalarT]) -> ScalarT:
     if value.bits != dtype.bits:
         raise KernelError(f"cannot reinterpret the {value.bits} bits of a {type(value)} as a {dtype}")
-    if type(value) is dtype or not (value.is_float or dtype.is_float):
+    if value.short_name == dtype.short_name or not (value.is_float or dtype.is_float):
         return convert(value, dtype)
     if value.constant is not None and not value.is_float and not dtype.is_narrow:
         number = value.numpy.type(value.constant).view(dtype.numpy)
@@ -231,7 +260,7 @@ def floor_divmod(a: Any, b: Any) -> tuple[Scalar, Scalar]:
     if x.is_float:
         return numeric.float_divmod(x, y)
     if y.low <= 0 <= y.high:
-        check(compare("ne", y, 0), "integer division by zero")
+        check(compare("ne", y, 0), "integer division by zero", ZeroDivisionError)
     if x.low >= 0 and y.low >= 0:
         return natural_divmod(x, y)
     if y.constant is not None and y.low > 0 and y.low & (y.low - 1) == 0:
@@ -254,8 +283,20 @@ def power(base: Any, exponent: Any) -> Scalar:
         return multiply(multiply(root, root), x) if exponent % 2 else multiply(root, root)
     x, y = _operands(base, exponent)
     if not x.is_float:
-        raise KernelError("an integer's exponent must be a compile-time integer from 0 to 64")
+        return _integer_power(x, y)
     return numeric.library_function("pow", x, y)
+
+
+def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
+    if exponent.low < 0:
+        check(compare("ge", exponent, 0), "an integer's exponent must not be negative")
+    if base.constant == 2:
+        return shift_left(constant(1, type(base)), exponent)
+    result = constant(1, type(base))
+    for bit in range(exponent.high.bit_length()):
+        result = select(exponent >> bit & 1, result * base, result)
+        base = base * base
+    return result
 
 
 def bitwise(name: str, a: Any, b: Any) -> Scalar:
@@ -305,9 +346,9 @@ def compare(predicate: str, a: Any, b: Any) -> Scalar:
     return define(Bool.unknown(), "cmp", x, y, predicate=predicate)
 
 
-def select(condition: Any, a: Any, b: Any) -> Scalar:
+def select(condition: Any, a: Any, b: Any, dtype: DType | None = None) -> Scalar:
     """`a` if the condition holds, else `b`. Both are computed."""
-    dtype = common_type(a, b)
+    dtype = dtype or (merged_type if PythonFloat in (type(a), type(b)) else common_type)(a, b)
     test, x, y = convert(condition, Bool), convert(a, dtype), convert(b, dtype)
     if test.constant is not None:
         return x if test.constant else y
@@ -348,11 +389,12 @@ def invert(x: Scalar) -> Scalar:
     return bitwise("xor", x, True if type(x) is Bool else -1 if x.is_signed else x.max)
 
 
-def check(condition: Scalar, message: str) -> None:
+def check(condition: Scalar, message: str, error: type[Exception] = ValueError) -> None:
     """Stops the kernel where Python would raise."""
-    if condition.constant == 0:
+    if condition.constant == 0 and not builder().is_conditional():
         raise KernelError(message)
-    if condition.constant is None:
+    if condition.constant != 1:
+        builder().may_raise(error)
         emit("check", (condition,), message=message)
 
 

@@ -128,6 +128,14 @@ class Builder:
         self.module = module
         self.block = module.body
         self.source: SourceLine | None = None
+        self.formatted: list[tuple[Any, str]] = []  # the value and the format that each placeholder stands for
+
+    def is_conditional(self) -> bool:
+        """Whether some runs of the kernel skip the ops that are being emitted."""
+        return self.block is not self.module.body
+
+    def may_raise(self, error: type[Exception]) -> None:
+        """Told of each run-time check, with what Python would raise in its place."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Builder]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Hashable
 from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
@@ -10,10 +12,12 @@ import numpy as np
 
 from cute_layout import RuntimeInt
 
-from .core import Value
+from .core import Value, builder, is_building
 from .errors import KernelError
+from .source import is_user_module
 
 DTYPES: dict[str, DType] = {}
+PLACEHOLDER = re.compile("\ue000([^\ue001]*)\ue001(\\d+)\ue002")
 
 
 def _operator(name: str, reflected: bool = False) -> Any:
@@ -117,8 +121,8 @@ class Scalar(Value, metaclass=_ScalarType):
     def __bool__(self) -> bool:
         raise KernelError(
             "Python needs the truth of a run-time value here, where a kernel cannot branch",
-            remedy="Branch with `if`, `and` or `or` in a function that is called by name and whose source is in a file "
-            "or a notebook, or choose between values with ctm.where(condition, a, b).",
+            remedy="Branch with `if`, `and` or `or` in a function whose source is in a file or a notebook, and not in "
+            "a generator or a comprehension's filter. Or choose between values with ctm.where(condition, a, b).",
         )
 
     def _needs_constant(self) -> NoReturn:
@@ -136,8 +140,26 @@ class Scalar(Value, metaclass=_ScalarType):
     def __hash__(self) -> int:
         self._needs_constant()
 
-    def __repr__(self) -> str:
+    def __round__(self, digits: int | None = None) -> Scalar:
+        if digits is not None:
+            raise KernelError("round takes no digits for a run-time value", remedy="Scale it, and use ctm.math.rint.")
+        return numeric.to_integer(numeric.by_instruction("cvt.rni", self) if self.is_float else self)
+
+    def placeholder(self, spec: str = "") -> str:
+        """Text that stands for this value until `print` or `assert` shows it."""
+        builder().formatted.append((self, spec))
+        return f"\ue000{self!r}\ue001{len(builder().formatted) - 1}\ue002"
+
+    def _formatted(self, spec: str) -> str:
+        if is_building() and is_user_module(sys._getframe(2).f_globals.get("__name__", "")):
+            return self.placeholder(spec)
         return f"{type(self).__name__}({'?' if self.constant is None else self.constant})"
+
+    def __format__(self, spec: str) -> str:
+        return self._formatted(spec)
+
+    def __repr__(self) -> str:
+        return self._formatted("")
 
 
 class Integer(Scalar, RuntimeInt):
@@ -223,6 +245,10 @@ class Float32(Floating, short_name="f32", numpy=np.float32): ...
 
 
 class Float64(Floating, short_name="f64", numpy=np.float64): ...
+
+
+class PythonFloat(Float64):
+    """A Python float that differs by path. It keeps all its digits, and like any other adapts to the other operand."""
 
 
 class Float8E4M3(NarrowFloat, short_name="e4m3", numpy=ml_dtypes.float8_e4m3fn): ...

@@ -6,10 +6,12 @@ from typing import Any
 
 from . import arithmetic
 from .core import define
-from .dtypes import BFloat16, DType, Float32, Float64, Scalar, integer_type
+from .dtypes import BFloat16, DType, Float32, Float64, Int32, Int64, Integer, Scalar, integer_type
 
 
 def to_float(value: Scalar, dtype: DType) -> Scalar:
+    if isinstance(value, Float64) and issubclass(dtype, Float64):
+        return define(dtype.unknown(), "alias", value)
     if dtype is not Float32 and value.is_float and value.bits < 32:
         value = arithmetic.convert(value, Float32)
     if dtype is BFloat16 and not value.is_float:
@@ -27,6 +29,11 @@ def float_to_integer(value: Scalar, dtype: DType) -> Scalar:
     elif dtype.bits == 64 or wide.bits == 64:  # these forms turn NaN into the sign bit alone
         whole = arithmetic.select(wide == wide, whole, 0)
     return arithmetic.convert(whole, dtype)
+
+
+def to_integer(value: Scalar) -> Scalar:
+    """`int(value)`: an Int64 for a 64-bit float, and an Int32 for any other."""
+    return value if isinstance(value, Integer) else Int64(value) if value.bits == 64 else Int32(value)
 
 
 def widened(*numbers: Any) -> tuple[DType, list[Scalar]]:

@@ -37,6 +37,8 @@ class _Printer:
         self.lines: list[str] = []
 
     def name(self, thing: Any) -> str:
+        if isinstance(thing, str) and not thing.isprintable():
+            return repr(thing)
         if isinstance(thing, tuple):
             return "(" + ",".join(map(self.name, thing)) + ")"
         if isinstance(thing, Scalar) and thing.constant is not None:

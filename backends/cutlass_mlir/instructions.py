@@ -228,11 +228,17 @@ class InstructionPrinter(Printer):
         name, kind = self.typed(op.operands[0])
         self.line(f"llvm.store {name}, {self.variables[op.attrs['variable']]} : {kind}, !llvm.ptr")
 
-    def op_call(self, op: Op) -> str:
+    def op_string(self, op: Op) -> str:
+        name, text = f"@text${len(self._declarations)}", string_literal(op.attrs["text"] + "\0")
+        self._declarations[name] = f"llvm.mlir.global private constant {name}({text}) {{addr_space = 1 : i32}}"
+        stored_at = Typed(self.assign(f"llvm.mlir.addressof {name} : !llvm.ptr<1>"), "!llvm.ptr<1>")
+        return self.cast("ptrtoint", self.cast("addrspacecast", stored_at, "!llvm.ptr"), "i64").name
+
+    def op_call(self, op: Op) -> str | None:
         symbol = op.attrs["symbol"]
-        signature = f"({', '.join(map(llvm_type, op.operands))}) -> {llvm_type(op.results[0])}"
+        signature = f"({', '.join(map(llvm_type, op.operands))}) -> ({', '.join(map(llvm_type, op.results))})"
         self._declarations[symbol] = f"llvm.func @{symbol}{signature}"
-        return self.assign(f"llvm.call @{symbol}({self._names(op)}) : {signature}")
+        return (self.assign if op.results else self.line)(f"llvm.call @{symbol}({self._names(op)}) : {signature}")
 
     def _keep_threads_together(self) -> None:
         """Inline PTX cannot be marked convergent here, so a barrier would be copied into the branches around it.

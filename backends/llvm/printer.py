@@ -213,10 +213,16 @@ class LlvmPrinter(Printer):
     def op_set(self, op: Op) -> None:
         self.line(f"store {self.typed(op.operands[0])}, ptr {self.variables[op.attrs['variable']]}")
 
-    def op_call(self, op: Op) -> str:
-        function = f"{_type(op.results[0])} @{op.attrs['symbol']}"
+    def op_string(self, op: Op) -> str:
+        name, text = f"@text${len(self.declarations)}", op.attrs["text"] + "\0"
+        contents = f"[{len(text.encode())} x i8] c{string_literal(text)}"
+        self.declarations[name] = f"{name} = private unnamed_addr addrspace(1) constant {contents}"
+        return f"ptrtoint (ptr addrspacecast (ptr addrspace(1) {name} to ptr) to i64)"
+
+    def op_call(self, op: Op) -> str | None:
+        function = f"{_type(op.results[0]) if op.results else 'void'} @{op.attrs['symbol']}"
         self.declarations[op.attrs["symbol"]] = f"declare {function}({', '.join(map(_type, op.operands))})"
-        return self.assign(f"call {function}({', '.join(map(self.typed, op.operands))})")
+        return (self.assign if op.results else self.line)(f"call {function}({', '.join(map(self.typed, op.operands))})")
 
     def op_instruction(self, op: Op) -> list[str]:
         instruction = op.attrs["instruction"]

@@ -112,12 +112,14 @@ class CompiledKernel:
     ) -> None:
         """Takes the kernel's run-time arguments. Its `ctm.Const` ones are built in, and are left out."""
         declared = self.manifest.arguments
-        if kwargs or len(args) != len(declared):
-            names = [argument.name for argument in declared]
+        names = list(dict.fromkeys(argument.root for argument in declared))
+        if kwargs or len(args) != len(names):
             if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
                 given = ", ".join([f"{len(args)} by position", *kwargs])
                 raise LaunchError(f"{self.manifest.name} takes the arguments {', '.join(names)}, but got {given}")
             args += tuple(kwargs[name] for name in names[len(args) :])
+        if any(argument.name != argument.root for argument in declared):
+            args = tuple(argument.part_of(args[names.index(argument.root)]) for argument in declared)
         arguments = [
             scalar_argument(d.name, d.type, value) if isinstance(d.type, str) else as_array_view(value, d.name)
             for d, value in zip(declared, args, strict=True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from cute_ir.source import is_user_module
 
-from ..tracing.state import UNSET, Immutable, cell_value, names_used, slots_of
+from ..tracing.state import UNSET, Immutable, can_change, cell_value, globals_used, names_used, slots_of
 
 _PLAIN = {int, bool, str, bytes, type(None), range, object}
 
@@ -28,11 +28,6 @@ class _ByIdentity:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _ByIdentity) and other.value is self.value
-
-
-@functools.cache
-def can_change(module: str) -> bool:
-    return is_user_module(module) and not module.startswith("cute_py.")
 
 
 def is_fixed(value: Any) -> bool:
@@ -65,7 +60,7 @@ def constant_key(value: Any, seen: dict[int, int] | None = None, names: tuple[st
         used = names_used(code)
         held = [*map(cell_value, value.__closure__ or ()), value.__defaults__, *(value.__kwdefaults__ or {}).values()]
         if can_change(value.__globals__.get("__name__", "")):
-            held += [value.__globals__.get(name, UNSET) for name in used]
+            held += [value.__globals__.get(name, UNSET) for name in globals_used(code)]
         return code, code.co_filename, keys(held, used)
     if isinstance(value, ModuleType):
         members = {name: vars(value)[name] for name in names if name in vars(value)}

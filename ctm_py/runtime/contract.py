@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute_ir.dtypes import DTYPES, NUMBERS
+from cute_ir.dtypes import DTYPES, NUMBERS, Scalar
 
 from ..errors import LaunchError
 from .arrays import ArrayView
@@ -70,6 +70,7 @@ def _needs_wide_offsets(view: ArrayView) -> bool:
 
 def scalar_argument(name: str, dtype_name: str, value: Any) -> int | float:
     dtype = DTYPES[dtype_name]
+    value = value.constant if isinstance(value, Scalar) else value
     if dtype.is_float and isinstance(value, NUMBERS):
         return float(value)
     if not isinstance(value, numbers.Integral | np.bool_):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from cute_ir.core import Module
 from cute_ir.dtypes import Scalar
 from cute_ir.memory import Pointer, shared_bytes, shared_offsets
 
+from ..errors import LaunchError
 from .contract import TensorType
 
 FORMAT = "cute-py bundle"
@@ -23,6 +25,19 @@ class Argument:
 
     name: str
     type: TensorType | str
+
+    @property
+    def root(self) -> str:
+        """The parameter's own name: `p` for the part `p.scales[1]` of a dataclass or a tuple."""
+        return re.split(r"[.[]", self.name)[0]
+
+    def part_of(self, value: Any) -> Any:
+        try:
+            for field, index in re.findall(r"\.(\w+)|\[(\d+)\]", self.name):
+                value = getattr(value, field) if field else value[int(index)]
+        except (AttributeError, LookupError, TypeError):
+            raise LaunchError(f"`{self.root}` has no part `{self.name}`") from None
+        return value
 
 
 @dataclass(frozen=True)

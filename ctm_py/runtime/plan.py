@@ -82,7 +82,7 @@ def make_plan(manifest: Manifest, arguments: Sequence[Any], grid: Any, device_fa
             return (arguments[argument].shape if kind == "extent" else arguments[argument].strides)[axis]
         if kind in ("pointer", "scalar"):
             return PointerTo(argument) if kind == "pointer" else arguments[argument]
-        return device_fact(kind)
+        return _grid(manifest, grid, value)[argument] if kind == "grid" else device_fact(kind)
 
     def value(expression: Any) -> Any:
         return evaluate(expression, leaf)
@@ -96,7 +96,8 @@ def make_plan(manifest: Manifest, arguments: Sequence[Any], grid: Any, device_fa
         declared.check(name, view)
     for requirement in manifest.requirements:
         if not value(requirement["holds"]):
-            shapes = ", ".join(f"`{name}` is {view.shape}" for name, _, view in tensors)
+            given = zip(manifest.arguments, arguments, strict=True)
+            shapes = ", ".join(f"`{d.name}` is {getattr(argument, 'shape', argument)}" for d, argument in given)
             raise LaunchError(f"{manifest.name}: {requirement['message']} ({shapes})")
     blocks = _grid(manifest, grid, value)
     if not math.prod(blocks):

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from ..tracing.state import UNSET, cell_value, names_used, slots_of
-from .constants import can_change, constant_key, is_fixed
+from ..tracing.state import UNSET, can_change, cell_value, names_used, slots_of
+from .constants import constant_key, is_fixed
 
 
 class Watch:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +10,8 @@ from cute_ir.core import Op, emit
 from cute_ir.dtypes import NUMBERS, Bool, Scalar
 from cute_ir.instructions import Effects
 
+from .merging import HIDDEN_CHANGE, cannot_carry
+from .methods import special_method
 from .trace import Construct, Join, PathEnded, current_trace
 
 _HARMLESS_OPS = {"add", "sub", "mul", "neg", "and", "or", "xor", "cmp", "select", "convert", "bitcast", "alias"}
@@ -20,7 +20,8 @@ _HARMLESS_OPS = {"add", "sub", "mul", "neg", "and", "or", "xor", "cmp", "select"
 def truth(value: Any) -> bool | Scalar:
     """A Python bool where that is known now, else a Bool."""
     if not isinstance(value, Scalar):
-        return bool(value)
+        own = special_method(value, "bool")
+        return truth(own(value)) if own else bool(value)
     return Bool(value) if value.constant is None else bool(value.constant)
 
 
@@ -60,8 +61,8 @@ class _RuntimeBranch(Construct):
         return iter(self.held)
 
     def takes(self, side: bool) -> bool:
-        if not side:
-            self.before.restore()
+        for changed in () if side else self.before.restore():
+            raise cannot_carry(f"a {type(changed).__name__} {HIDDEN_CHANGE}")
         self.trace.block = self.op.regions[not side]
         return True
 
@@ -87,7 +88,7 @@ def branch(condition: Any) -> _KnownBranch | _RuntimeBranch:
     return _KNOWN[test] if isinstance(test, bool) else _RuntimeBranch(test)
 
 
-def _is_harmless(op: Op) -> bool:
+def is_harmless(op: Op) -> bool:
     """Whether the op may as well run when its arm is not taken."""
     if op.name in ("udiv", "urem", "shl", "shr"):
         return op.operands[1].constant is not None
@@ -104,11 +105,12 @@ def choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
         with arms:
             arms.value = arm()
     edges, ops = arms.after.edges, [op for region in arms.op.regions for op in region]
-    plain = len(edges) == 2 and all(isinstance(edge.value, NUMBERS) for edge in edges) and all(map(_is_harmless, ops))
+    plain = len(edges) == 2 and all(isinstance(edge.value, NUMBERS) for edge in edges) and all(map(is_harmless, ops))
     if plain and not any(edges[0].snapshot.differences([edges[1].snapshot])):
         # With no branch, the launcher can evaluate it too: see ctm.require.
         arms.outer[-1:] = ops
-        return arithmetic.select(test, edges[0].value, edges[1].value)
+        values = edges[0].value, edges[1].value
+        return arithmetic.select(test, *values, arithmetic.merged_type(*values))
     return arms.finish()
 
 
@@ -118,42 +120,3 @@ def all_of(first: Any, *rest: Callable[[], Any]) -> Any:
 
 def any_of(first: Any, *rest: Callable[[], Any]) -> Any:
     return choose(first, lambda: first, lambda: any_of(rest[0](), *rest[1:])) if rest else first
-
-
-def _contains(item: Any, container: Any) -> Any:
-    if isinstance(container, tuple | list | set | frozenset | range | dict) and any(
-        isinstance(value, Scalar) for value in (item, *(container if isinstance(container, tuple | list) else ()))
-    ):
-        if isinstance(container, range):
-            low, high = sorted((container[0], container[-1])) if container else (1, 0)
-            return (low <= item) & (item <= high) & ((item - low) % container.step == 0)
-        return functools.reduce(operator.or_, (item == member for member in container), False)
-    return item in container
-
-
-_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    "Eq": operator.eq,
-    "NotEq": operator.ne,
-    "Lt": operator.lt,
-    "LtE": operator.le,
-    "Gt": operator.gt,
-    "GtE": operator.ge,
-    "Is": operator.is_,
-    "IsNot": operator.is_not,
-    "In": _contains,
-    "NotIn": lambda item, container: negation(_contains(item, container)),
-}
-
-
-def compare_chain(left: Any, link: tuple[str, Callable[[], Any]], *rest: tuple[str, Callable[[], Any]]) -> Any:
-    right = link[1]()
-    holds = _COMPARISONS[link[0]](left, right)
-    return all_of(holds, lambda: compare_chain(right, *rest)) if rest else holds
-
-
-def assertion(condition: Any, message: Callable[[], Any]) -> None:
-    test = truth(condition)
-    if test is False and not current_trace().is_conditional():
-        raise AssertionError(message())
-    if test is not True:
-        emit("check", (Bool(test),), message=str(message()) or "assertion failed")

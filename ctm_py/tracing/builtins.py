@@ -4,60 +4,121 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from cute_ir import arithmetic
-from cute_ir.dtypes import NUMBERS, Float32, Int32, Int64, Integer, Scalar
+from cute_ir.core import Op, when
+from cute_ir.dtypes import NUMBERS, Bool, Float32, Scalar
+from cute_ir.errors import KernelError
+from cute_ir.memory import Variable
+from cute_ir.numeric import to_integer
 
-from .branches import truth
-from .calls import stands_in_for
-from .ranges import builtin_range
+from .branches import choose, is_harmless, truth
+from .calls import callee, stands_in_for
+from .comparisons import compare
+from .ranges import Range, builtin_range
+from .state import UNSET
+from .trace import current_trace
 
 stands_in_for(range)(builtin_range)
 
 
 def _extreme(original: Callable[..., Any], pair: Callable[[Any, Any], Scalar]) -> None:
-    @stands_in_for(original)
-    def extreme(*args: Any, **options: Any) -> Any:
-        items = list(args[0] if len(args) == 1 else args)
+    beats = "Lt" if original is min else "Gt"
+
+    def better(best: Any, item: Any, key: Callable[[Any], Any] | None) -> Any:
         if (
-            options
-            or not all(isinstance(item, NUMBERS) for item in items)
-            or not any(isinstance(i, Scalar) for i in items)
+            key is None
+            and all(isinstance(x, NUMBERS) for x in (best, item))
+            and any(isinstance(x, Scalar) for x in (best, item))
         ):
-            return original(items, **options)
-        return functools.reduce(pair, items)
+            return pair(best, item)
+        wins = compare(beats, *(callee(key)(value) if key else value for value in (item, best)))
+        return choose(wins, lambda: item, lambda: best)
+
+    @stands_in_for(original)
+    def extreme(*args: Any, key: Callable[[Any], Any] | None = None, **options: Any) -> Any:
+        items = list(args[0] if len(args) == 1 else args)
+        return functools.reduce(functools.partial(better, key=key), items) if items else original(items, **options)
 
 
 _extreme(min, arithmetic.minimum)
 _extreme(max, arithmetic.maximum)
 
 
-def _quantifier(original: Callable[..., Any], combine: Callable[[Any, Any], Any], deciding: bool) -> None:
+def _rest_of_quantifier(result: Any, items: Iterator[Any], deciding: bool) -> Any:
+    """After a run-time item. A later one that reads memory or may trap is computed only if Python would get to it."""
+    trace, combine = current_trace(), operator.or_ if deciding else operator.and_
+    before = trace.snapshot()
+    while True:
+        ops: list[Op] = []
+        with trace.inside(ops):
+            item = next(items, UNSET)
+            test = item if item is UNSET else truth(item)
+        if all(map(is_harmless, ops)):
+            trace.block += ops
+            result = result if test is UNSET else combine(result, test)
+        else:
+            decision = Variable(Bool.unknown())
+            decision.set(result)
+            with when(~result if deciding else result):
+                trace.block += ops
+                decision.set(result if test is UNSET else test)
+            result = decision.get()
+        if test is UNSET or test is deciding:
+            break
+    if any(before.differences([trace.snapshot(earlier=before)])):
+        raise KernelError(
+            "where this stops is known only at run time, but its later items change Python state",
+            remedy="Write it as a loop with `break`.",
+        )
+    return result
+
+
+def _quantifier(original: Callable[..., Any], deciding: bool) -> None:
     @stands_in_for(original)
-    def quantifier(items: Iterable[Any]) -> Any:
-        """A run-time item cannot stop the iteration, so those after it are computed too."""
-        result: Any = not deciding
+    def quantifier(values: Iterable[Any]) -> Any:
+        if hasattr(values, "__elementwise__"):
+            return getattr(values, original.__name__)()
+        items = iter(values)
         for test in map(truth, items):
             if test is deciding:
                 return deciding
-            result = combine(result, test)
-        return result
+            if isinstance(test, Scalar):
+                return _rest_of_quantifier(test, items, deciding)
+        return not deciding
 
 
-_quantifier(any, operator.or_, True)
-_quantifier(all, operator.and_, False)
+_quantifier(any, True)
+_quantifier(all, False)
+
+
+@stands_in_for(map)
+def _map(function: Callable[..., Any], *iterables: Any, **options: Any) -> Any:
+    if len(iterables) == 1 and isinstance(iterables[0], Range):
+        return iterables[0].map(function)
+    return map(callee(function), *iterables, **options)
+
+
+@stands_in_for(functools.reduce)
+def _reduce(function: Callable[..., Any], *args: Any) -> Any:
+    return functools.reduce(callee(function), *args)
+
+
+@stands_in_for(enumerate)
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    return iterable.enumerated(start) if isinstance(iterable, Range) else enumerate(iterable, start)
+
+
+@stands_in_for(len)
+def _len(sized: Any) -> Any:
+    return sized.index_type()(sized.trip_count()) if isinstance(sized, Range) else len(sized)
 
 
 @stands_in_for(bool)
 def _bool(value: Any = False) -> Any:
     return truth(value)
-
-
-def to_integer(value: Scalar) -> Scalar:
-    """`int(value)`: an Int64 for a Float64, and an Int32 for any other float."""
-    return value if isinstance(value, Integer) else Int64(value) if value.bits == 64 else Int32(value)
 
 
 @stands_in_for(int)

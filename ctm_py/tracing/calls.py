@@ -12,6 +12,7 @@ from cute_ir.source import is_user_module
 
 from .rewrite import RUNTIME, rewritten_code
 from .source import find_definition
+from .sourceless import with_resolved_calls
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -46,12 +47,13 @@ def _rewrite(function: FunctionType) -> FunctionType:
     original = function.__code__
     if RUNTIME in original.co_freevars or original.co_flags & _GENERATOR_FLAGS or not _is_traced(function):
         return function
+    is_users = is_user_module(function.__globals__.get("__name__", ""))
     if id(original) not in _rewritten:
         definition = find_definition(function)
-        _rewritten[id(original)] = original, rewritten_code(definition, original) if definition else None
+        _rewritten[id(original)] = original, rewritten_code(definition, original, is_users) if definition else None
     code = _rewritten[id(original)][1]
     if code is None:
-        return function
+        return with_resolved_calls(function, callee) if is_users else function
     cells = {RUNTIME: _runtime_cell(), **dict(zip(original.co_freevars, function.__closure__ or (), strict=True))}
     closure = tuple(cells[name] for name in code.co_freevars)
     result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)

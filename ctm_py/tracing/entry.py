@@ -10,10 +10,15 @@ from typing import Any
 
 from cute_ir.core import Module
 from cute_ir.errors import KernelError
+from cute_ir.output import plain_text
 from cute_ir.source import SourceLine, is_user_module
 from cute_layout import LayoutError
 
+from ..errors import LaunchError
+from . import runtime as runtime  # it registers the stand-ins of builtins
 from .calls import callee
+from .snapshots import Snapshot
+from .state import assign
 from .trace import PathEnded, Trace, without_edges
 
 
@@ -30,7 +35,7 @@ def _user_line(error: BaseException) -> SourceLine | None:
 def _explain(error: BaseException, trace: Trace) -> KernelError:
     source = _user_line(error) or trace.module.source
     if isinstance(error, KernelError):
-        error.source = error.source or source
+        error.source, error.cause = error.source or source, plain_text(error.cause)
         return error
     name = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
     if name and name[1] in trace.dropped:
@@ -42,23 +47,38 @@ def _explain(error: BaseException, trace: Trace) -> KernelError:
         )
     cause = str(error) if isinstance(error, LayoutError) else f"{type(error).__name__}: {error}"
     remedy = "It was raised under run-time control flow, where every path is traced. Use `assert` to check at run time."
-    return KernelError(cause, source, remedy if trace.failure is error and not isinstance(error, LayoutError) else "")
+    return KernelError(
+        plain_text(cause), source, remedy if trace.failure is error and not isinstance(error, LayoutError) else ""
+    )
+
+
+def _forget_runtime_values(outside: Snapshot, trace: Trace) -> None:
+    """Globals and captured objects that the kernel carried get back the values that every thread started from."""
+    for owner, key in trace.carried_slots:
+        if key in outside.slots.get(owner, ()):
+            with contextlib.suppress(LookupError):
+                assign(outside.owners[owner], key, outside.slots[owner][key])
 
 
 def trace_function(
     module: Module, function: Callable[..., Any], arguments: Callable[[], tuple[list[Any], dict[str, Any]]]
 ) -> Module:
     """Fills the module. `arguments` adds the kernel's parameters to it, and returns what `function` takes."""
-    trace = Trace(module)
+    trace, outside = Trace(module), Snapshot(())
     try:
         with trace.active(), contextlib.suppress(PathEnded):
             args, kwargs = arguments()
+            outside = Snapshot((function, args, kwargs))
             if callee(function)(*args, **kwargs) is not None:
                 raise KernelError("a kernel returns nothing", remedy="Write its results to a cute.TensorMut.")
         if trace.failure is not None:  # the kernel caught it, but half a branch cannot be traced on
             raise trace.failure
+    except LaunchError:
+        raise
     except Exception as error:
         refusal = _explain(error, trace)
         raise refusal from (None if refusal is error else error)
+    finally:
+        _forget_runtime_values(outside, trace)
     module.body = without_edges(module.body)
     return module

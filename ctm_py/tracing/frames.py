@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, FunctionType
 from typing import Any
 
@@ -10,7 +10,10 @@ from cute_ir.errors import KernelError
 
 from .calls import callee
 from .loops import Loop
+from .state import UNSET, cell_value
 from .trace import Construct, Join, PathEnded, current_trace
+
+_DEEPEST_NESTING = 100
 
 
 def _leave(target: Construct, join: Join, value: Any = None) -> None:
@@ -30,11 +33,19 @@ class Frame(Construct):
 
     def __init__(self, capture: FunctionType) -> None:
         self.capture = capture
-        self.returns = Join("the value that this function returns")
+        self.returns = Join("the value that this function returns", leaving=self)
         self.result: Any = None
+        self._at_entry = list(map(cell_value, capture.__closure__ or ()))
 
     def roots(self) -> Iterator[Any]:
         yield self.capture
+
+    def given(self) -> Iterator[Any]:
+        """Its arguments, and through a twin of `capture` without its locals, the globals and cells that it shares."""
+        cells = zip(self.capture.__closure__ or (), self._at_entry, strict=True)
+        shared = tuple(CellType() if value is UNSET else cell for cell, value in cells)
+        yield FunctionType(self.capture.__code__, self.capture.__globals__, closure=shared or None)
+        yield from self._at_entry
 
     def joins(self) -> tuple[Join, ...]:
         return (self.returns,)
@@ -44,7 +55,13 @@ class Frame(Construct):
         return next((name for name, own in cells if own is cell), None)
 
     def __enter__(self) -> Frame:
-        current_trace().open.append(self)
+        trace = current_trace()
+        if sum(construct.is_runtime for construct in trace.open) > _DEEPEST_NESTING:
+            raise KernelError(
+                "this recursion ends only on a run-time condition, but a kernel's calls are all inlined",
+                remedy="Write it as a loop, or bound its depth with a compile-time argument.",
+            )
+        trace.open.append(self)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
@@ -111,3 +128,22 @@ class Finally(Construct):
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         current_trace().close(self, error)
+
+
+class Try(Construct):
+    """The body of a `try`. Its handlers see Python's own exceptions, but cannot hide a refusal or catch a trap."""
+
+    def __init__(self, handled: Callable[[], tuple[Any, ...]]) -> None:
+        self.handled = handled
+
+    def catches(self, error: type[Exception]) -> bool:
+        return issubclass(error, self.handled())
+
+    def __enter__(self) -> None:
+        current_trace().open.append(self)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        trace = current_trace()
+        trace.close(self, error)
+        if isinstance(error, KernelError) and self.catches(Exception):
+            trace.failure = trace.failure or error

@@ -11,18 +11,20 @@ from typing import Any
 
 from cute_ir import arithmetic
 from cute_ir.core import emit
-from cute_ir.dtypes import Bool, Scalar
+from cute_ir.dtypes import NUMBERS, Bool, Scalar
 from cute_ir.errors import KernelError
 from cute_ir.memory import Variable
 
 from .branches import truth
 from .calls import callee
-from .merging import Carrier, Dropped, slot_carrier
+from .merging import Carrier, Dropped, common_scalar, slot_carrier
 from .ranges import Range
-from .state import UNSET, Snapshot
+from .snapshots import Snapshot
+from .state import UNSET
 from .trace import Construct, Join, PathEnded, current_trace
 
 MOST_UNROLLED_WHILE_ITERATIONS = 1024
+_MOST_COMPILE_TIME_ITERATIONS = 1 << 17  # of a `while` that emits no op
 _MOST_TRACES = 16
 
 
@@ -87,6 +89,7 @@ class _RuntimeLoop(Loop):
     """A loop that can be traced again from the state in which it began."""
 
     unroll: int | None = None
+    surely_runs = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -152,7 +155,17 @@ class _RuntimeLoop(Loop):
         if stands:
             for slot, (_, values) in changed.items():
                 self.carried[slot][1].write(values[2], end)
+                if self.surely_runs and values[0] is UNSET and isinstance(values[2], NUMBERS):
+                    self._keep_last_value(slot, values[2])
         return stands
+
+    def _keep_last_value(self, slot: tuple[int, Any], value: Any) -> None:
+        """A number that the body sets for the first time is still there after a loop that runs at least once."""
+        (exit_edge,) = self.exits.edges
+        variable = Variable(common_scalar([value]))
+        variable.set(value)
+        with self.trace.inside(exit_edge.block):
+            exit_edge.snapshot.slots[slot[0]][slot[1]] = variable.get()
 
     def leave(self) -> None:
         self.trace.block = self.outer
@@ -174,6 +187,10 @@ class _RangeLoop(_RuntimeLoop):
         self.inside = steps.index_prototype()
         dtype = type(self.inside)
         self.stop, self.step = dtype(steps.stop), dtype(steps.step)
+        start = dtype(steps.start)
+        self.surely_runs = (
+            start.high < self.stop.low if self.step.low > 0 else self.step.high < 0 and start.low > self.stop.high
+        )
         self.index = Variable(dtype.unknown())
         self.index.set(steps.start)
         # Where stepping past the end could wrap around, count the trips instead of comparing the index.
@@ -239,7 +256,9 @@ class WhileLoop(_RuntimeLoop):
                 self.mark_start()
             self.iterations += 1
             jumped = any(len(join.edges) > count for join, count in self.edge_counts)
-            if not (self.needs_runtime or jumped or self.iterations > MOST_UNROLLED_WHILE_ITERATIONS):
+            emits = len(self.outer) > self.first_op
+            limit = MOST_UNROLLED_WHILE_ITERATIONS if emits else _MOST_COMPILE_TIME_ITERATIONS
+            if not (self.needs_runtime or jumped or self.iterations > limit):
                 if not self.reached_end:
                     raise PathEnded
                 return True

@@ -13,13 +13,17 @@ from types import CellType, FunctionType
 from typing import Any
 
 from cute_ir import arithmetic
-from cute_ir.dtypes import NUMBERS, Float32, Int32, Scalar
+from cute_ir.core import builder
+from cute_ir.dtypes import NUMBERS, Float32, Int32, PythonFloat, Scalar
 from cute_ir.errors import KernelError
 from cute_ir.memory import Pointer, Variable
 from cute_ir.views import View, make_view
 from cute_layout import Layout, ScaledBasis
 
-from .state import UNSET, Immutable, Snapshot, Witness, assign, same, slots_of
+from .snapshots import Snapshot
+from .state import UNSET, Immutable, Witness, assign, same, slots_of
+
+HIDDEN_CHANGE = "changes, and a kernel cannot carry its contents"
 
 
 class CannotCarry(Exception):
@@ -74,7 +78,9 @@ class _ByParts(Carrier):
             carrier.write(part, snapshot)
 
     def read(self) -> Any:
-        return self.rebuild([part.read() for part in self.parts])
+        rebuilt = self.rebuild([part.read() for part in self.parts])
+        builder().copies[id(rebuilt)] = rebuilt  # type: ignore[attr-defined]
+        return rebuilt
 
 
 def _is_frozen(value: Any) -> bool:
@@ -122,8 +128,8 @@ def _rebuild(like: Any, keys: list[Any], parts: list[Any]) -> Any:
 
 def common_scalar(values: Sequence[Any], in_loop: bool = False) -> Scalar:
     """A value that stands for any of these numbers."""
-    dtype = arithmetic.common_type(*values)
-    if in_loop and dtype.bits < 32 and any(type(value) in (int, float) for value in values):
+    dtype = arithmetic.merged_type(*values)
+    if in_loop and dtype.bits < 32 and any(type(value) in (int, float, PythonFloat) for value in values):
         dtype = Float32 if dtype.is_float else Int32
     if dtype.is_float:
         return dtype.unknown()
@@ -139,25 +145,22 @@ def _describe(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def _check_unshared(values: Sequence[Any], snapshots: Sequence[Snapshot]) -> None:
-    """A mutable object is carried as a copy, which is right only if nothing else refers to it."""
-    for value in values:
-        if any(
-            snapshot.references[id(value)] > (other is value) for other, snapshot in zip(values, snapshots, strict=True)
-        ):
-            raise CannotCarry(
-                f"is bound to a different {type(value).__name__} on different paths, and one has another name"
-            )
+def _has_another_name(values: Sequence[Any], snapshots: Sequence[Snapshot]) -> bool:
+    paths = list(zip(values, snapshots, strict=True))
+    return any(snapshot.references[id(value)] > (other is value) for value in values for other, snapshot in paths)
 
 
-def carrier(values: Sequence[Any], snapshots: Sequence[Snapshot], in_loop: bool = False) -> Carrier:
+def carrier(
+    values: Sequence[Any], snapshots: Sequence[Snapshot], in_loop: bool = False, shared: bool = False
+) -> Carrier:
+    """`shared` says that the values are parts of something that has another name."""
     first = values[0]
     if all(same(first, value) for value in values[1:]):
         return Carrier(first)
     if any(value is UNSET for value in values):
         raise CannotCarry("is not set on every path")
     if any(type(value) is Witness for value in values):
-        raise CannotCarry("changes, and a kernel cannot carry its contents")
+        raise CannotCarry(HIDDEN_CHANGE)
     if all(isinstance(value, NUMBERS) for value in values):
         try:
             return _InVariable(common_scalar(values, in_loop))
@@ -178,9 +181,12 @@ def carrier(values: Sequence[Any], snapshots: Sequence[Snapshot], in_loop: bool 
     keys = list(tables[0])
     if any(list(table) != keys for table in tables):
         raise CannotCarry(f"is {_describe(first)} of a different length or make on different paths")
-    if not _is_frozen(first):
-        _check_unshared(values, snapshots)
-    parts = [carrier([table[key] for table in tables], snapshots, in_loop) for key in keys]
+    shared = shared or _has_another_name(values, snapshots)
+    if shared and not _is_frozen(first):  # it is carried as a copy, which a write through the other name would miss
+        raise CannotCarry(
+            f"is bound to a different {type(first).__name__} on different paths, and one has another name"
+        )
+    parts = [carrier([table[key] for table in tables], snapshots, in_loop, shared) for key in keys]
     return _ByParts(parts, lambda read: _rebuild(first, keys, read))
 
 
@@ -200,8 +206,12 @@ def slot_carrier(
             cause = f"a {kind} {error}"
         else:
             cause = f"item {key!r} of a {kind} {error}" if isinstance(owner, list | dict) else f"`{kind}.{key}` {error}"
-        raise KernelError(
-            f"under this run-time control flow, {cause}",
-            remedy="Give it a value of the same kind beforehand, or make the control flow compile-time "
-            "(ctm.static_range, ctm.Const).",
-        ) from None
+        raise cannot_carry(cause) from None
+
+
+def cannot_carry(cause: str) -> KernelError:
+    return KernelError(
+        f"under this run-time control flow, {cause}",
+        remedy="Give it a value of the same kind beforehand, or make the control flow compile-time "
+        "(ctm.static_range, ctm.Const).",
+    )

@@ -49,6 +49,15 @@ class Range:
         indices = Range(0, count, unroll=self.unroll).map(lambda done: last - dtype(done) * self.step)
         return indices.map(self.item) if self.item else indices
 
+    def enumerated(self, first: Any) -> Range:
+        dtype = self.index_type()
+
+        def numbered(done: Scalar) -> tuple[Any, Any]:
+            index = dtype(done) * self.step + self.start
+            return dtype(done) + first, self.item(index) if self.item else index
+
+        return Range(0, self.trip_count(), item=numbered, unroll=self.unroll)
+
     def index_type(self) -> DType:
         dtype = arithmetic.common_type(self.start, self.stop, self.step)
         return Int32 if dtype.bits < 32 else dtype

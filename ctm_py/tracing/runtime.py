@@ -1,10 +1,13 @@
 """The names that rewritten functions call."""
 
 from . import builtins as builtins
-from .branches import all_of, any_of, assertion, branch, choose, compare_chain, negation, truth
+from .branches import all_of, any_of, branch, choose, negation, truth
 from .calls import callee
-from .frames import Finally, Frame, Managed
+from .comparisons import compare, compare_chain, static_subject
+from .frames import Finally, Frame, Managed, Try
 from .loops import WhileLoop, for_loop
+from .methods import operate, receiver
+from .reporting import assertion
 from .trace import PathEnded
 
 __all__ = [
@@ -12,6 +15,7 @@ __all__ = [
     "Frame",
     "Managed",
     "PathEnded",
+    "Try",
     "WhileLoop",
     "all_of",
     "any_of",
@@ -20,8 +24,12 @@ __all__ = [
     "builtins",
     "callee",
     "choose",
+    "compare",
     "compare_chain",
     "for_loop",
     "negation",
+    "operate",
+    "receiver",
+    "static_subject",
     "truth",
 ]

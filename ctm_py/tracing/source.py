@@ -28,18 +28,18 @@ def _definitions(text: str) -> dict[int, list[Definition]]:
     return found
 
 
-def _nested_code(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested_code(constant)
+            yield from nested_code(constant)
 
 
 @functools.lru_cache(maxsize=64)
 def _compiled(text: str) -> list[CodeType]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return list(_nested_code(compile(text, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)))
+        return list(nested_code(compile(text, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)))
 
 
 def _meaning(code: CodeType) -> list[Any]:
@@ -56,7 +56,7 @@ def _meaning(code: CodeType) -> list[Any]:
 
 def _is_current(code: CodeType, text: str) -> bool:
     """Whether the text still says what was imported. pytest rewrites asserts, so their functions cannot be compared."""
-    if any("@pytest_ar" in part.co_names for part in _nested_code(code)):
+    if any("@pytest_ar" in part.co_names for part in nested_code(code)):
         return True
     twins = (
         other

@@ -12,7 +12,8 @@ from cute_ir.errors import KernelError
 from cute_ir.source import SourceLine, current_source
 
 from .merging import CannotCarry, Carrier, Dropped, carrier, slot_carrier
-from .state import Snapshot, assign
+from .snapshots import Snapshot
+from .state import assign
 
 
 class PathEnded(BaseException):
@@ -29,6 +30,10 @@ class Construct:
         """The Python state that it keeps alive."""
         return iter(())
 
+    def given(self) -> Iterator[Any]:
+        """The state that a function got from outside."""
+        return iter(())
+
     def joins(self) -> tuple[Join, ...]:
         return ()
 
@@ -38,6 +43,9 @@ class Construct:
     def is_conditional(self) -> bool:
         """Whether some paths through it skip the code that is being traced."""
         return self.is_runtime or any(join.edges for join in self.joins())
+
+    def catches(self, error: type[Exception]) -> bool:
+        return False
 
     def name_of(self, cell: CellType) -> str | None:
         return None
@@ -49,10 +57,26 @@ class Trace(Builder):
         self.open: list[Construct] = []
         self.dropped: dict[str, tuple[str, SourceLine | None]] = {}
         self.failure: BaseException | None = None
+        self.copies: dict[int, Any] = {}  # the objects that stand for one of several, depending on the path
+        self.carried_slots: set[tuple[int, Any]] = set()
 
     def snapshot(self, *extra: Any, earlier: Snapshot | None = None) -> Snapshot:
         earlier = earlier or next((construct.entry for construct in reversed(self.open) if construct.entry), None)
         return Snapshot([*extra, *(root for construct in self.open for root in construct.roots())], earlier)
+
+    def snapshot_after(self, frame: Construct, result: Any) -> Snapshot:
+        """Of what outlives a function. Its own variables do not, so they need no carrying and are no other name."""
+        outer = self.open[: self.open.index(frame)]
+        return Snapshot([result, *(root for construct in outer for root in construct.roots())], None, frame.given())
+
+    def may_raise(self, error: type[Exception]) -> None:
+        if any(construct.catches(error) for construct in self.open):
+            self.failure = KernelError(
+                f"this may raise {error.__name__} while the kernel runs, where no `except` can catch it",
+                current_source(),
+                "Test for the case with `if`.",
+            )
+            raise self.failure
 
     def is_conditional(self) -> bool:
         return any(construct.is_conditional() for construct in self.open)
@@ -65,11 +89,12 @@ class Trace(Builder):
 
     def set_slot(self, owner: Any, key: Any, carried: Carrier) -> None:
         self.remember_why(owner, carried)
+        self.carried_slots.add((id(owner), key))
         assign(owner, key, carried.read())
 
     def close(self, construct: Construct, error: BaseException | None) -> None:
         """An exception cannot be raised on one path alone, so one that leaves a run-time construct ends the trace."""
-        assert self.open.pop() is construct
+        self.open.pop()
         if construct.is_conditional() and error is not None and not isinstance(error, PathEnded):
             self.failure = self.failure or error
 
@@ -92,14 +117,15 @@ class Edge:
 class Join:
     """A place where paths meet."""
 
-    def __init__(self, subject: str = "the result") -> None:
+    def __init__(self, subject: str = "the result", leaving: Construct | None = None) -> None:
         self.edges: list[Edge] = []
-        self.subject = subject
+        self.subject, self.leaving = subject, leaving
 
     def arrive(self, value: Any = None) -> None:
         trace = current_trace()
         earlier = self.edges[0].snapshot if self.edges else None
-        self.edges.append(Edge(trace.block, trace.snapshot(value, earlier=earlier), value))
+        snapshot = trace.snapshot_after(self.leaving, value) if self.leaving else trace.snapshot(value, earlier=earlier)
+        self.edges.append(Edge(trace.block, snapshot, value))
 
     def arrive_and_jump(self, value: Any = None) -> None:
         """Ends the path here. Its assignments and its jump are filled in later, in a block kept for them."""

@@ -1,0 +1,43 @@
+"""Strip-mining: a loop over any number of elements, one `Simd` at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from cute_ir.core import is_building
+
+from ..tracing.ranges import runtime_range
+from .vector import Simd
+
+
+@dataclass(frozen=True, eq=False)
+class Strip:
+    """The `length` elements from `start` on, of `total`. The last strip may overhang."""
+
+    start: Any
+    length: int
+    total: Any
+
+    @property
+    def indices(self) -> Any:
+        return Simd.iota(self.length) + self.start
+
+    @property
+    def mask(self) -> Any:
+        """True for the elements below `total`."""
+        return Simd.iota(self.length) < self.total - self.start
+
+    def load(self, memory: Any, fill: Any = 0) -> Simd:
+        return Simd.gather(memory, self.indices, self.mask, fill)
+
+    def store(self, memory: Any, values: Simd) -> None:
+        values.store(memory, self.start, self.mask)
+
+
+def strips(total: Any, length: int, part: Any = 0, parts: Any = 1) -> Any:
+    """For a loop: the strips that cover `range(total)`. Warp `part` of `parts` takes every `parts`-th one."""
+    if not is_building():
+        return [Strip(start, length, total) for start in range(part * length, total, parts * length)]
+    count = total // length + (total % length > 0)
+    return runtime_range(part, count, parts).map(lambda number: Strip(number * length, length, total))

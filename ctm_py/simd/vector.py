@@ -1,0 +1,259 @@
+"""The vector itself. Element e is in slot e // 32 of lane e % 32. For a length of 70:
+
+    slot 0    0  1  2  3  4  5  6 ... 31
+    slot 1   32 33 34 35 36 37 38 ... 63
+    slot 2   64 65 66 67 68 69 69 ... 69
+
+The lanes past the end repeat the last element, so they trap only where a real one would.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from cute_ir.core import is_building
+from cute_ir.dtypes import NUMBERS, Bool, DType, Int32, as_dtype
+
+from .. import math
+from ..mapping import elementwise_operator
+from ..tracing.calls import callee
+from ..tracing.state import Immutable
+from ..warp import SIZE
+from .lanes import lanes
+
+Combine = Callable[[Any, Any], Any]
+
+
+def _traced(function: Callable[..., Any]) -> Any:
+    return callee(function) if is_building() else function
+
+
+class Simd(Immutable):
+    """A warp's vector of compile-time length. Every lane must make the same calls, with the same scalar arguments."""
+
+    __slots__ = ("length", "slots")
+
+    def __init__(self, length: int, slots: Sequence[Any]) -> None:
+        """Use `iota`, `splat`, `of` or `load`."""
+        self.length, self.slots = length, tuple(lanes().converted(slots))
+
+    @staticmethod
+    def iota(length: int) -> Simd:
+        """0, 1, 2 and so on, as Int32."""
+        if type(length) is not int or length < 1:
+            raise lanes().error(f"the length of a Simd is a positive compile-time integer, not {length!r}")
+        *whole, last = (lanes().lane() + start for start in range(0, length, SIZE))
+        return Simd(length, [*whole, math.minimum(last, length - 1) if length % SIZE else last])
+
+    @staticmethod
+    def splat(value: Any, length: int) -> Simd:
+        return Simd(length, [value] * len(Simd.iota(length).slots))
+
+    @staticmethod
+    def of(values: Sequence[Any]) -> Simd:
+        """From a list of numbers."""
+        places = Simd.iota(len(values))
+        vectors = [Simd(1, [value]) for value in lanes().converted(values)]
+        slots = [vector.slots[0] for vector in vectors[::SIZE]]
+        for index, vector in enumerate(vectors):
+            slots[index // SIZE] = lanes().where(
+                places.slots[index // SIZE] == index, *vector.slots, slots[index // SIZE]
+            )
+        return Simd(len(values), slots)
+
+    @staticmethod
+    def load(memory: Any, start: Any, length: int, fill: Any = 0) -> Simd:
+        """`memory[start : start + length]` of a tensor of one axis, with `fill` where that lies outside it."""
+        return Simd.gather(memory, Simd.iota(length) + start, fill=fill)
+
+    @staticmethod
+    def gather(memory: Any, indices: Simd, mask: Any = True, fill: Any = 0) -> Simd:
+        """`memory[indices]`, with `fill` where the mask is false or an index lies outside."""
+        active = (indices >= 0) & (indices < lanes().size(memory)) & mask
+        return indices.__elementwise__(functools.partial(lanes().gather, memory), indices, active, fill)
+
+    def store(self, memory: Any, start: Any, mask: Any = True) -> None:
+        """Writes `memory[start : start + len(self)]`, but not outside the tensor or where the mask is false."""
+        self.scatter(memory, Simd.iota(self.length) + start, mask)
+
+    def scatter(self, memory: Any, indices: Simd, mask: Any = True) -> None:
+        """Writes `memory[indices]`, under the same rule. The indices that are written must differ."""
+        active = (indices >= 0) & (indices < lanes().size(memory)) & mask
+        for slot, (index, wanted, value) in enumerate(self._aligned(indices, active, self)):
+            lanes().scatter(memory, index, wanted & self._is_real(slot), value)
+
+    def __parts__(self) -> Sequence[Any]:
+        return str(self.length), self.slots
+
+    def __from_parts__(self, parts: Sequence[Any]) -> Simd:
+        return Simd(self.length, parts[1])
+
+    @property
+    def dtype(self) -> DType:
+        return as_dtype(self.slots[0].dtype)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def _is_real(self, slot: int) -> Any:
+        """In which lanes the slot holds an element of its own."""
+        return True if (slot + 1) * SIZE <= self.length else lanes().lane() < self.length % SIZE
+
+    def _aligned(self, *operands: Any) -> Iterator[tuple[Any, ...]]:
+        """For each slot, that slot of each vector, and each number as it is."""
+        for operand in operands:
+            if not isinstance(operand, NUMBERS) and not (isinstance(operand, Simd) and len(operand) == len(self)):
+                raise lanes().error(f"a Simd of {len(self)} meets numbers and others of its length, not {operand!r}")
+        return zip(*(x.slots if isinstance(x, Simd) else [x] * len(self.slots) for x in operands), strict=True)
+
+    def __elementwise__(self, function: Callable[..., Any], *operands: Any) -> Simd:
+        return Simd(self.length, [_traced(function)(*slots) for slots in self._aligned(*operands)])
+
+    def map(self, function: Callable[[Any], Any]) -> Simd:
+        return self.__elementwise__(function, self)
+
+    def to(self, dtype: Any) -> Simd:
+        return Simd(self.length, lanes().converted(self.slots, dtype))
+
+    def select(self, if_true: Any, if_false: Any) -> Simd:
+        """With this vector as the mask."""
+        return self.__elementwise__(lanes().where, self, if_true, if_false)
+
+    def __getitem__(self, index: Any) -> Any:
+        """One element in every lane, or a slice, or for a Simd of indices a `shuffle`. A run-time index wraps."""
+        if isinstance(index, slice):
+            places = range(self.length)[index]
+            return self.shuffle(Simd.iota(len(places)) * places.step + places.start)
+        if isinstance(index, Simd):
+            return self.shuffle(index)
+        if isinstance(index, int):
+            slot, lane = divmod(range(self.length)[index], SIZE)
+            return lanes().uniform(lanes().shuffle(self.slots[slot], lane))
+        return lanes().uniform(self.shuffle(Simd.splat(index, 1)).slots[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(self.length))
+
+    def shuffle(self, indices: Simd | Sequence[int]) -> Simd:
+        """Element i of the result is `self[indices[i] % len(self)]`."""
+
+        def fetch(index: Any) -> Any:
+            found = lanes().shuffle(self.slots[0], index % SIZE)
+            for slot, values in enumerate(self.slots[1:], 1):
+                found = lanes().where(index // SIZE == slot, lanes().shuffle(values, index % SIZE), found)
+            return found
+
+        wrapped: Simd = (indices if isinstance(indices, Simd) else Simd.of(indices)) % self.length
+        return wrapped.map(fetch)
+
+    def reverse(self) -> Simd:
+        return self.shuffle(self.length - 1 - Simd.iota(self.length))
+
+    def roll(self, shift: Any) -> Simd:
+        """As `np.roll`."""
+        return self.shuffle(Simd.iota(self.length) - shift % self.length)
+
+    def reduce(self, combine: Combine) -> Any:
+        """All elements combined in a tree, for every lane. `combine` must be associative and commutative."""
+        warp, combine, total = lanes(), _traced(combine), self.slots[0]
+        for slot, values in enumerate(self.slots[1:], 1):
+            total = warp.where(self._is_real(slot), combine(total, values), total)
+        holders = min(self.length, SIZE)
+        for distance in (16, 8, 4, 2, 1):
+            if distance < holders:
+                merged = combine(total, warp.shuffle(total, warp.lane() + distance))
+                total = (
+                    merged if holders == 2 * distance else warp.where(warp.lane() + distance < holders, merged, total)
+                )
+                holders = distance
+        return warp.uniform(warp.shuffle(total, 0))
+
+    def scan(self, combine: Combine, initial: Any = None) -> Simd:
+        """Each element combined with all before it. With `initial` it starts from that, and leaves the element out."""
+        warp, combine, slots = lanes(), _traced(combine), list[Any]()
+        if initial is not None:
+            return (Simd.iota(self.length) == 0).select(initial, self.roll(1)).scan(combine)  # type: ignore[no-any-return]
+        for values in self.slots:
+            for distance in (1, 2, 4, 8, 16)[: (self.length - 1).bit_length()]:
+                earlier = warp.shuffle(values, warp.lane() - distance)
+                values = warp.where(warp.lane() >= distance, combine(earlier, values), values)
+            slots.append(combine(warp.shuffle(slots[-1], SIZE - 1), values) if slots else values)
+        if self.length % SIZE:
+            slots[-1] = warp.shuffle(slots[-1], math.minimum(warp.lane(), self.length % SIZE - 1))
+        return Simd(self.length, slots)
+
+    def _countable(self) -> Simd:
+        """So that a sum of masks or small integers does not wrap."""
+        return self.to(Int32) if self.dtype.bits < 32 and not self.dtype.is_float else self
+
+    def sum(self) -> Any:
+        return self._countable().reduce(operator.add)
+
+    def cumsum(self) -> Simd:
+        return self._countable().scan(operator.add)
+
+    def max(self) -> Any:
+        """NaN if any element is, as in NumPy."""
+        return self.reduce(math.maximum)
+
+    def min(self) -> Any:
+        return self.reduce(math.minimum)
+
+    def any(self) -> Any:
+        return lanes().any(functools.reduce(operator.or_, self.to(Bool).slots))
+
+    def all(self) -> Any:
+        return ~(~self.to(Bool)).any()
+
+    __add__, __radd__ = elementwise_operator(operator.add)
+    __sub__, __rsub__ = elementwise_operator(operator.sub)
+    __mul__, __rmul__ = elementwise_operator(operator.mul)
+    __truediv__, __rtruediv__ = elementwise_operator(operator.truediv)
+    __floordiv__, __rfloordiv__ = elementwise_operator(operator.floordiv)
+    __mod__, __rmod__ = elementwise_operator(operator.mod)
+    __pow__, __rpow__ = elementwise_operator(operator.pow)
+    __and__, __rand__ = elementwise_operator(operator.and_)
+    __or__, __ror__ = elementwise_operator(operator.or_)
+    __xor__, __rxor__ = elementwise_operator(operator.xor)
+    __lshift__, __rlshift__ = elementwise_operator(operator.lshift)
+    __rshift__, __rrshift__ = elementwise_operator(operator.rshift)
+    __lt__, __gt__ = elementwise_operator(operator.lt)
+    __le__, __ge__ = elementwise_operator(operator.le)
+    __eq__, __ne__ = elementwise_operator(operator.eq)[0], elementwise_operator(operator.ne)[0]
+
+    def __neg__(self) -> Simd:
+        return self.map(operator.neg)
+
+    def __abs__(self) -> Simd:
+        return self.map(abs)
+
+    def __invert__(self) -> Simd:
+        return self.map(operator.invert)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if method != "__call__" or options:
+            return NotImplemented
+        return self.__elementwise__(ufunc, *(x[()] if isinstance(x, np.ndarray) else x for x in operands))
+
+    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
+        if function in (np.where, np.clip) and not options:
+            return self.__elementwise__(function, *operands)
+        if function in (np.sum, np.cumsum, np.max, np.min, np.any, np.all, np.roll):
+            return getattr(Simd, function.__name__)(*operands, **options)
+        return NotImplemented
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
+        if is_building():
+            raise lanes().error("a Simd in a kernel has no NumPy array")
+        return np.concatenate(self.slots, dtype=dtype)[: self.length]
+
+    def __bool__(self) -> bool:
+        raise lanes().error("a Simd has no single truth value. Use any(), all() or select().")
+
+    def __repr__(self) -> str:
+        return f"Simd({self.dtype}, {self.length})" if is_building() else f"Simd({np.asarray(self)})"

@@ -1,0 +1,56 @@
+"""`print` and `assert`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from cute_ir import output
+from cute_ir.core import emit, when
+from cute_ir.dtypes import Bool, Scalar
+from cute_ir.errors import KernelError
+from cute_ir.source import current_source
+
+from .branches import truth
+from .calls import stands_in_for
+from .trace import current_trace
+
+
+def _text(value: Any, quote: Callable[[Any], str] = str) -> str:
+    """As Python would show it. A fragment or a `Simd` shows as a list."""
+    if isinstance(value, Scalar):
+        return value.placeholder()
+    if type(value) is tuple:
+        return f"({', '.join(_text(item, repr) for item in value)}{',' * (len(value) == 1)})"
+    if type(value) is list or (hasattr(value, "map") and hasattr(value, "__len__")):
+        return f"[{', '.join(_text(item, repr) for item in value)}]"
+    return quote(value)
+
+
+@stands_in_for(print)
+def _print(*values: Any, sep: str | None = " ", end: str | None = "\n", file: Any = None, flush: bool = False) -> None:
+    if file not in (None, sys.stdout):
+        raise KernelError("a kernel prints to the standard output only", remedy="Leave out `file=`.")
+    output.print_text((" " if sep is None else sep).join(map(_text, values)) + ("\n" if end is None else end))
+
+
+def static_print(*values: Any, **options: Any) -> None:
+    """Prints while the kernel is traced, which for a loop's body may be more than once. It shows types and layouts."""
+    print(*(output.plain_text(str(value)) for value in values), **options)
+
+
+def assertion(condition: Any, message: Callable[[], Any] | None) -> None:
+    test, trace = truth(condition), current_trace()
+    if test is True:
+        return
+    if test is False and not trace.is_conditional():
+        raise AssertionError(*([message()] if message else []))
+    trace.may_raise(AssertionError)
+    if message is None:
+        emit("check", (Bool(test),), message="assertion failed")
+        return
+    source = current_source() or trace.module.source
+    assert source is not None
+    with when(~Bool(test)):
+        output.fail(_text(message()), source)

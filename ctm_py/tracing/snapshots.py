@@ -1,0 +1,157 @@
+"""Comparing snapshots shows which slots a path changed, whoever changed them, and restoring one undoes the path."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from .state import (
+    CONTENTS,
+    UNSET,
+    Witness,
+    assign,
+    can_change,
+    globals_used,
+    hidden_contents,
+    is_opaque,
+    names_used,
+    same,
+    slots_of,
+)
+
+# What an object of each class leads to, besides the values in its slots.
+_HELD: dict[Any, Callable[[Any], Iterable[Any]]] = {
+    type: lambda cls: cls.__bases__,
+    functools.partial: lambda partial: (partial.func, partial.args, partial.keywords),
+    property: lambda accessors: (accessors.fget, accessors.fset),
+    staticmethod | classmethod: lambda method: (method.__func__,),
+    BuiltinMethodType: lambda method: () if isinstance(method.__self__, ModuleType) else (method.__self__,),
+    dict | list: hidden_contents,
+}
+
+
+@functools.cache
+def _held_by(cls: Any) -> Callable[[Any], Iterable[Any]] | None:
+    return next((held for kind, held in _HELD.items() if issubclass(cls, kind)), None)
+
+
+def _are_identical(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a.values(), b.values())) and all(map(operator.is_, a, b))
+
+
+class Snapshot:
+    """The slots of every object that can be reached from `roots` or `uncounted`, and of those that `earlier` saw.
+
+    `references` counts only what `roots` lead to.
+    """
+
+    def __init__(self, roots: Iterable[Any], earlier: Snapshot | None = None, uncounted: Iterable[Any] = ()) -> None:
+        self.owners: dict[int, Any] = {}
+        self.slots: dict[int, dict[Any, Any]] = {}
+        self.references: collections.Counter[int] = collections.Counter()
+        self.namespaces: set[int] = set()
+        self._modules: dict[int, ModuleType] = {}
+        self._names: set[str] = set()
+        self._visit(list(roots))
+        reachable = self.references.copy()
+        self._visit(list(uncounted))
+        if earlier is not None:
+            unseen = earlier.owners.keys() - self.owners.keys() - earlier.namespaces
+            self._visit([owner for key, owner in earlier.owners.items() if key in unseen])
+            for key in earlier.namespaces:
+                self._visit(self._watch(earlier.owners[key], earlier.slots[key]))
+        self.references = reachable
+
+    def _visit(self, pending: list[Any]) -> None:
+        while pending:
+            thing = pending.pop()
+            cls = thing.__class__
+            if is_opaque(cls) or thing is UNSET or cls is Witness:
+                continue
+            if cls is CellType:  # most of all objects are
+                if id(thing) not in self.owners:
+                    self.owners[id(thing)] = thing
+                    self.slots[id(thing)] = slots = slots_of(thing)
+                    pending += slots.values()
+            elif isinstance(thing, tuple | frozenset):
+                pending += (*thing, cls)
+            elif cls is MethodType:
+                pending += (thing.__self__, thing.__func__)
+            elif isinstance(thing, ModuleType):
+                if can_change(thing.__name__):
+                    self._modules[id(thing)] = thing
+                    pending += self._watch(vars(thing), self._names)
+            elif not isinstance(thing, type) or can_change(thing.__module__):
+                self.references[id(thing)] += 1
+                if id(thing) not in self.owners:
+                    pending += self._enter(thing)
+
+    def _enter(self, thing: Any) -> list[Any]:
+        """Records a new object, and returns what it holds."""
+        self.owners[id(thing)] = thing
+        slots = self.slots[id(thing)] = slots_of(thing)
+        held = [*slots.values(), thing.__class__]
+        if isinstance(thing, FunctionType):
+            held += (*(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__)
+            if can_change(thing.__globals__.get("__name__", "")):
+                names = names_used(thing.__code__)
+                self._names.update(names)
+                held += self._watch(thing.__globals__, globals_used(thing.__code__))
+                held += (value for module in self._modules.values() for value in self._watch(vars(module), names))
+        elif more := _held_by(thing.__class__):
+            held += more(thing)
+        elif type(slots.get(CONTENTS)) is Witness:
+            held += hidden_contents(thing)
+        return held
+
+    def _watch(self, namespace: dict[str, Any], names: Iterable[str]) -> list[Any]:
+        """Records the globals of these names, and returns the new ones."""
+        self.owners[id(namespace)] = namespace
+        self.namespaces.add(id(namespace))
+        slots = self.slots.setdefault(id(namespace), {})
+        new = {name: namespace.get(name, UNSET) for name in names if name not in slots and not name.startswith("__")}
+        slots.update(new)
+        return list(new.values())
+
+    def _current(self, key: int) -> dict[Any, Any]:
+        owner = self.owners[key]
+        return {name: owner.get(name, UNSET) for name in self.slots[key]} if key in self.namespaces else slots_of(owner)
+
+    def restore(self) -> list[Any]:
+        """Returns the objects that have changed and cannot be put back."""
+        lost = []
+        for key, saved in self.slots.items():
+            owner, current = self.owners[key], self._current(key)
+            if _are_identical(saved, current):
+                continue
+            if isinstance(owner, list):
+                owner[:] = saved.values()
+                continue
+            if isinstance(owner, dict) and key not in self.namespaces and list(current) != list(saved):
+                owner.clear()  # the order of its keys must come back too
+                current = {}
+            for name in (*saved, *(name for name in current if name not in saved)):
+                value = saved.get(name, UNSET)
+                if same(value, current.get(name, UNSET)):
+                    continue
+                if type(value) is Witness:
+                    lost.append(owner)
+                else:
+                    assign(owner, name, value)
+        return lost
+
+    def differences(self, others: list[Snapshot]) -> Iterator[tuple[Any, Any, list[Any]]]:
+        """(owner, key, value in each snapshot) for the slots that differ, of the objects that all of them saw."""
+        for key, own in self.slots.items():
+            tables = [own, *[other.slots[key] for other in others if key in other.slots]]
+            if len(tables) > len(others) and not all(map(functools.partial(_are_identical, own), tables[1:])):
+                for name in dict.fromkeys(name for table in tables for name in table):
+                    if key in self.namespaces and not all(name in table for table in tables):
+                        continue
+                    values = [table.get(name, UNSET) for table in tables]
+                    if not all(same(values[0], value) for value in values[1:]):
+                        yield self.owners[key], name, values

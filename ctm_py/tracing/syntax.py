@@ -1,0 +1,90 @@
+"""Makes and reads the pieces of syntax that rewriting needs."""
+
+from __future__ import annotations
+
+import ast
+
+_SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
+
+
+def load(identifier: str) -> ast.expr:
+    return ast.Name(identifier, ast.Load())
+
+
+def method_call(owner: str, method: str, *arguments: ast.expr) -> ast.expr:
+    return ast.Call(ast.Attribute(load(owner), method, ast.Load()), list(arguments), [])
+
+
+def _arguments(*names: str) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def thunk(body: ast.expr) -> ast.expr:
+    return ast.Lambda(_arguments(), body)
+
+
+def with_block(manager: ast.expr, body: list[ast.stmt], alias: str | None = None) -> ast.stmt:
+    return ast.With([ast.withitem(manager, ast.Name(alias, ast.Store()) if alias else None)], body)
+
+
+def own_nodes(node: ast.AST) -> list[ast.AST]:
+    """The nodes below a function that are in its own scope, or in a comprehension's."""
+    found = []
+    for child in ast.iter_child_nodes(node):
+        found.append(child)
+        if not isinstance(child, _SCOPES):
+            found += own_nodes(child)
+    return found
+
+
+def mentions(function: ast.FunctionDef) -> ast.expr:
+    """A tuple of every name that the function or one inside it may reach. Capturing it makes each local a cell.
+
+    Attribute names are in it too, since they say which of a module's globals the function may change.
+    """
+    attributes = sorted({node.attr for node in ast.walk(function) if isinstance(node, ast.Attribute)})
+    members = (ast.Attribute(ast.Tuple([], ast.Load()), name, ast.Load()) for name in attributes)
+    own, free = _names(function)
+    return ast.Tuple([*map(load, sorted(own | free)), *members], ast.Load())
+
+
+def _names(scope: ast.AST) -> tuple[set[str], set[str]]:
+    """The names that a scope binds, and the others that it or a scope inside it uses."""
+    bound, used, declared = set[str](), set[str](), set[str]()
+    for node in own_nodes(scope):
+        if isinstance(node, ast.Name):
+            (used if isinstance(node.ctx, ast.Load) else bound).add(node.id)
+        elif isinstance(node, ast.arg):
+            bound.add(node.arg)
+        elif isinstance(node, ast.alias):
+            bound.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.Global | ast.Nonlocal):
+            declared.update(node.names)
+        elif isinstance(name := getattr(node, "name", None), str):
+            bound.add(name)
+        if isinstance(node, _SCOPES):
+            inner_bound, inner_free = _names(node)
+            # A class, a comprehension or a default may bind a name and yet also use the outer one.
+            is_plain = isinstance(node, ast.FunctionDef | ast.Lambda) and not any(
+                node.args.defaults + node.args.kw_defaults
+            )
+            shadows = not is_plain or any(isinstance(part, ast.comprehension) for part in ast.walk(node))
+            used |= inner_free | (inner_bound if shadows else set())
+    return bound - declared, used - bound | declared
+
+
+def case_test(subject: str, pattern: ast.pattern) -> ast.expr | None:
+    """The condition that stands for a pattern made of values alone; None for any other."""
+    if isinstance(pattern, ast.MatchValue):
+        return ast.Compare(load(subject), [ast.Eq()], [pattern.value])
+    if isinstance(pattern, ast.MatchSingleton):
+        return ast.Compare(load(subject), [ast.Is()], [ast.Constant(pattern.value)])
+    if isinstance(pattern, ast.MatchOr):
+        tests = [test for option in pattern.patterns if (test := case_test(subject, option))]
+        return ast.BoolOp(ast.Or(), tests) if len(tests) == len(pattern.patterns) else None
+    return ast.Constant(True) if isinstance(pattern, ast.MatchAs) and not (pattern.pattern or pattern.name) else None
+
+
+def cannot_be_deferred(node: ast.expr) -> bool:
+    """Inside a lambda, `:=` would bind another variable."""
+    return any(isinstance(part, ast.NamedExpr) for part in ast.walk(node))

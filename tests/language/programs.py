@@ -1,0 +1,150 @@
+"""Random Python programs on small integers. No value can leave 32 bits, and no divisor is zero."""
+
+import random
+import textwrap
+
+_PRELUDE = """
+class Box:
+    def __init__(self, first, second):
+        self.first, self.second = first, second
+        if first > second:
+            self.second = first - second
+
+    @property
+    def larger(self):
+        return self.first if self.first > self.second else self.second
+
+    def bump(self, amount):
+        if amount < 0:
+            return self.first
+        self.second = (self.second + amount) % 17
+        return self.second
+
+    def __enter__(self):
+        self.first = (self.first + 1) % 13
+
+    def __exit__(self, *error):
+        self.second = (self.second + self.first) % 11
+
+
+def pair(x, y):
+    if x > y:
+        return [y, x]
+    ordered = [x, y]
+    return ordered
+"""
+
+_MAIN = """
+def main(x, y):
+    global shared
+    shared = 1
+    box, items, table = Box(y, x), [x, 2, y], {{"key": 3}}
+    calls = 0
+
+    def count(amount):
+        nonlocal calls
+        if amount:
+            calls = (calls + amount) % 23
+        return calls
+
+    result = {last}(x, y, box, items, table, count)
+    return result, box.first, box.second, *items, table["key"], calls, shared
+"""
+
+_VARIABLES = ("x", "y", "z", "i")
+_PLACES = (*_VARIABLES, *_VARIABLES, "box.first", "box.second", "items[0]", "items[-1]", 'table["key"]', "shared")
+
+
+class _Writer:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.helpers = []
+        self.calls_left = self.counters = 0
+
+    def fill(self, templates, **makers):
+        """One of the templates, with a new piece of text for each `{name}` in it."""
+        template = self.random.choice(templates)
+
+        class Pieces(dict):
+            def __missing__(self, name):
+                return makers[name]()
+
+        return template.format_map(Pieces())
+
+    def atom(self):
+        return self.random.choice((*_PLACES, "box.larger", str(self.random.randint(-5, 5))))
+
+    def value(self, depth=2):
+        if depth == 0:
+            return self.atom()
+        if self.helpers and self.calls_left and self.random.random() < 0.15:
+            self.calls_left -= 1
+            return f"{self.random.choice(self.helpers)}({self.atom()}, {self.atom()}, box, items, table, count)"
+        templates = (
+            *("{a}", "({v} + {v})", "({v} - {v})", "({a} * {a})", "({v} // ({v} or -3))", "({v} % ({v} or 3))"),
+            *("({v} // 3)", "({v} % -4)", "({v} // 4)", "({v} >> ({a} & 3))", "({v} ^ {v})", "({v} & {v})", "(-{v})"),
+            *("({v} if {c} else {v})", "({v} and {v})", "({v} or {v})", "min({v}, {v})", "max({v}, 1, {v})"),
+            *("abs({v})", "count({v})", "box.bump({v})", "(lambda t: t if t > 0 else {a})({v})", "({c})"),
+            *("pair({a}, {a})[0]", "sum(t * 2 for t in items)", "max(items, key=abs)"),
+        )
+        return self.fill(templates, a=self.atom, v=lambda: self.value(depth - 1), c=lambda: self.condition(depth - 1))
+
+    def condition(self, depth=1):
+        templates = ["{v} < {v}", "{v} >= {v}", "{v} != {v}", "{v} % 2 == 0", "{a} < {v} <= {v}", "{v} in (1, -2, {a})"]
+        templates += ["{v} not in range(-3, 6, 2)", "({a}, {a}) < ({a}, 2)", "any(t // (x or 1) > 1 for t in items)"]
+        if depth:
+            templates += ["({c} and {c})", "({c} or {c})", "(not {c})", "{v}", "True", "False"]
+        return self.fill(templates, a=self.atom, v=lambda: self.value(depth), c=lambda: self.condition(depth - 1))
+
+    def bounded(self):
+        return f"({self.value()} + 20) % 41 - 20"
+
+    def block(self, depth, in_loop):
+        statements = [self.statement(depth, in_loop) for _ in range(self.random.randint(1, 3))]
+        return textwrap.indent("\n".join(statements), "    ")
+
+    def statement(self, depth, in_loop):
+        self.counters += 1
+        turns = f"turns{self.counters}"
+        jumps = ("return {v}", *("break", "continue") * 2 * in_loop)
+        templates = ["{p} = {v}", "{p} = {v}", "{p}, {p} = {v}, {a}", "z += {a}\nz %= 19", "x, y = pair(y, z)"]
+        templates += [f"if {{c}}:\n    {self.random.choice(jumps)}", self.random.choice((jumps[-1], *["y = z"] * 4))]
+        if depth:
+            templates += [
+                "if {c}:\n{b}",
+                "if {c}:\n{b}\nelse:\n{b}",
+                "if (z := {v}) > 0:\n{b}\nelif {c}:\n{b}",
+                "for {i} in range({a} % 4):\n{l}",
+                "for {i} in range({a} % 5, -2, -2):\n{l}\nelse:\n{b}",
+                "for {i} in range({a} % 3, {a} % 5, {a} % 3 - 1 or 2):\n{l}",
+                "for {i} in range(3):\n{l}",
+                "for {i} in reversed(range(1, {a} % 6, 2)):\n{l}",
+                "for {i} in ctm.static_range(2):\n{l}",
+                "for {i} in ({a}, {a}):\n{l}\nelse:\n{b}",
+                f"{turns} = 0\nwhile {turns} < 2 and {{c}}:\n    {turns} += 1\n{{l}}\nelse:\n{{b}}",
+                f"{turns} = 0\nwhile True:\n    {turns} += 1\n    if {turns} > 2:\n        break\n{{l}}",
+                "with box:\n{b}",
+            ]
+        return self.fill(
+            templates,
+            a=self.atom,
+            v=self.bounded,
+            c=self.condition,
+            p=lambda: self.random.choice(_PLACES),
+            i=lambda: self.random.choice(_VARIABLES),
+            b=lambda: self.block(depth - 1, in_loop),
+            l=lambda: self.block(depth - 1, True),
+        )
+
+    def function(self, name, depth):
+        self.calls_left = 1
+        head = f"def {name}(x, y, box, items, table, count):\n    global shared\n    z, i = 1, 0\n"
+        body = "\n".join(self.block(depth, False) for _ in range(2))
+        self.helpers.append(name)
+        return f"{head}{body}\n    return (x + 2 * y + 3 * z + 5 * i) % 31\n"
+
+
+def program(seed):
+    """The text of a module whose `main(x, y)` returns nine integers."""
+    writer = _Writer(seed)
+    return "\n".join([_PRELUDE, writer.function("inner", 1), writer.function("outer", 2), _MAIN.format(last="outer")])

@@ -1,0 +1,99 @@
+"""`print`, `assert` and traps. On a GPU each runs in a process of its own, since a trap ends the context."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ctm_py as ctm
+import cute_py as cute
+import cute_sim
+from language.helpers import SMALL, apply, assert_refused, traced
+
+_SCRIPT = """
+import sys
+import numpy as np
+import ctm_py as ctm
+import cute_py as cute
+
+@ctm.kernel(block=4)
+def report(x: cute.Tensor, limit: ctm.Int32):
+    t = ctm.thread.index()
+    if t == 2:
+        value = x[t]
+        print("thread", t, value, value * 2, t > 1, (t, "a"), [ctm.Uint64(2**64 - 3) + t.to("u8")], sep="|")
+        label = f"{value:8.3f}|{t:<3}|{t + 250:#06x}|100%|" + "{:+.1e}".format(value) + str(-t)
+        print(label, x.zipped_divide(2).slice(0).load(), end="!\\n")
+    assert t < limit, f"thread {t} is past the limit"
+
+report.launch(np.float32([0.1, 3, -2.5, 0]), int(sys.argv[1]), grid=1, backend=sys.argv[2], device=sys.argv[3])
+"""
+
+
+def test_print_and_a_failing_assert(run, tmp_path):
+    run.options()
+    (tmp_path / "report.py").write_text(_SCRIPT)
+    passing, failing = (
+        subprocess.run(
+            [sys.executable, tmp_path / "report.py", limit, run.backend, run.device], capture_output=True, text=True
+        )
+        for limit in ("4", "3")
+    )
+    assert passing.stdout.splitlines() == [
+        "thread|2|-2.5|-5.0|True|(2, 'a')|[18446744073709551615]",
+        "  -2.500|2  |0x00fc|100%|-2.5e+00-2 [0.1, 3.0]!",
+    ], passing.stderr
+    assert (passing.returncode, failing.returncode) == (0, 1)
+    assert "report.py:15: thread 3 is past the limit" in failing.stdout + failing.stderr
+
+
+def checked(a, b):
+    assert a < 9, "a is too large"
+    return a
+
+
+def bare(a, b):
+    assert a < 9
+    return a
+
+
+@pytest.mark.parametrize(
+    ("function", "shown"),
+    [
+        (checked, "a is too large"),
+        (bare, "assert a < 9"),
+        (lambda a, b: a // b, "a // b"),
+        (lambda a, b: a << b, "a << b"),
+        (lambda a, b: a**b, r"a\*\*b"),
+        (lambda a, b: len(range(0, a, b)), r"range\(0, a, b\)"),
+    ],
+)
+def test_simulator_stops_where_python_would_raise(backend, function, shown):
+    with pytest.raises(cute_sim.SimulationError, match=shown) as caught:
+        apply.launch(function, np.zeros((1, 64)), *SMALL, grid=1, backend=backend)
+    assert caught.value.kind == "trap"
+
+
+def test_checks_cost_no_stack_frame():
+    @ctm.kernel(block=32)
+    def divide(x: cute.TensorMut, by: ctm.Int32):
+        assert by > 0
+        assert by < 100, "a fixed message"
+        x[ctm.thread.index()] //= by
+
+    assert divide.compile(np.zeros(32, np.int32), 1).resources.stack_bytes == 0
+
+
+def test_static_print_shows_types_while_tracing(capsys):
+    traced(lambda a, b: ctm.static_print(f"{a}", b / 2, cute.Layout((4, 8))) or 0)
+    assert capsys.readouterr().out == "Int32(?) Float32(?) (4,8):(1,4)\n"
+
+
+def never(a, b):
+    assert a.dtype is ctm.Float16, f"{a} is no half"
+
+
+def test_refusals():
+    assert_refused(never, r"AssertionError: Int32\(\?\) is no half", "assert a.dtype")
+    assert_refused(lambda a, b: print(f"{a:^9}"), r"cannot format a Int32 as '\^9'", "print(")

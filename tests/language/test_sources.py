@@ -1,0 +1,66 @@
+"""Kernels from notebooks, from a bare REPL, and from files that have changed."""
+
+import importlib.util
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ctm_py as ctm
+from language.helpers import SMALL, assert_as_python, in_kernel, run_cell, traced
+
+
+def without_source(text, **names):
+    namespace = {"__name__": "__main__", **names}
+    exec(compile(text, "<stdin>", "exec"), namespace)
+    return namespace["f"]
+
+
+def test_notebook_cell_sees_a_helper_that_a_later_cell_redefines(run):
+    notebook = run_cell("def helper(x):\n    return x if x > 0 else 0\n", "<cell 1>")
+    run_cell("def f(a, b):\n    for i in range(b):\n        a += helper(i - 2)\n    return a\n", "<cell 2>", notebook)
+    assert_as_python(run, notebook["f"])
+    run_cell("def helper(x):\n    return 7 if x > 0 else -1\n", "<cell 3>", notebook)
+    assert_as_python(run, notebook["f"])
+
+
+def magnitude(x):
+    return x if x > 0 else -x
+
+
+def test_function_without_source_calls_builtins_math_and_helpers(run):
+    text = "f = lambda a, b: (max(a, b), round(math.sqrt(float(magnitude(a)))), np.minimum(a, 2), isinstance(3, int))"
+    assert_as_python(run, without_source(text, math=math, np=np, magnitude=magnitude))
+
+
+def test_branch_without_source_is_refused_with_the_remedy():
+    with pytest.raises(ctm.KernelError, match=r"(?s)<stdin>:2.*source is in a file or a notebook.*ctm\.where"):
+        traced(without_source("def f(a, b):\n    if a > b:\n        return a\n    return b"))
+
+
+def test_kernel_typed_into_the_interpreter():
+    session = """
+import numpy as np, ctm_py as ctm, cute_py as cute
+@ctm.kernel(block=32)
+def double(a: cute.Tensor, out: ctm.DisjointSlice):
+    i = ctm.thread.index_1d()
+    out[i] = 2 * a[min(i, a.size - 1)]
+
+out = np.zeros(3, np.int32)
+double.launch(np.arange(3, dtype=np.int32), out, grid=1)
+print(out)
+"""
+    done = subprocess.run([sys.executable, "-i"], input=session, capture_output=True, text=True, check=True)
+    assert "[0 2 4]" in done.stdout, done.stderr
+
+
+def test_file_edited_after_import_is_not_traced_in_place_of_the_code(run, tmp_path):
+    path = tmp_path / "edited.py"
+    path.write_text("def f(a, b):\n    return a + b\n")
+    spec = importlib.util.spec_from_file_location("edited", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    path.write_text("def f(a, b):\n    return a - b - 1\n")
+    np.testing.assert_array_equal(in_kernel(run, module.f, *SMALL)[0], SMALL.sum(0))
