@@ -204,6 +204,18 @@ class AsyncCopyAtom:
 
 
 @dataclass(frozen=True)
+class BulkCopyAtom:
+    """cp.async.bulk of contiguous runs of `size_bytes` each, with no tensor map."""
+
+    size_bytes: int
+    total_bytes: int
+    reduce: str | None = None
+
+    name = "cp.async.bulk"
+    targets = SINCE_SM90
+
+
+@dataclass(frozen=True)
 class MatrixCopyAtom:
     """ldmatrix or stmatrix of `count` 8 × 8 matrices of 16-bit elements. Each lane names one row of 16 bytes."""
 

@@ -9,12 +9,12 @@ from typing import Any
 import cute_layout as cl
 
 from .arithmetic import convert
-from .atoms import AsyncCopyAtom, MatrixCopyAtom, MmaAtom
+from .atoms import AsyncCopyAtom, BulkCopyAtom, MatrixCopyAtom, MmaAtom
 from .core import emit
 from .descriptors import describe_operand
 from .dtypes import Bool, Int32, storage_bits
 from .errors import KernelError
-from .memory import Space
+from .memory import Pointer, Space
 from .vectors import leading_width
 from .views import View
 
@@ -44,6 +44,26 @@ def copy_async(source: View, destination: View, sizes: Sequence[Any] = ()) -> No
     if atom.size_bytes not in (4, 8, 16) or leading_width(source) % width or leading_width(destination) % width:
         raise KernelError(f"cp.async needs aligned vectors of 4, 8 or 16 bytes, but a thread's are {source.layout}")
     emit("copy_async", (destination, source, *(convert(size, Int32) for size in sizes)), atom=atom)
+
+
+def bulk_copy(source: View, destination: View, barrier: Pointer | None = None, reduce: str | None = None) -> None:
+    """Both views are (one contiguous run, runs). A load completes on `barrier`, and a store in a bulk group."""
+    spaces = (Space.SHARED, Space.GLOBAL) if barrier is None else (Space.GLOBAL, Space.SHARED)
+    if (source.space, destination.space, source.dtype) != (*spaces, destination.dtype):
+        raise KernelError(f"this bulk copy takes one type from {spaces[0]} to {spaces[1]} memory")
+    bits, run = storage_bits(source.dtype), cl.size(source.layout[0])
+    for view in (source, destination):
+        if view.swizzle or run * bits % 128 or leading_width(view) * bits != 128:
+            raise KernelError(
+                f"a bulk copy needs aligned, unswizzled runs of a multiple of 16 bytes, but `{view.pointer.origin}` "
+                f"has {view.layout}, aligned to {view.alignment}",
+                remedy="Use TMA for a swizzle, and cute.cooperative_copy for any alignment.",
+            )
+    atom = BulkCopyAtom(run * bits // 8, source.static_size * bits // 8, reduce)
+    if barrier is None:
+        emit("bulk_store", (destination, source), atom=atom)
+    else:
+        emit("bulk_load", (destination, source, barrier), atom=atom)
 
 
 def _check_shared_operand(atom: MmaAtom, role: str, view: View) -> None:

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import cute_layout as cl
 from cute_layout import Layout
 
-from .arithmetic import convert, natural_divmod
+from .arithmetic import check, convert, natural_divmod
 from .core import Requirement, Value, builder, emit
 from .descriptors import swizzle_bytes
-from .dtypes import DType, Int32, Uint16, storage_bits
+from .dtypes import Bool, DType, Int32, Scalar, Uint16, storage_bits
 from .errors import KernelError
 from .host import hidden_parameter, to_expression
 from .memory import Origin, Pointer, Space
@@ -97,14 +97,19 @@ def _split(run: _Run, inner: int) -> tuple[_Run, _Run]:
     return run._replace(extent=inner), _Run(run.extent // inner, run.offset * inner, run.axis, run.step * inner)
 
 
-def _take_box(runs: list[_Run]) -> tuple[list[_Run], list[_Run]]:
+def _box_extent(run: _Run, unit: int) -> int:
+    """All of the run if one box holds it. Else the most that leaves each further box at a multiple of `unit`."""
+    parts = [n for n in range(1, min(run.extent, MAX_BOX_EXTENT) + 1) if run.extent % n == 0]
+    return max(parts, key=lambda n: (n == run.extent or n * run.offset % unit == 0, n))
+
+
+def _take_box(runs: list[_Run], unit: int) -> tuple[list[_Run], list[_Run]]:
     box: list[_Run] = []
     rest = list(runs)
     while rest and rest[0].step == 1 and rest[0].offset == math.prod(run.extent for run in box):
         if any(run.axis == rest[0].axis for run in box):
             break
-        extent = max(n for n in range(1, min(rest[0].extent, MAX_BOX_EXTENT) + 1) if rest[0].extent % n == 0)
-        inner, outer = _split(rest.pop(0), extent)
+        inner, outer = _split(rest[0], _box_extent(rest.pop(0), unit))
         box.append(inner)
         if outer.extent > 1:
             rest.insert(0, outer)
@@ -184,7 +189,7 @@ def _tensor_map(whole: View, box: list[_Run], shared: View) -> tuple[TensorMap, 
 
 def _plan(
     whole: View, first: tuple[Any, ...], coordinates: Layout, shared: View, share: Any = 0, shares: int = 1
-) -> tuple[TmaAtom, View, TensorMap, list[Value]]:
+) -> tuple[TmaAtom, View, TensorMap, list[Scalar]]:
     if (whole.space, shared.space) != (Space.GLOBAL, Space.SHARED):
         raise KernelError(f"TMA copies between global and shared memory, not {whole.space} and {shared.space}")
     if whole.dtype is not shared.dtype:
@@ -193,7 +198,9 @@ def _plan(
         shapes = " and ".join(cl.tuple_text(layout.shape) for layout in (coordinates, shared.layout))
         raise KernelError(f"the tiles of a TMA copy differ in shape: {shapes}")
     runs, cuts = _take_shares(_runs(coordinates, shared.layout), shares)
-    box, repeats = _take_box(runs)
+    bits = storage_bits(shared.dtype)
+    needed = swizzle_period(shared.swizzle) if shared.swizzle else 128
+    box, repeats = _take_box(runs, needed * 8 // bits)
     tensor_map, axes = _tensor_map(whole, box, shared)
 
     start, offset = list(first), shared.offset
@@ -201,8 +208,9 @@ def _plan(
         share, digit = natural_divmod(share, cut.extent)
         start[cut.axis] += digit * cut.step
         offset += digit * cut.offset
-    bits = storage_bits(shared.dtype)
-    needed = swizzle_period(shared.swizzle) if shared.swizzle else 128
+    if cl.known_divisor(start[axes[0]]) * bits % 128:
+        aligned = convert(start[axes[0]] % (128 // bits) == 0, Bool)
+        check(aligned, f"a TMA tile must start at a multiple of 16 bytes along the rows of `{tensor_map.origin}`")
     pointer = shared.pointer + offset
     if pointer.alignment_at(math.gcd(*(run.offset for run in repeats))) % needed:
         raise KernelError(f"each TMA box must start at a multiple of {needed} bytes in `{pointer.origin}`")
@@ -250,6 +258,8 @@ def tma_store(
     """Stores the tile, less the elements outside `whole`."""
     check_reduction(reduce, whole.dtype)
     atom, box, tensor_map, start = _plan(whole, first, coordinates, shared)
+    if any(value.high < 0 for value in start):
+        raise KernelError(f"a TMA store cannot start before `{tensor_map.origin}`, though a load can")
     module = builder().module
     # The hardware clips a row only at a multiple of 16 bytes, so any other length would overwrite its neighbours.
     row = next(parameter.recipe for parameter in module.parameters if parameter.value is tensor_map)["extents"][0]

@@ -36,12 +36,17 @@ def access_width(view: View) -> int:
     return _width(view, contiguous, modes, _REGISTER_BITS if view.space is Space.REGISTER else WIDEST_ACCESS_BITS)
 
 
-def leading_width(view: View) -> int:
-    """For accesses that each take the next elements in the view's own order."""
-    modes, contiguous = moving_modes(view.layout), 1
+def leading_run(layout: cl.Layout) -> tuple[int, list[tuple[Any, Any]]]:
+    """How many of the first elements are contiguous, and the modes that repeat that run."""
+    modes, contiguous = moving_modes(layout), 1
     while modes and type(modes[0][1]) is int and modes[0][1] == contiguous:
         contiguous *= modes.pop(0)[0]
-    return _width(view, contiguous, modes, WIDEST_ACCESS_BITS)
+    return contiguous, modes
+
+
+def leading_width(view: View) -> int:
+    """For accesses that each take the next elements in the view's own order."""
+    return _width(view, *leading_run(view.layout), WIDEST_ACCESS_BITS)
 
 
 def access_groups(view: View) -> Iterator[tuple[Any, int, list[list[int]]]]:

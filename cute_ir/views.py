@@ -154,4 +154,8 @@ def store_element(view: View, coord: IntTuple, value: Any) -> None:
 
 def written_views(op: Any) -> Sequence[View]:
     """The views that a tensor op writes. Each such op takes its destination first."""
-    return op.operands[:1] if op.name in ("store", "store_element", "copy", "copy_async", "gemm", "tma_load") else ()
+    return (
+        op.operands[:1]
+        if op.name in ("store", "store_element", "copy", "copy_async", "bulk_load", "bulk_store", "gemm", "tma_load")
+        else ()
+    )

@@ -19,7 +19,7 @@ from .scales import scale_layout, scale_matrix, scale_tile
 from .scheduling import PersistentTiles
 from .tcgen05 import Tcgen05Mma
 from .tensor import Tensor, TensorMut
-from .tma import Multicast, tma_load, tma_store
+from .tma import Multicast, bulk_load, bulk_store, tma_load, tma_store
 from .tmem import TmemTensor, tmem_columns, tmem_tensor
 from .tmem_pipelines import AccumulatorPipeline, OperandPipeline, TmaMmaPipeline
 
@@ -50,6 +50,8 @@ __all__ = [
     "WgmmaAtom",
     "apply",
     "block_reduce",
+    "bulk_load",
+    "bulk_store",
     "ceil_div",
     "cluster_reduce",
     "contiguous_mode",

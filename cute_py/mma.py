@@ -203,8 +203,12 @@ class TiledMma:
             )
         return in_registers(accumulator_as_a(values, self.atom))
 
-    def multiply(self, sums: TensorMut, a: Tensor, b: Tensor, accumulate: Any = True) -> None:
-        """Starts sums (+)= a × bᵀ, on (M, K) and (N, K) tiles or on operands in registers. See `wait`."""
+    def multiply(self, sums: TensorMut, a: Tensor | Fragment, b: Tensor, accumulate: Any = True) -> None:
+        """Starts sums (+)= a × bᵀ; see `wait`. It takes (M, K) and (N, K) tiles, or what `load_a` and `load_b` give.
+
+        A fragment for `a` goes through `as_a`.
+        """
+        a = self.as_a(a) if isinstance(a, Fragment) else a
         if self.atom.name == "wgmma":
             if a.space != "register":
                 a = self.load_a(a) if self.atom.a_in_registers else self.partition_a(a)

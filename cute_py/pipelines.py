@@ -18,7 +18,7 @@ from .mma import TiledMma
 from .operands import staged_layout
 from .teams import sync_threads
 from .tensor import Tensor, TensorMut
-from .tma import Multicast, tma_load, tma_store
+from .tma import Multicast, bulk_load, tma_load, tma_store
 
 __traced__ = True
 
@@ -197,6 +197,10 @@ class TmaPipeline(LoadPipeline):
     def load(self, source: Tensor, destination: TensorMut, multicast: Multicast | None = None) -> None:
         """Starts loading a tile into the acquired stage."""
         tma_load(source, destination, self.full[self.filling.index], multicast)
+
+    def load_bulk(self, source: Tensor, destination: TensorMut) -> None:
+        """Likewise with no tensor map, for whole tiles made of contiguous runs."""
+        bulk_load(source, destination, self.full[self.filling.index])
 
     def _after_acquire(self) -> None:
         if ctm.warp.elect():

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self, cast
 
 import cute_layout as cl
-from ctm_py import KernelError, Pointer
+from ctm_py import KernelError, Pointer, require
 from cute_ir import views
+from cute_ir.arithmetic import assume, check
 from cute_ir.core import builder, define, emit
 from cute_ir.dtypes import Bool, DType, Int64, Scalar, as_dtype, storage_bits
 from cute_ir.memory import Space, as_index
@@ -129,6 +130,29 @@ class Tensor(Tiled):
         view = views.make_view(pointer, old.layout, old.swizzle, offset)
         return self._derived(view, lambda place: place._shifted(wide))
 
+    def _with_multiple(self, layout: Layout, leaf: int, count: int) -> Layout:
+        """The same layout, known to have a multiple of `count` as this leaf's extent, because that is checked."""
+        extents = list(cl.leaves(layout.shape))
+        if cl.known_divisor(extents[leaf]) % count:
+            holds = Bool(extents[leaf] % count == 0)
+            message = f"the extent of axis {leaf} of `{self.name}` must be a multiple of {count}"
+            if holds.constant == 0:
+                raise KernelError(message)
+            try:
+                require(holds, message)
+            except KernelError:  # the launcher cannot tell, so the kernel does
+                check(holds, message)
+            extents[leaf] = assume(extents[leaf], count)
+        return Layout(cl.unflatten(extents, layout.shape), layout.stride)
+
+    def require_multiple(self, count: int, axis: int = -1) -> Self:
+        """A launch contract on one extent. The result knows it, so masks need not split a vector of `count`."""
+        old, axes = self._view, len(cl.leaves(self.shape))
+        if old is not self._whole or not -axes <= axis < axes or type(count) is not int or count < 1:
+            raise KernelError("require_multiple takes a whole tensor, a positive count and one of its axes")
+        layout = self._with_multiple(old.layout, axis % axes, count)
+        return self.__from_view__(views.make_view(old.pointer, layout, old.swizzle, old.offset))
+
     def recast(self, dtype: Any) -> Self:
         """The same bits as elements of another type. The mode of stride 1 grows or shrinks."""
         old, element = self._view, as_dtype(dtype)
@@ -140,6 +164,9 @@ class Tensor(Tiled):
             origin = replace(origin, index_type=Int64)
             wide = cl.map_leaves(lambda n: Int64(n) if isinstance(n, Scalar) else n, (layout.shape, layout.stride))
             layout = Layout(*wide)
+        for leaf, (extent, stride) in enumerate(zip(cl.leaves(layout.shape), cl.leaves(layout.stride), strict=True)):
+            if bits > old_bits and isinstance(extent, Scalar) and type(stride) is int and stride == 1:
+                layout = self._with_multiple(layout, leaf, bits // old_bits)
         offset = offset * (old_bits // bits) if bits <= old_bits else offset // (bits // old_bits)
         pointer = define(Pointer.unknown(element, origin, old.pointer.alignment), "alias", old.pointer)
         view = views.make_view(pointer, cl.recast(layout, old_bits, bits), old.swizzle, offset)

@@ -1,15 +1,19 @@
-"""TMA copies between a tile of a global tensor and shared memory. The tensor map is derived from the two."""
+"""TMA and bulk copies between a tile of a global tensor and shared memory. The tensor map is derived from the two."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import ctm_py as ctm
 import cute_layout as cl
-from cute_ir import tma
-from cute_ir.arithmetic import assume
+from cute_ir import tensor_ops, tma
+from cute_ir.arithmetic import assume, check
+from cute_ir.vectors import leading_run
+from cute_ir.views import View
 
+from .copies import check_same_shape, memory_order
 from .tensor import Tensor
 
 
@@ -64,3 +68,28 @@ def tma_store(source: Tensor, destination: Tensor, reduce: str | None = None) ->
     """
     destination._check_writable()
     tma.tma_store(source._accessed(), *_tile_in_whole(destination), reduce)
+
+
+def _as_runs(source: Tensor, destination: Tensor) -> list[View]:
+    """Both tiles as (what is contiguous in both, the rest)."""
+    check_same_shape(source, destination)
+    order = memory_order(source, destination)
+    tiles = source.compose(order), destination.compose(order)
+    run = math.gcd(*(leading_run(tile.layout)[0] for tile in tiles))
+    for tile in tiles:
+        if tile.space == "global":
+            check(ctm.Bool(tile.is_full()), f"this bulk copy reaches outside `{tile.name}`; TMA would clip it")
+    return [tile.reshape((run, tile.size // run))._accessed() for tile in tiles]
+
+
+def bulk_load(source: Tensor, destination: Tensor, barrier: ctm.Mbarrier) -> None:
+    """As `tma_load` with no tensor map: one instruction for each contiguous run. A tile that overhangs traps."""
+    rows, shared = _as_runs(source, destination)
+    tensor_ops.bulk_copy(rows, shared, barrier.pointer)
+
+
+def bulk_store(source: Tensor, destination: Tensor, reduce: str | None = None) -> None:
+    """As `tma_store`, within the limits of `bulk_load`."""
+    tma.check_reduction(reduce, destination.dtype)
+    shared, rows = _as_runs(source, destination)
+    tensor_ops.bulk_copy(shared, rows, reduce=reduce)

@@ -12,9 +12,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cute_layout as cl
-from cute_ir.atoms import MatrixCopyAtom, WgmmaAtom
+from cute_ir.atoms import AsyncCopyAtom, BulkCopyAtom, MatrixCopyAtom, MmaSyncAtom, WgmmaAtom
 from cute_ir.core import Module, Op, Value, walk
-from cute_ir.descriptors import describe_operand
 from cute_ir.dtypes import Int64, storage_bits
 from cute_ir.lowering import lower
 from cute_ir.memory import Space
@@ -23,9 +22,9 @@ from cute_ir.tma import TensorMap, TmaAtom
 from cute_ir.views import View, runtime_leaves
 from cute_layout import Layout
 
-from . import spelling, tcgen05
+from . import mma, spelling, tcgen05
 from .compiler import result_type
-from .spelling import Typed, layout_text, memory_of, stored, tuple_text
+from .spelling import Typed, stored, tuple_text
 from .views import VIEW_ATTRIBUTES, VIEW_OPS, ViewPrinter, is_expressible
 
 _TMA_FORMATS = {"f16": "F16_RN", "bf16": "BF16_RN", "f32": "F32_RN", "f64": "F64_RN"}
@@ -58,7 +57,7 @@ class AtomPrinter(ViewPrinter):
     def _print_atom(self, op: Op) -> None:
         ATOMS[op.name, type(op.attrs["atom"])].print(self, op)
 
-    op_copy = op_gemm = op_tma_load = op_tma_store = _print_atom
+    op_copy = op_copy_async = op_bulk_load = op_bulk_store = op_gemm = op_tma_load = op_tma_store = _print_atom
     op_tcgen05_mma = op_tmem_copy = op_tmem_fill = _print_atom
 
     def parameter_type(self, value: Value) -> str:
@@ -80,18 +79,13 @@ class AtomPrinter(ViewPrinter):
         text = f"cute_nvgpu.atom.set_value<{field}>({atom.name}, {value.name}) : ({atom.type}, {value.type})"
         return Typed(self.assign(text), atom.type)
 
+    def with_barrier(self, atom: Typed, barrier: Value) -> Typed:
+        pointer = self.relabel(self.typed(barrier), f"!cute.ptr<{spelling.memory(Int64, Space.SHARED, 8)}>")
+        return self.with_field(atom, "tma_bar", pointer)
+
     def sliced(self, tensor: Typed, coord: cl.IntTuple) -> Typed:
         at = self.int_tuple("coord", coord)
         return self.inferred("cute.slice", tensor, at, str(result_type("cute.slice", tensor.type, at.type)))
-
-
-def _is_fragment(view: View, values: int) -> bool:
-    """The compiler takes each instruction's registers to be `values` neighbours, in whole words."""
-    first, *rest = view.layout
-    steps = [stride for mode in rest for stride in cl.leaves(mode.stride)]
-    if runtime_leaves(view.layout) or cl.coalesce(first) != cl.coalesce(Layout(values, 1)):
-        return False
-    return view.alignment % 4 == 0 and all(step * storage_bits(view.dtype) % 32 == 0 for step in steps)
 
 
 # TMA
@@ -105,8 +99,10 @@ def _box_layout(tensor_map: TensorMap) -> tuple[str, str]:
 def _tensor_map_type(op: Op) -> str:
     tensor_map = op.operands[1]
     element, bits = stored(tensor_map.dtype), storage_bits(tensor_map.dtype)
-    unit = "sm_100_2sm" if op.attrs["atom"].pair else "sm_90"
-    kind = "store<" if op.name == "tma_store" else f"load<{unit}{'_multicast' * op.attrs['atom'].multicast}, "
+    atom = op.attrs["atom"]
+    kind = f"load<{'sm_100_2sm' if atom.pair else 'sm_90'}{'_multicast' * atom.multicast}, "
+    if op.name == "tma_store":
+        kind = f"reduce<{atom.reduce.upper()}, " if atom.reduce else "store<"
     return (
         f"!cute_nvgpu.atom.non_exec_tiled_tma_{kind}{element}, copy_bits = {math.prod(tensor_map.box) * bits}, "
         f'tma_gbasis = <"{":".join(_box_layout(tensor_map))}">, tma_format = {_TMA_FORMATS.get(element, f"U{bits}")}>'
@@ -141,13 +137,38 @@ def _print_tma(printer: AtomPrinter, op: Op) -> None:
     if op.attrs["atom"].multicast:
         atom = printer.with_field(atom, "mcast_mask", printer.typed(start.pop()))
     if loads:
-        barrier = printer.relabel(printer.typed(start.pop(0)), f"!cute.ptr<{spelling.memory(Int64, Space.SHARED, 8)}>")
-        atom = printer.with_field(atom, "tma_bar", barrier)
+        atom = printer.with_barrier(atom, start.pop(0))
     layout = Layout(((box.static_size, 1), (1,)), ((1, 0), (0,)))
     for offset, steps in op.attrs["atom"].boxes:
         shared = printer.from_pointer(box, layout, offset)
         coordinates = _box_coordinates(printer, tensor_map, start, steps)
         printer.statement("cute.copy", atom, *((coordinates, shared) if loads else (shared, coordinates)))
+
+
+# cp.async and bulk copies
+
+
+def _print_runs(printer: AtomPrinter, op: Op, atom: Typed, values: int | None = None) -> None:
+    """The operands are (one instruction's values, instructions)."""
+    run = Layout(values or cl.size(op.operands[0].layout[0]), 1)
+    destination, source = (
+        printer.with_layout(view, cl.make_layout(run, cl.make_layout(view.layout[1]))) for view in op.operands[:2]
+    )
+    printer.statement("cute.copy", atom, source, destination)
+
+
+def _print_async_copy(printer: AtomPrinter, op: Op) -> None:
+    size = op.attrs["atom"].size_bytes
+    cache = "global" if size == 16 else "always"
+    kind = f"simt_async_copy<{stored(op.operands[0].dtype)}, cache = {cache}, {8 * size} b>"
+    _print_runs(printer, op, printer.call("cute.make_atom", result=f"!cute_nvgpu.atom.{kind}"))
+
+
+def _print_bulk_copy(printer: AtomPrinter, op: Op) -> None:
+    loads, bits = op.name == "bulk_load", 8 * op.attrs["atom"].size_bytes
+    kind = f"bulk_copy_{'g2s' if loads else 's2g'}<{stored(op.operands[0].dtype)} copy_bits = {bits}>"
+    atom = printer.call("cute.make_atom", result=f"!cute_nvgpu.atom.{kind}")
+    _print_runs(printer, op, printer.with_barrier(atom, op.operands[2]) if loads else atom)
 
 
 # ldmatrix and stmatrix
@@ -157,7 +178,9 @@ def _accepts_matrix_copy(printer: AtomPrinter, op: Op) -> bool:
     atom = op.attrs["atom"]
     shared, registers = op.operands if atom.store else reversed(op.operands)
     return (
-        cl.rank(registers.layout) == 2 and _is_fragment(registers, 2 * atom.count) and not runtime_leaves(shared.layout)
+        cl.rank(registers.layout) == 2
+        and mma.is_fragment(registers, 2 * atom.count)
+        and not runtime_leaves(shared.layout)
     )
 
 
@@ -168,70 +191,8 @@ def _print_matrix_copy(printer: AtomPrinter, op: Op) -> None:
         kind = f'stsm<{element}, mode = <"(8,8)">, {form}>'
     else:
         kind = f'ldsm<val_type = {element}, mode = <"(8,8)">, sz_pattern = u16, {form}>'
-    values = Layout(2 * atom.count, 1)  # on both sides, though a lane's row is always 8 long
-    destination, source = (
-        printer.with_layout(view, cl.make_layout(values, cl.make_layout(view.layout[1]))) for view in op.operands
-    )
-    printer.statement(
-        "cute.copy", printer.call("cute.make_atom", result=f"!cute_nvgpu.atom.{kind}"), source, destination
-    )
-
-
-# wgmma
-
-
-def _wgmma_types(op: Op) -> tuple[str, str]:
-    """Of the atom, and of the tiled MMA that holds just it."""
-    atom = op.attrs["atom"]
-    majors = ", ".join(
-        "k"
-        if view.space is Space.REGISTER or describe_operand(view.layout[0], view.swizzle, view.dtype.bits).k_major
-        else "mn"
-        for view in op.operands[1:3]
-    )
-    elements = ", ".join(stored(view.dtype) for view in (*op.operands[1:3], op.operands[0]))
-    kind = (
-        f"!cute_nvgpu.sm90.mma<{'x'.join(map(str, atom.shape_mnk))}, ab_major = ({majors}), elem_type = ({elements}), "
-        f"frag_kind = {'rs' if atom.a_in_registers else 'ss'}>"
-    )
-    return kind, f'!cute.tiled_mma<{kind}, atom_layout_MNK = <"(1,1,1):(0,0,0)">>'
-
-
-def _descriptors_type(mma_type: str, operand: int, view: View) -> str | None:
-    """The type of the descriptors that the compiler derives for A (0) or B (1); None if it finds none."""
-    memref = f'!cute.memref<{memory_of(view)}, "{layout_text(view.layout)}">'
-    return result_type("cute.mma.make_fragment", mma_type, memref, operand_id=f"{operand} : i32")
-
-
-def _accepts_wgmma(printer: AtomPrinter, op: Op) -> bool:
-    return (op.operands[1].dtype.bits, op.operands[0].dtype.bits) == (16, 32) and all(
-        _is_fragment(view, cl.size(view.layout[0]))
-        if view.space is Space.REGISTER
-        else not runtime_leaves(view.layout) and _descriptors_type(_wgmma_types(op)[1], position - 1, view) is not None
-        for position, view in enumerate(op.operands[:3])
-    )
-
-
-def _print_wgmma(printer: AtomPrinter, op: Op) -> None:
-    c, a, b, accumulate = op.operands
-    atom_type, mma_type = _wgmma_types(op)
-    atom = printer.call("cute.make_atom", Typed(printer.integer(1, 1), "i1"), result=atom_type)
-    mma = Typed(printer.assign(f"cute.make_tiled_mma({atom.name}) : {mma_type}"), mma_type)
-
-    def fragment(view: View, layout: Layout) -> Typed:
-        return printer.with_layout(view, cl.make_layout(layout, *list(view.layout)[1:]))
-
-    def operand(index: int, view: View) -> Typed:
-        if view.space is Space.REGISTER:
-            return fragment(view, Layout((2, 2, 2)))
-        kind = str(_descriptors_type(mma_type, index, view))
-        return printer.call(f"cute.mma.make_fragment {'AB'[index]} ", mma, printer.memref(view), result=kind)
-
-    sums, factors = fragment(c, Layout((2, 2, op.attrs["atom"].n // 8))), (operand(0, a), operand(1, b))
-    # The atom's flag holds for every step along K, and ours only for the first.
-    for k in range(cl.size(a.layout[2])):
-        step = mma if k else printer.with_field(mma, "accum_c", printer.typed(accumulate))
-        printer.statement("cute.gemm", step, sums, *(printer.sliced(f, (None, None, k)) for f in factors), sums)
+    values = 2 * atom.count  # on both sides, though a lane's row is always 8 long
+    _print_runs(printer, op, printer.call("cute.make_atom", result=f"!cute_nvgpu.atom.{kind}"), values)
 
 
 class AtomEntry(NamedTuple):
@@ -248,13 +209,21 @@ class AtomEntry(NamedTuple):
         return len(op.attrs) == 1 and all(getattr(atom, field.name) == field.default for field in others)
 
 
-_TMA = AtomEntry(_accepts_tma, _print_tma, ("boxes", "total_bytes", "multicast", "pair"))
+_TMA = AtomEntry(_accepts_tma, _print_tma, ("boxes", "total_bytes", "multicast", "pair", "reduce"))
+_BULK = AtomEntry(tcgen05.accepts_any, _print_bulk_copy, ("size_bytes", "total_bytes"))
 ATOMS: dict[tuple[str, type], AtomEntry] = {
     ("tma_load", TmaAtom): _TMA,
     ("tma_store", TmaAtom): _TMA,
+    ("bulk_load", BulkCopyAtom): _BULK,
+    ("bulk_store", BulkCopyAtom): _BULK,
+    # The dialect's atom reads all of a vector or none, so a copy that may be cut short at an edge is lowered.
+    ("copy_async", AsyncCopyAtom): AtomEntry(lambda _, op: len(op.operands) == 2, _print_async_copy, ("size_bytes",)),
+    ("gemm", MmaSyncAtom): AtomEntry(
+        mma.accepts_mma_sync, mma.print_mma_sync, ("dtype", "b_dtype", "accumulator", "k")
+    ),
     ("copy", MatrixCopyAtom): AtomEntry(_accepts_matrix_copy, _print_matrix_copy, ("store", "count", "transpose")),
     ("gemm", WgmmaAtom): AtomEntry(
-        _accepts_wgmma, _print_wgmma, ("dtype", "b_dtype", "n", "accumulator", "a_in_registers")
+        mma.accepts_wgmma, mma.print_wgmma, ("dtype", "b_dtype", "n", "accumulator", "a_in_registers")
     ),
     ("tcgen05_mma", Tcgen05Atom): AtomEntry(tcgen05.accepts_mma, tcgen05.print_mma, tcgen05.MMA_FIELDS),
     ("tmem_copy", TmemCopyAtom): AtomEntry(

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..dtypes import Int32, Uint16, Uint32, Uint64
+from ..dtypes import DType, Int32, Uint16, Uint32, Uint64
 from ..memory import Space
 from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90
-from .declaration import Collective, Instruction, placeholders
+from .declaration import Collective, Instruction, placeholders, ptx_type
 
 PREFETCH_TENSOR_MAP = Instruction("prefetch.tensormap", "prefetch.tensormap [$0];", (), (Uint64,), SINCE_SM90)
 BULK_COMMIT = Instruction("cp.async.bulk.commit_group", "cp.async.bulk.commit_group;", targets=SINCE_SM90)
@@ -40,6 +40,23 @@ def tma_store(rank: int, reduce: str | None = None) -> Instruction:
     name, how = ("cp.reduce.async.bulk.tensor", f".{reduce}") if reduce else ("cp.async.bulk.tensor", "")
     ptx = f"{name}.{rank}d.global.shared::cta{how}.bulk_group [$1, {placeholders(2, rank)}], [$0];"
     return Instruction(name, ptx, (), (Space.SHARED, Uint64, *[Int32] * rank), SINCE_SM90)
+
+
+def bulk_load(size_bytes: int) -> Instruction:
+    """Operands: destination, source, mbarrier."""
+    ptx = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {size_bytes}, [$2];"
+    return Instruction("cp.async.bulk", ptx, (), (Space.SHARED, Space.GLOBAL, Space.SHARED), SINCE_SM90)
+
+
+def bulk_store(size_bytes: int, reduce: str | None, dtype: DType) -> Instruction:
+    """Operands: destination, source."""
+    name, how = "cp.reduce.async.bulk" if reduce else "cp.async.bulk", ""
+    if reduce in ("and", "or", "xor"):
+        how = f".{reduce}.b{dtype.bits}"
+    elif reduce:
+        how = f".{reduce}{'.noftz' * (reduce == 'add' and dtype.bits == 16)}.{ptx_type(dtype)}"
+    ptx = f"{name}.global.shared::cta.bulk_group{how} [$0], [$1], {size_bytes};"
+    return Instruction(name, ptx, (), (Space.GLOBAL, Space.SHARED), SINCE_SM90)
 
 
 def _matrix_form(count: int, transpose: bool) -> str:

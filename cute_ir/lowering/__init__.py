@@ -21,6 +21,8 @@ RULES: dict[str, Callable[[Op], Any]] = {
     "store_element": accesses.lower_store_element,
     "copy": copies.lower_copy,
     "copy_async": copies.lower_copy_async,
+    "bulk_load": copies.lower_bulk_copy,
+    "bulk_store": copies.lower_bulk_copy,
     "tma_load": copies.lower_tma_load,
     "tma_store": copies.lower_tma_store,
     "gemm": lambda op: GEMM_RULES[op.attrs["atom"].name](op),

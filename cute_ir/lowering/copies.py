@@ -1,4 +1,4 @@
-"""Copies with an atom: ldmatrix, stmatrix, cp.async and TMA."""
+"""Copies with an atom: ldmatrix, stmatrix, cp.async, bulk copies and TMA."""
 
 from __future__ import annotations
 
@@ -44,6 +44,16 @@ def lower_copy_async(op: Op) -> None:
     instruction = copies.async_copy(op.attrs["atom"].size_bytes, bool(sizes))
     for operands in zip(_vector_addresses(destination), _vector_addresses(source), *[sizes] * bool(sizes), strict=True):
         instruction(*operands)
+
+
+def lower_bulk_copy(op: Op) -> None:
+    destination, source, *barrier = op.operands
+    atom = op.attrs["atom"]
+    size = atom.size_bytes
+    instruction = copies.bulk_load(size) if barrier else copies.bulk_store(size, atom.reduce, source.dtype)
+    with when(threads.ELECT()):
+        for addresses in zip(_vector_addresses(destination), _vector_addresses(source), strict=True):
+            instruction(*addresses, *barrier)
 
 
 def _address(tensor_map: TensorMap) -> Scalar:
