@@ -122,7 +122,7 @@ def chained(q: cute.Tensor, k: cute.Tensor, v: cute.Tensor, out: cute.TensorMut,
     scores, sums = first.accumulator((64, 64)), second.accumulator((64, 16), initial=1)
     first.multiply(scores, q_tile, k_tile, accumulate=False)
     first.wait()
-    second.multiply(sums, second.as_a(ctm.math.clamp(scores.load(), -7, 7)), v_tile)
+    second.multiply(sums, ctm.math.clamp(scores.load(), -7, 7), v_tile)
     second.wait()
     second.store_c(sums.load(), out.local_tile((64, 16), (0, 0)))
 
