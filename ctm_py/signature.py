@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from cute_ir.core import Parameter, builder
-from cute_ir.dtypes import DTYPES, Int32, Int64, Scalar
+from cute_ir.dtypes import DTYPES, Float4E2M1, Int32, Int64, Scalar
 from cute_ir.errors import KernelError
 from cute_ir.memory import Origin, Pointer, Space
 from cute_ir.source import SourceLine
@@ -81,6 +81,8 @@ def _declare(name: str, annotation: Any, source: SourceLine, is_part: bool = Fal
     kinds = [option for option in options if option is not type(None)]
     if any(_Marker.CONST in getattr(kind, "__metadata__", ()) for kind in kinds):
         return _Declared(name, None)
+    if kinds == [Float4E2M1]:
+        raise KernelError(f"`{name}` would be half a byte", source, "Annotate it as ctm.Float4E2M1Unpacked.")
     if len(kinds) == 1 and (hasattr(kinds[0], "__from_view__") or kinds[0] in DTYPES.values()):
         return _Declared(name, kinds[0], len(options) > 1)
     kind, optional = kinds[0] if len(kinds) == 1 else None, len(options) > 1

@@ -12,6 +12,7 @@ from cute_ir.dtypes import Bool, Scalar
 from cute_ir.errors import KernelError
 
 from .branches import all_of, negation, truth
+from .calls import callee
 from .methods import operate
 from .ranges import Range
 from .trace import current_trace
@@ -66,7 +67,8 @@ def _contains(item: Any, container: Any) -> Any:
         return between & (item % step == start % step)
     if isinstance(container, tuple | list | set | frozenset | dict) and _holds_runtime((item, container)):
         return functools.reduce(operator.or_, (truth(_equal(item, member)) for member in container), False)
-    return operate("contains", container, item)
+    own = getattr(type(container), "__contains__", None)  # Python's `in` would take the truth of its answer
+    return callee(own)(container, item) if own else item in container
 
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {

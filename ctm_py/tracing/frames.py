@@ -113,8 +113,12 @@ class Managed(Construct):
         return entered
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
-        current_trace().close(self, error)
-        return not isinstance(error, PathEnded) and callee(self.manager.__exit__)(kind, error, traceback)
+        trace = current_trace()
+        trace.close(self, error)
+        suppressed = not isinstance(error, PathEnded) and callee(self.manager.__exit__)(kind, error, traceback)
+        if isinstance(error, KernelError) and suppressed:
+            trace.failure = trace.failure or error
+        return suppressed
 
 
 class Finally(Construct):

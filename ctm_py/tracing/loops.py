@@ -50,12 +50,17 @@ class Loop(Construct):
 
     item: Any = None
 
-    def __init__(self, items: Iterator[Any] | None = None) -> None:
+    def __init__(self, items: Iterator[Any] | None = None, iterable: Any = None) -> None:
         self.trace = current_trace()
-        self.items = items
+        self.items, self.iterable = items, iterable
         self.breaks, self.continues = Join(), Join()
         self.in_body = False
         self.reached_end = True
+
+    def roots(self) -> Iterator[Any]:
+        """A list that is being looped over has the loop as one of its names."""
+        if isinstance(self.iterable, list | dict):
+            yield self.iterable
 
     def joins(self) -> tuple[Join, ...]:
         return self.breaks, self.continues
@@ -274,4 +279,4 @@ def for_loop(iterable: Any) -> Loop:
         if hasattr(type(iterable), "__iter__") and not isinstance(iterable, type)
         else iter(iterable)
     )
-    return _RangeLoop(items) if isinstance(items, Range) else Loop(items)
+    return _RangeLoop(items) if isinstance(items, Range) else Loop(items, iterable)

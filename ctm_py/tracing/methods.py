@@ -35,7 +35,7 @@ def operate(name: str, first: Any, *rest: Any) -> Any:
     method, operands = special_method(first, name), (first, *rest)
     if name.startswith("i") and rest and not hasattr(type(first), f"__{name}__"):
         return operate(name[1:], *operands)
-    if rest and name != "contains":
+    if rest:
         if isinstance(first, NUMBERS):
             method, operands = special_method(rest[0], _MIRRORED.get(name, f"r{name}")), (rest[0], first)
         elif type(rest[0]) is not type(first) and isinstance(rest[0], type(first)):

@@ -14,7 +14,7 @@ import cute_py as cute
     ("dtype", "value"),
     [
         *((ctm.Bool, True), (ctm.Int8, -5), (ctm.Uint16, 60000), (ctm.Int64, -(2**40)), (ctm.Float16, -1.5)),
-        *((ctm.BFloat16, 3), (ctm.Float64, 0.1), (ctm.Float8E4M3, -0.75), (ctm.Float4E2M1, -3)),
+        *((ctm.BFloat16, 3), (ctm.Float64, 0.1), (ctm.Float8E4M3, -0.75), (ctm.Float4E2M1Unpacked, -3)),
     ],
 )
 def test_scalar_of_each_type(run, dtype, value):

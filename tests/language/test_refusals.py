@@ -1,5 +1,6 @@
 """What a kernel cannot do as Python would, it refuses at the user's line."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -116,6 +117,23 @@ def handler_that_would_hide_a_refusal(a, b):
         return [1, 2][a]
     except Exception:
         return 0
+
+
+@refused("needs a compile-time number", "[1, 2][a]")
+def manager_that_would_hide_a_refusal(a, b):
+    with contextlib.suppress(Exception):
+        return [1, 2][a]
+    return 0
+
+
+@refused("another name", "items[1] += item")
+def list_rebound_while_it_is_looped_over(a, b):
+    items = [1, 2]
+    for item in items:
+        if a > b:
+            items = [3, 4]
+        items[1] += item
+    return item
 
 
 @refused("ValueError: too large", "raise ValueError")

@@ -90,10 +90,12 @@ def test_static_print_shows_types_while_tracing(capsys):
     assert capsys.readouterr().out == "Int32(?) Float32(?) (4,8):(1,4)\n"
 
 
-def never(a, b):
+@ctm.kernel(block=1)
+def never(a: ctm.Int32):
     assert a.dtype is ctm.Float16, f"{a} is no half"
 
 
 def test_refusals():
-    assert_refused(never, r"AssertionError: Int32\(\?\) is no half", "assert a.dtype")
+    with pytest.raises(ctm.KernelError, match=r"AssertionError: Int32\(\?\) is no half\n +assert a.dtype"):
+        never.trace(1)
     assert_refused(lambda a, b: print(f"{a:^9}"), r"cannot format a Int32 as '\^9'", "print(")
