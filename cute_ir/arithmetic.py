@@ -324,7 +324,7 @@ def _shift_operands(symbol: str, a: Any, b: Any) -> tuple[Scalar, Scalar, Scalar
 
 def shift_left(a: Any, b: Any) -> Scalar:
     x, count, beyond = _shift_operands("<<", a, b)
-    least, most = max(count.low, 0), min(count.high, x.bits)
+    least, most = max(count.low, 0), min(max(count.high, 0), x.bits)
     corners = [end << places for end in (x.low, x.high) for places in (least, most)]
     shifted = _integer_op("shl", x, count, x.divisor << least, min(corners), max(corners))
     return shifted if beyond is None else select(beyond, 0, shifted)
@@ -332,7 +332,7 @@ def shift_left(a: Any, b: Any) -> Scalar:
 
 def shift_right(a: Any, b: Any) -> Scalar:
     x, count, beyond = _shift_operands(">>", a, b)
-    least, most = max(count.low, 0), min(count.high, x.bits)
+    least, most = max(count.low, 0), min(max(count.high, 0), x.bits)
     corners = [end >> places for end in (x.low, x.high) for places in (least, most)]
     shifted = _integer_op("shr", x, count, (x.divisor & -x.divisor) >> most, min(corners), max(corners))
     return shifted if beyond is None or x.is_signed else select(beyond, 0, shifted)
