@@ -50,6 +50,7 @@ from .simd import Simd, Strip, strips
 from .tmem import TmemGuard
 from .tracing.ranges import Range, runtime_range, static_range
 from .tracing.reporting import static_print
+from .tuning import TunedKernel, Tuning, autotune
 from .typing_rules import result_type
 
 __all__ = [
@@ -91,6 +92,8 @@ __all__ = [
     "Target",
     "ThreadIndex",
     "TmemGuard",
+    "TunedKernel",
+    "Tuning",
     "Uint8",
     "Uint16",
     "Uint32",
@@ -100,6 +103,7 @@ __all__ = [
     "as_array_view",
     "as_dtype",
     "atomic",
+    "autotune",
     "block",
     "cluster",
     "empty",
@@ -113,6 +117,7 @@ __all__ = [
     "load",
     "math",
     "multiprocessors",
+    "numpy_functions",
     "on_host",
     "placement",
     "pointer_to",

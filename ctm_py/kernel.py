@@ -21,7 +21,9 @@ from cute_ir.verifier import verify
 from .errors import LaunchError
 from .launch import launch_with
 from .runtime.backends import DEFAULT_BACKEND, find_backend
+from .runtime.cache import build_key, read_build, write_build
 from .runtime.compiled import CompiledKernel
+from .runtime.constants import constant_key
 from .runtime.manifest import Manifest
 from .runtime.placement import choose_device, choose_target
 from .runtime.plan import dimensions
@@ -33,6 +35,7 @@ from .tracing.entry import trace_function
 from .tracing.state import Immutable
 
 _OPTIONS = ("grid", "block", "arch", "backend", "device", "debug", "stream", "simulator")
+_TRACING = threading.RLock()  # a trace undoes and redoes changes to Python state, which another trace might share
 
 
 class Kernel(Immutable):
@@ -51,6 +54,7 @@ class Kernel(Immutable):
         self._shape = shape
         self._compiled: dict[Hashable, CompiledKernel] = {}
         self._lock = threading.RLock()
+        self._building: dict[Hashable, threading.Lock] = {}
         self._watch = Watch(None)
         self._versions: dict[Hashable, int] = {}
         self._current_version = -1
@@ -123,8 +127,8 @@ class Kernel(Immutable):
         key = self._version(), options
         compiled = self._compiled.get(key)
         if compiled is None:
-            with self._lock:
-                compiled = self._compiled.get(key) or self._build(bound, block, target, backend, debug)
+            with self._building.setdefault(key, threading.Lock()):
+                compiled = self._compiled.get(key) or self._load_or_build(bound, block, target, backend, debug)
                 # Tracing may itself change what the function captures, such as a memo of its own.
                 self._compiled[key] = self._compiled[self._version(), options] = compiled
         if recorder := current_recorder.get():
@@ -154,11 +158,23 @@ class Kernel(Immutable):
         verify(trace_function(module, self.function, arguments))
         return without_dead_code(module)
 
-    def _build(self, bound: Bound, block: Any, target: Target, backend: str, debug: bool) -> CompiledKernel:
+    def _load_or_build(self, bound: Bound, block: Any, target: Target, backend: str, debug: bool) -> CompiledKernel:
+        def trace() -> Module:
+            with _TRACING:
+                return self._trace(bound, block, target, debug)
+
+        version, code = self._version(), self.function.__code__
+        options = (self.name, code.co_filename, constant_key((self._shape, block)), target, debug, *bound.key)
+        key = build_key(backend, (self._watch.key, options))
+        if key and (stored := read_build(key)):
+            return CompiledKernel(*stored, lambda: module_text(trace()))
         compiler = find_backend(backend)
-        module = self._trace(bound, block, target, debug)
+        module = trace()
         binary = compiler.compile(module)
         manifest = Manifest.describe(self.name, module, backend, bound.declared, binary.resources)
+        # A stored build is not traced, so a trace that warns or has effects of its own must happen each time.
+        if key and not module.has_warnings and self._version() == version:
+            write_build(key, manifest, binary)
         return CompiledKernel(manifest, binary, lambda: module_text(module))
 
 

@@ -99,6 +99,7 @@ class Module:
     min_resident_blocks: int | None = None
     grid: tuple[Any, ...] | None = None
     debug: bool = False
+    has_warnings: bool = False
     dependent: bool = False
     parameters: list[Parameter] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)

@@ -17,6 +17,14 @@ settings.load_profile("seeded")
 gpu_target = functools.cache(ctm.gpu_target)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """Tests neither read the user's cache of builds nor fill it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUTE_PY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpu_target() is None:
         pytest.skip("no GPU")

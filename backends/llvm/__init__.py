@@ -56,14 +56,16 @@ def _pass_builder(machine: Any) -> Any:
 
 
 def _to_ptx(text: str, target: Target) -> str:
-    machine, context = _machine(target), _llvm().create_context()
-    module = _llvm().parse_assembly(f'target datalayout = "{machine.target_data}"\n{text}', context=context)
-    module.verify()
-    if "@__nv_" in text:
-        _link_libdevice(module, context)
-    passes = _pass_builder(machine)
-    passes.getModulePassManager().run(module, passes)
-    return str(machine.emit_assembly(module))
+    machine = _machine(target)
+    text = f'target datalayout = "{machine.target_data}"\n{text}'
+    # Closed here, in order: the garbage collector could free the context before the module that lives in it.
+    with _llvm().create_context() as context, _llvm().parse_assembly(text, context=context) as module:
+        module.verify()
+        if "@__nv_" in text:
+            _link_libdevice(module, context)
+        passes = _pass_builder(machine)
+        passes.getModulePassManager().run(module, passes)
+        return str(machine.emit_assembly(module))
 
 
 class LlvmBackend:

@@ -6,24 +6,17 @@ import contextlib
 import hashlib
 import json
 import os
-import secrets
 from pathlib import Path
-from typing import Any
 
 from cute_ir import Binary
 
 from ..errors import BundleError
 from .manifest import FORMAT, VERSION, Manifest
+from .store import checksum, draft_of
 
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def _checksum(data: dict[str, Any]) -> str:
-    return _digest(
-        json.dumps({key: value for key, value in data.items() if key != "checksum"}, sort_keys=True).encode()
-    )
 
 
 def write(folder: Path, name: str, manifest: Manifest, contents: dict[str, bytes]) -> list[Path]:
@@ -34,8 +27,8 @@ def write(folder: Path, name: str, manifest: Manifest, contents: dict[str, bytes
     files = {folder / f"{name}.{form}": content for form, content in contents.items()}
     if digests := {form: _digest(contents[form]) for form in ("ptx", "cubin") if form in contents}:
         data = {**manifest.to_json(), "sha256": digests}
-        files[folder / f"{name}.json"] = json.dumps({**data, "checksum": _checksum(data)}, indent=1).encode() + b"\n"
-    drafts = {path: path.with_name(f".{path.name}.{secrets.token_hex(4)}") for path in files}
+        files[folder / f"{name}.json"] = json.dumps({**data, "checksum": checksum(data)}, indent=1).encode() + b"\n"
+    drafts = {path: draft_of(path) for path in files}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, content in files.items():
@@ -90,7 +83,7 @@ def read(path: Path, name: str | None) -> tuple[Manifest, Binary]:
         raise BundleError(
             f"{file} has format version {data['version']}, and this cute-py reads up to {VERSION}. Upgrade it."
         )
-    if data.get("checksum") != _checksum(data):
+    if data.get("checksum") != checksum(data):
         raise BundleError(f"{file} is damaged: its checksum does not match. Build it again.")
     contents = {}
     for form, digest in data["sha256"].items():

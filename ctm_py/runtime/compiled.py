@@ -147,12 +147,12 @@ class CompiledKernel:
         loaded = self._on(gpu)
         first = next((view for view in arguments if type(view) is ArrayView), None)
         if first is not None and first.device is not None:
-            return loaded.launch(arguments, grid, current_stream(first) if stream is None else _stream_handle(stream))
+            return loaded.launch(arguments, grid, current_stream(first) if stream is None else stream_handle(stream))
         with on_device(self.manifest.arguments, arguments, gpu) as staged:
             loaded.launch(staged, grid, 0)
 
 
-def _stream_handle(stream: Any) -> int:
+def stream_handle(stream: Any) -> int:
     for attribute in ("cuda_stream", "ptr"):
         if hasattr(stream, attribute):
             return int(getattr(stream, attribute))

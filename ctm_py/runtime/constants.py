@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import hashlib
 from collections.abc import Hashable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -17,7 +18,7 @@ from ..tracing.state import UNSET, Immutable, can_change, cell_value, globals_us
 _PLAIN = {int, bool, str, bytes, type(None), range, object}
 
 
-class _ByIdentity:
+class ByIdentity:
     """Keeps the object alive, so that its id is not reused."""
 
     def __init__(self, value: Any) -> None:
@@ -27,7 +28,7 @@ class _ByIdentity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.value is self.value
+        return isinstance(other, ByIdentity) and other.value is self.value
 
 
 def is_fixed(value: Any) -> bool:
@@ -72,7 +73,7 @@ def constant_key(value: Any, seen: dict[int, int] | None = None, names: tuple[st
     if isinstance(value, set | frozenset):
         return kind, keys(value)
     if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, hash(value.tobytes())
+        return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
     if isinstance(value, MethodType):
         return keys((value.__self__, value.__func__))
     if isinstance(value, functools.partial):
@@ -86,4 +87,4 @@ def constant_key(value: Any, seen: dict[int, int] | None = None, names: tuple[st
     if isinstance(value, dict) or is_ours or is_user_module(kind.__module__) or kind.__name__ == "SimpleNamespace":
         slots = slots_of(value)
         return constant_key(kind, seen), keys(slots), keys(slots.values(), names)
-    return _ByIdentity(value)
+    return ByIdentity(value)

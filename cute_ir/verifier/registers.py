@@ -93,6 +93,7 @@ def warn_of_register_indices(module: Module) -> None:
             if source and (pointer.origin, source) not in warned:
                 if _moves_at_run_time(pointer) or _has_runtime_part(index):
                     warned.add((pointer.origin, source))
+                    module.has_warnings = True
                     warnings.warn_explicit(
                         f"a run-time index into `{pointer.origin}` costs a stack frame, as registers have no "
                         "addresses. Loop with ctm.static_range, or choose among its elements with ctm.where.",

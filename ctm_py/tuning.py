@@ -1,0 +1,224 @@
+"""`autotune`: tries a kernel's configurations on the GPU, and keeps the fastest."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import itertools
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cute_ir import KernelError
+
+from .errors import LaunchError
+from .kernel import Kernel
+from .runtime.arrays import ArrayView, current_stream
+from .runtime.compiled import CompiledKernel, stream_handle
+from .runtime.constants import constant_key
+from .runtime.contract import TensorType
+from .runtime.digests import loose_digest
+from .runtime.driver import Device
+from .runtime.placement import choose_device, choose_target
+from .runtime.plan import make_plan
+from .runtime.replay import replayed
+from .runtime.staging import on_device
+from .runtime.store import Store
+from .runtime.trials import time_launches
+from .tracing.state import Immutable
+
+Config = dict[str, Any]
+
+_WINNERS = Store("tuning", version=1)
+_BUILD_OPTIONS = ("block", "arch", "backend", "debug")
+_LAUNCH_OPTIONS = ("grid", "device", "stream", "simulator")
+
+
+@dataclass
+class Tuning:
+    """The outcome for one class of shapes. `seconds` and `dropped` are by position in the configurations.
+
+    Both are empty if the winner came from disk, and `seconds` is if the arguments run in the simulator.
+    """
+
+    best: Config
+    seconds: dict[int, float] = field(default_factory=dict)
+    dropped: dict[int, str] = field(default_factory=dict)
+
+
+def _size_class(value: Any) -> Hashable:
+    """Sizes are rounded up to a power of two, and floats do not count."""
+    if isinstance(value, ArrayView):
+        return tuple(map(_size_class, value.shape))
+    return (abs(value) - 1).bit_length() if isinstance(value, int) else None
+
+
+class TunedKernel(Immutable):
+    """A kernel whose first launch on a class of shapes picks its configuration."""
+
+    __replay_by_identity__ = True
+
+    def __init__(self, kernel: Kernel, configs: list[Config]) -> None:
+        if not isinstance(kernel, Kernel):
+            raise KernelError("@ctm.autotune goes above @ctm.kernel")
+        if not configs:
+            raise KernelError(f"autotune has no configuration of {kernel.name} to try")
+        self.kernel, self.configs = kernel, configs
+        self._tunings: dict[Hashable, Tuning] = {}
+        self._lock = threading.Lock()
+
+    @replayed
+    def launch(self, *args: Any, **kwargs: Any) -> None:
+        """As `Kernel.launch`, less the tuned parameters. `grid` may be a function of the configuration."""
+        self._launch(self.tune(*args, **kwargs).best, args, kwargs)
+
+    def compile(self, *args: Any, **kwargs: Any) -> CompiledKernel:
+        """The best configuration for these arguments."""
+        return self._compile(self.tune(*args, **kwargs).best, args, kwargs)
+
+    def _launch(self, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.kernel.launch(*args, **{**kwargs, **config, "grid": self._grid(config, kwargs)})
+
+    def _compile(self, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CompiledKernel:
+        given = {name: value for name, value in kwargs.items() if name == "device" or name not in _LAUNCH_OPTIONS}
+        return self.kernel.compile(*args, **given, **config)
+
+    @staticmethod
+    def _grid(config: Config, kwargs: dict[str, Any]) -> Any:
+        grid = kwargs.get("grid")
+        return grid(config) if callable(grid) else grid
+
+    def tune(self, *args: Any, **kwargs: Any) -> Tuning:
+        """Finds the best configuration for a launch with these arguments, and changes none of them."""
+        if fixed := kwargs.keys() & {name for config in self.configs for name in config}:
+            raise LaunchError(f"`{min(fixed)}` is tuned, so a launch of {self.kernel.name} cannot give it")
+        own = {
+            name: value
+            for name, value in {**kwargs, **self.configs[0]}.items()
+            if name not in _BUILD_OPTIONS + _LAUNCH_OPTIONS
+        }
+        bound = self.kernel.signature.bind(args, own)
+        gpu = choose_device(zip((a.name for a in bound.declared), bound.values, strict=True), kwargs.get("device"))
+        place = (
+            gpu and gpu.name,
+            choose_target(gpu, kwargs.get("arch")).name,
+            kwargs.get("backend"),
+            kwargs.get("debug"),
+        )
+        key = (
+            constant_key(self.kernel.function),
+            constant_key(self.configs),
+            place,
+            *bound.key,
+            *map(_size_class, bound.values),
+        )
+
+        def fitting(config: Config) -> CompiledKernel:
+            compiled = self._compile(config, args, kwargs)
+            make_plan(
+                compiled.manifest,
+                bound.values,
+                self._grid(config, kwargs),
+                lambda _: math.prod(compiled.manifest.cluster),
+            )
+            return compiled
+
+        with self._lock:
+            tuning = self._tunings.get(key) or self._recall(key, gpu)
+            # A winner may still break its contract on another size of the same class.
+            if tuning is None or isinstance(_attempt(fitting, tuning.best), str):
+                tuning = self._search(fitting, bound.values, gpu, kwargs)
+                if tuning.seconds:
+                    self._remember(key, tuning, place, bound.values)
+            self._tunings[key] = tuning
+        return tuning
+
+    def _recall(self, key: Hashable, gpu: Device | None) -> Tuning | None:
+        record = _WINNERS.read(loose_digest(key)) if gpu else None
+        return Tuning(self.configs[record["winner"]]) if record else None
+
+    def _remember(self, key: Hashable, tuning: Tuning, place: tuple[Any, ...], values: list[Any]) -> None:
+        winner = min(tuning.seconds, key=tuning.seconds.__getitem__)
+        about = {"kernel": self.kernel.name, "device": place[0], "size_class": list(map(_size_class, values))}
+        _WINNERS.write(
+            loose_digest(key),
+            {**about, "winner": winner, "config": repr(tuning.best), "seconds": tuning.seconds[winner]},
+        )
+
+    def _search(
+        self, fitting: Callable[[Config], CompiledKernel], values: list[Any], gpu: Device | None, kwargs: dict[str, Any]
+    ) -> Tuning:
+        outcomes = dict(enumerate(_attempt_all(fitting, self.configs, f"Tuning {self.kernel.name}")))
+        dropped = {index: outcome for index, outcome in outcomes.items() if isinstance(outcome, str)}
+        built = {index: outcome for index, outcome in outcomes.items() if not isinstance(outcome, str)}
+        if not built:
+            reasons = "".join(
+                f"\n  {self.configs[index]}: {reason}" for index, reason in itertools.islice(dropped.items(), 8)
+            )
+            raise KernelError(f"no configuration of {self.kernel.name} works for these arguments:{reasons}")
+        seconds = self._time(built, values, gpu, kwargs) if gpu else {}
+        return Tuning(self.configs[min(seconds, key=seconds.__getitem__, default=min(built))], seconds, dropped)
+
+    def _time(
+        self, built: dict[int, CompiledKernel], values: list[Any], gpu: Device, kwargs: dict[str, Any]
+    ) -> dict[int, float]:
+        declared = next(iter(built.values())).manifest.arguments
+        first = next((view for view in values if isinstance(view, ArrayView)), None)
+        with contextlib.ExitStack() as staging:
+            if first is None or first.device is None:
+                values, stream = staging.enter_context(on_device(declared, values, gpu)), 0
+            else:
+                stream = current_stream(first) if kwargs.get("stream") is None else stream_handle(kwargs["stream"])
+            prepared = {
+                index: kernel._on(gpu).prepare(values, self._grid(self.configs[index], kwargs))
+                for index, kernel in built.items()
+            }
+            launches = {index: launch for index, launch in prepared.items() if launch}
+            written = [
+                view
+                for a, view in zip(declared, values, strict=True)
+                if isinstance(a.type, TensorType) and a.type.writable
+            ]
+            return (
+                dict(zip(launches, time_launches([*launches.values()], written, gpu, stream), strict=True))
+                if launches
+                else {}
+            )
+
+
+def _attempt(build: Callable[[Config], CompiledKernel], config: Config) -> CompiledKernel | str:
+    """The kernel, or why there is none."""
+    try:
+        return build(config)
+    except (KernelError, LaunchError) as error:
+        return str(error).partition("\n")[0]
+
+
+def _attempt_all(
+    build: Callable[[Config], CompiledKernel], configs: list[Config], title: str
+) -> list[CompiledKernel | str]:
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(file=sys.stderr)
+    with concurrent.futures.ThreadPoolExecutor(min(len(configs), os.cpu_count() or 1)) as pool:
+        outcomes = pool.map(lambda config: _attempt(build, config), configs)
+        hidden = not (console.is_terminal or console.is_jupyter)
+        return list(track(outcomes, title, total=len(configs), console=console, transient=True, disable=hidden))
+
+
+def autotune(
+    configs: Iterable[Mapping[str, Any]] = ({},), /, **choices: Iterable[Any]
+) -> Callable[[Kernel], TunedKernel]:
+    """Tunes a kernel over `configs`, each crossed with every combination of `choices`.
+
+    A configuration gives `ctm.Const` parameters by name, and may give `block`. The tuned parameters must come last in
+    the kernel's signature. In the simulator, the first configuration that works is used.
+    """
+    combinations = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+    crossed = [{**config, **combination} for config in configs for combination in combinations]
+    return lambda kernel: TunedKernel(kernel, crossed)

@@ -1,0 +1,78 @@
+import json
+
+import numpy as np
+import pytest
+from arrays import assert_same, normal
+
+import ctm_py as ctm
+import cute_py as cute
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTE_PY_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+@ctm.kernel
+def double(x: cute.TensorMut, each: ctm.Const[int], scratch: ctm.Const[int] = 1):
+    """In place, so a trial run that is not undone shows in the result."""
+    ctm.require(x.size % each == 0, "`each` must divide the length")
+    ctm.launch_with(grid=cute.ceil_div(x.size // each, ctm.block.size()))
+    cute.shared_tensor(ctm.Float32, scratch)
+    first = ctm.thread.index_1d() * each
+    for index in range(first, min(first + each, x.size)):
+        x[index] *= 2
+
+
+CONFIGS = [
+    {"block": 2048, "each": 1},
+    {"block": 64, "each": 1, "scratch": 1 << 20},
+    {"block": 64, "each": 3},
+    {"block": 32, "each": 256},
+    {"block": 256, "each": 1},
+]
+
+
+def test_what_does_not_fit_is_dropped_and_trials_leave_no_trace(device):
+    tuned, x = ctm.autotune(CONFIGS)(double), normal(1 << 14)
+    wanted = x * 2
+    tuning = tuned.tune(x, device=device)
+    tuned.launch(x, device=device)
+    assert_same(x, wanted)
+    reasons = ["limit of 1024 threads", "bytes of shared memory", "`each` must divide the length"]
+    assert all(reason in tuning.dropped[index] for index, reason in enumerate(reasons)) and len(tuning.dropped) == 3
+    assert tuning.best == CONFIGS[4 if device == "gpu" else 3]
+
+
+def test_a_winner_that_does_not_fit_another_size_of_its_class_is_replaced():
+    tuned = ctm.autotune(block=[32], each=[4, 1])(double)
+    assert [tuned.tune(normal(n)).best["each"] for n in (100, 101)] == [4, 1]
+
+
+def test_the_grid_may_depend_on_the_configuration(device):
+    x = np.ones(96, np.float32)
+    ctm.autotune(block=[32], each=[1, 2])(double).launch(x, grid=lambda config: 3 // config["each"] + 1, device=device)
+    assert_same(x, np.full(96, 2))
+
+
+def test_every_reason_is_given_when_nothing_works():
+    with pytest.raises(ctm.KernelError, match=r"(?s)no configuration of double.*1024 threads.*shared memory"):
+        ctm.autotune(CONFIGS[:2])(double).launch(normal(8))
+
+
+def test_a_tuned_parameter_cannot_be_given():
+    with pytest.raises(ctm.LaunchError, match="`each` is tuned"):
+        ctm.autotune(CONFIGS)(double).launch(normal(8), each=1)
+
+
+@pytest.mark.gpu
+def test_the_winner_is_kept_on_disk_by_device_and_shape_class(cache):
+    def tune(n):
+        return ctm.autotune(CONFIGS[3:])(double).tune(normal(n), device="gpu")
+
+    assert len(tune(1 << 14).seconds) == 2
+    (record,) = (json.loads(file.read_text()) for file in (cache / "tuning").iterdir())
+    assert (record["version"], record["kernel"], record["winner"]) == (1, "double", 1) and record["device"]
+    assert tune((1 << 14) - 256) == ctm.Tuning(CONFIGS[4])
+    assert len(tune(1 << 16).seconds) == 2
