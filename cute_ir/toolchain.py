@@ -78,12 +78,21 @@ def assemble(ptx: str, target: Target, stages: dict[str, str]) -> Binary:
 def _refusal(ptx: str, log: str) -> KernelError:
     """ptxas's first error, at the Python line that its PTX line came from."""
     match = re.search(r"(?:line (\d+); )?(?:error|fatal)\s*: (.*)", log)
+    if short := re.search(r"Insufficient registers \((\d+)\).* at line (\d+).* target of (\d+)", log):
+        return KernelError(
+            f"this instruction needs {short[3]} registers per thread, but the kernel has {short[1]}",
+            _source_of(ptx, int(short[2])),
+            "Use a narrower atom, fewer threads or resident blocks, or ctm.warpgroup.grow_registers.",
+        )
     if match is None or match[1] is None:
         return KernelError(f"ptxas refused the kernel: {match[2] if match else log.strip()}")
-    places = re.findall(r"\.loc\s+(\d+) ([1-9]\d*)", "\n".join(ptx.splitlines()[: int(match[1])]))
+    return KernelError(f"ptxas refused this line: {match[2]}", _source_of(ptx, int(match[1])))
+
+
+def _source_of(ptx: str, line: int) -> SourceLine | None:
+    places = re.findall(r"\.loc\s+(\d+) ([1-9]\d*)", "\n".join(ptx.splitlines()[:line]))
     files = dict(re.findall(r'\.file\s+(\d+) "(.*?)"', ptx))
-    source = SourceLine(files[places[-1][0]], int(places[-1][1])) if places and places[-1][0] in files else None
-    return KernelError(f"ptxas refused this line: {match[2]}", source)
+    return SourceLine(files[places[-1][0]], int(places[-1][1])) if places and places[-1][0] in files else None
 
 
 def disassemble(cubin: bytes) -> str:

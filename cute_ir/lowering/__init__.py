@@ -8,6 +8,7 @@ from typing import Any
 
 from ..core import Block, Builder, Module, Op
 from ..dead_code import without_dead_code
+from ..errors import KernelError
 from ..instructions.threads import TRAP_UNLESS
 from . import accesses, copies, mma_sync, tcgen05, wgmma
 
@@ -55,5 +56,9 @@ def lower(module: Module, keep: Callable[[Op], bool] = lambda op: False) -> Modu
     with builder.active():
         builder.source = module.source
         copies.prefetch_tensor_maps(module)
-        lowered.body += lower_block(wgmma.with_pinned_registers(module.body))
+        try:
+            lowered.body += lower_block(wgmma.with_pinned_registers(module.body))
+        except KernelError as error:
+            error.source = error.source or builder.source
+            raise
     return without_dead_code(lowered, prune_parameters=False)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core import Module
+from ..core import Module, Op
 from ..errors import KernelError
-from . import accesses, collectives, pipelines, signals, teams
+from . import accesses, collectives, operands, pipelines, signals, teams
 from .definitions import check_definitions
 from .mbarriers import check_mbarriers
 from .named_barriers import check_named_barriers
@@ -16,10 +16,20 @@ from .resources import check_limits, check_target, check_writes
 from .tmem import check_tmem
 from .walker import run_outline
 
-_RULES = (check_definitions, check_target, check_limits, check_writes, check_tmem, teams.check_copy_layouts)
-_WATCHERS = (collectives.watch, signals.watch, pipelines.watch, accesses.watch, teams.watch)
+_RULES = (
+    check_definitions,
+    check_target,
+    operands.check_options,
+    check_limits,
+    check_writes,
+    check_tmem,
+    teams.check_copy_layouts,
+)
+_WATCHERS = (collectives.watch, signals.watch, pipelines.watch, accesses.watch, teams.watch, operands.watch)
 _RULES_ON_RUNS = (
     collectives.check_collectives,
+    collectives.check_cluster_halves,
+    operands.check_operands,
     accesses.check_accesses,
     teams.check_teams,
     pipelines.check_pipelines,
@@ -30,9 +40,13 @@ _RULES_ON_RUNS = (
 _MOST_FREE_CONDITIONS = 3
 
 
+def _counts(op: Op) -> list[tuple[object, int]]:
+    return [*pipelines.counts(op), *collectives.counts(op)]
+
+
 def _check_run(outline: Outline, given: list[tuple[object, bool]]) -> None:
     with np.errstate(all="ignore"):
-        run = run_outline(outline, pipelines.counts, given)
+        run = run_outline(outline, _counts, given)
         for rule in _RULES_ON_RUNS:
             rule(run)
 

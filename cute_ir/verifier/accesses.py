@@ -20,7 +20,7 @@ from ..memory import Pointer, Space
 from ..views import View, runtime_leaves
 from .facts import WARP, Mask
 from .paths import Visit, proven
-from .signals import pointer_behind
+from .signals import pointer_behind, use_of
 from .walker import Run
 
 _NOT_ACCESSES = ("view", "transform", "slice", "advance", "alias", "address", "set", "team_copy")
@@ -111,6 +111,9 @@ def _example(visit: Visit, wrong: Any, *arrays: Any) -> tuple[Any, ...]:
 
 def _placement_fault(visit: Visit, memory: View | Pointer, first: Any, end: Any) -> str | None:
     pointer, bits = _pointer(memory), storage_bits(memory.dtype)
+    use = use_of(visit.op)
+    if use and use.barrier is memory and visit.fails(first % math.gcd(64, 8 * _base_alignment(pointer)) != 0):
+        return f"an mbarrier lies at a multiple of 8 bytes, but this one in `{pointer.origin}` does not"
     size = pointer.origin.size_bytes
     if size is not None and visit.fails(outside := (first < 0) | (end > 8 * size)):
         who, element = _example(visit, outside, np.where(first < 0, first, end - bits) // bits)

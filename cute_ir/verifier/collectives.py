@@ -11,7 +11,7 @@ from ..core import Op
 from ..errors import KernelError
 from ..instructions import Collective
 from .facts import WARP, WARPGROUP, Mask
-from .paths import Visit, describe, proven
+from .paths import Tally, Visit, describe, proven
 from .walker import Run
 
 _OPS = {
@@ -52,9 +52,9 @@ def _in_groups(threads: Mask, group: Collective) -> Mask:
     return threads.reshape(-1, size)
 
 
-def _cluster_half(visit: Visit) -> bool | None:
+def _cluster_half(op: Op) -> bool | None:
     """True for an arrival at the cluster's barrier, and False for a wait."""
-    instruction = visit.op.attrs.get("instruction")
+    instruction = op.attrs.get("instruction")
     return "arrive" in instruction.ptx if instruction and instruction.name == "barrier.cluster" else None
 
 
@@ -68,7 +68,10 @@ def _missing(run: Run, visit: Visit) -> Mask | None:
         absent &= ~visit.returned
     if group is Collective.CLUSTER and absent.any():  # each role may have its own copy of this barrier
         for other in run.visits:
-            if _cluster_half(other) == _cluster_half(visit) and (run.exists & ~other.threads & ~other.returned).any():
+            if (
+                _cluster_half(other.op) == _cluster_half(visit.op)
+                and (run.exists & ~other.threads & ~other.returned).any()
+            ):
                 absent &= ~other.threads
     if not absent.any():
         return None
@@ -92,3 +95,22 @@ def check_collectives(run: Run) -> None:
             who = describe(missing & run.exists if group is Collective.CLUSTER else missing[missing.any(axis=1)])
             cause, remedy = f"{who} {fate}", _REMEDIES[group]
         raise KernelError(f"{name} needs the whole {group.value}, but {cause}", visit.op.source, remedy)
+
+
+def counts(op: Op) -> list[tuple[Any, int]]:
+    """A thread's arrivals at the cluster's barrier, less its waits."""
+    arrives = _cluster_half(op)
+    return [] if arrives is None else [(Collective.CLUSTER, 1 if arrives else -1)]
+
+
+def check_cluster_halves(run: Run) -> None:
+    def fails(visit: Visit) -> bool:
+        pending = visit.tallies.get(Collective.CLUSTER, Tally())
+        return visit.fails(pending.least > 0 if _cluster_half(visit.op) else pending.most <= 0)
+
+    for visit in proven((visit for visit in run.visits if _cluster_half(visit.op) is not None), fails):
+        cause = (
+            "arrives at {} twice, with no wait between" if _cluster_half(visit.op) else "waits at {} without arriving"
+        )
+        remedy = "Each thread alternates ctm.cluster.arrive() and ctm.cluster.wait()."
+        raise KernelError("this " + cause.format("the cluster's barrier"), visit.op.source, remedy)

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+import cute_layout as cl
+
 from ..core import Module, Op, walk
 from ..dtypes import Scalar
 from ..errors import KernelError, KernelWarning
 from ..memory import Pointer, Space
 from ..views import View, runtime_leaves
 from .facts import WARP
+from .paths import Visit
 from .walker import Run
 
 REGISTER_FILE = 65536
@@ -28,16 +31,31 @@ def _request(op: Op) -> tuple[bool, int] | None:
     return ".inc." in instruction.ptx, int(instruction.ptx.rstrip(";").split()[-1])
 
 
+def _check_accumulator(visit: Visit, registers: Any) -> None:
+    atom = visit.op.attrs["atom"]
+    needed = cl.size(atom.c_layout[1]) * atom.accumulator.bits // 32
+    if visit.sure and visit.fails(needed >= registers):
+        raise KernelError(
+            f"this {atom.name} needs {needed} registers for its sums alone, but each of its threads has at most "
+            f"{registers[visit.threads].min()}",
+            visit.op.source,
+            "Use a narrower atom, fewer threads or resident blocks, or ctm.warpgroup.grow_registers.",
+        )
+
+
 def check_register_budget(run: Run) -> None:
     """Warpgroups grow only into what others have given up of the registers that the block started with."""
     requests = {visit: request for visit in run.visits if (request := _request(visit.op))}
-    if not requests:
-        return
     threads = -(-int(run.exists[0].sum()) // WARP) * WARP
     share = REGISTER_FILE // (threads * (run.module.min_resident_blocks or 1))
     start = min(share - share % _UNIT, MOST_PER_THREAD)
     most, least, last = (np.full(run.exists.shape, start) for _ in range(3))
-    for visit, (grows, count) in requests.items():
+    for visit in run.visits:
+        if visit.op.name == "gemm":
+            _check_accumulator(visit, most)
+        if visit not in requests:
+            continue
+        grows, count = requests[visit]
         if not grows and visit.fails(count > most):
             raise KernelError(
                 f"this shrinks to {count} registers per thread, but they have at most {most[visit.threads].min()}",
