@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 
 from ..core import Module, Op
@@ -55,7 +57,7 @@ def verify(module: Module) -> None:
     for rule in _RULES:
         rule(module)
     outline = Outline(module, _WATCHERS)
-    if outline.watched:
+    if outline.watched and not re.search(r"\b(exit|ret)\b", outline.inline_ptx):
         _check_run(outline, [])
         for occurrences in outline.free_conditions()[:_MOST_FREE_CONDITIONS]:
             for outcome in (True, False):

@@ -19,6 +19,7 @@ from ..errors import KernelError
 from ..memory import Pointer, Space
 from ..views import View, runtime_leaves
 from .facts import WARP, Mask
+from .outline import INLINE
 from .paths import Visit, proven
 from .signals import pointer_behind, use_of
 from .walker import Run
@@ -32,7 +33,7 @@ def _pointer(memory: View | Pointer) -> Pointer:
 
 def _accessed(op: Op) -> list[View | Pointer]:
     """The op's operands that may go wrong: in an allocation of known size, or not known to be aligned."""
-    if op.name in _NOT_ACCESSES:
+    if op.name in _NOT_ACCESSES or (op.name == "instruction" and op.attrs["instruction"].name == INLINE):
         return []
     operands = map(pointer_behind, op.operands) if op.name == "instruction" else op.operands
     return [

@@ -10,17 +10,17 @@ from collections.abc import Hashable
 
 from ..errors import KernelError
 from .barrier_uses import Barriers
-from .facts import WARP
+from .facts import WARP, inputs_of
 from .paths import Visit
-from .signals import Action
+from .signals import BULK_LOADS, Action
 
 
 def _bytes(barriers: Barriers, visit: Visit) -> int | None:
-    """What the whole cluster promises or brings on this visit. A warp issues a TMA load once."""
+    """What the whole cluster promises or brings on this visit."""
     amounts = barriers.amount(visit).among(visit.threads)
     if amounts is None or not visit.exact:
         return None
-    if visit.op.name == "tma_load":
+    if visit.op.name in BULK_LOADS:
         return int(amounts[0]) * int(visit.threads.reshape(-1, WARP).any(axis=1).sum())
     return int(amounts.sum())
 
@@ -63,7 +63,7 @@ def _refusal(barriers: Barriers, offset: int | None, sizes: dict[Visit, int]) ->
     brought = sum(copies.values())
     promised = sum(size for visit, size in sizes.items() if visit not in copies) // blocks
     parts = " and ".join(
-        f"`{visit.op.operands[1].origin}` brings {size}" if visit.op.name == "tma_load" else f"stores bring {size}"
+        f"`{inputs_of(visit.op)[1].origin}` brings {size}" if visit.op.name in BULK_LOADS else f"stores bring {size}"
         for visit, size in copies.items()
     )
     outcome = "wait for ever" if brought < promised else "read before the data is there"

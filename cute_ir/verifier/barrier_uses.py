@@ -11,7 +11,7 @@ from ..core import Op, walk
 from ..memory import Origin, Pointer
 from .facts import Fact, Mask, known
 from .paths import Visit
-from .signals import Action, Use, use_of
+from .signals import BULK_LOADS, Action, Use, use_of
 from .walker import Run, once_per_run
 
 _BARRIER_BYTES = 8
@@ -68,7 +68,7 @@ def _escaping(ops: list[Op]) -> set[Origin]:
     understood = {operand.id for op in ops if use_of(op) for operand in op.operands}
     escaping: set[Origin] = set()
     for op in ops:
-        if op.name not in ("advance", "alias", "set") and not (op.name == "tma_load" and use_of(op)):
+        if op.name not in ("advance", "alias", "set", *BULK_LOADS):
             if op.name != "address" or op.results[0].id not in understood:
                 escaping.update(value.origin for value in op.operands if isinstance(value, Pointer))
     return escaping

@@ -18,6 +18,8 @@ _OPS = {
     "wgmma_fence": ("wgmma.fence", Collective.WARPGROUP),
     "wgmma_wait": ("wgmma.wait_group", Collective.WARPGROUP),
     "tma_load": ("a TMA load", Collective.WARP),
+    "bulk_load": ("a bulk load", Collective.WARP),
+    "bulk_store": ("a bulk store", Collective.WARP),
     "tcgen05_mma": ("tcgen05.mma", Collective.WARP),
     "tmem_fill": ("tcgen05.cp", Collective.WARP),
     "tma_store": ("a TMA store", Collective.WARP),
@@ -108,6 +110,8 @@ def check_cluster_halves(run: Run) -> None:
         pending = visit.tallies.get(Collective.CLUSTER, Tally())
         return visit.fails(pending.least > 0 if _cluster_half(visit.op) else pending.most <= 0)
 
+    if "barrier.cluster" in run.inline_ptx:
+        return
     for visit in proven((visit for visit in run.visits if _cluster_half(visit.op) is not None), fails):
         cause = (
             "arrives at {} twice, with no wait between" if _cluster_half(visit.op) else "waits at {} without arriving"

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Module, walk
 from ..errors import KernelError
 from .barrier_bytes import check_bytes
 from .barrier_uses import Barriers, barriers_of
@@ -16,11 +15,6 @@ from .facts import WARP
 from .paths import UNBOUNDED, Visit, describe, proven
 from .signals import Action, Sync, cohorts, sync_of, use_of
 from .walker import Run
-
-
-def _inits_by_hand(module: Module) -> bool:
-    instructions = (op for op in walk(module.body) if op.name == "instruction")
-    return any("mbarrier.init" in op.attrs["instruction"].ptx and not use_of(op) for op in instructions)
 
 
 def _check_initialised(barriers: Barriers) -> None:
@@ -175,7 +169,7 @@ def _check_members(barriers: Barriers) -> None:
 
 def check_mbarriers(run: Run) -> None:
     every = barriers_of(run)
-    if not every or _inits_by_hand(run.module):
+    if not every or "mbarrier.init" in run.inline_ptx:
         return
     for barriers in every:
         _check_initialised(barriers)

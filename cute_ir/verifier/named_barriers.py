@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,7 @@ def _in_whole_warps(threads: Mask) -> Any:
 
 def check_named_barriers(run: Run) -> None:
     visits = [visit for visit in run.visits if sync_of(visit.op) is Sync.NAMED]
-    if not visits or any(
-        sync_of(visit.op) is Sync.OTHER and "bar" in visit.op.attrs["instruction"].ptx for visit in run.visits
-    ):
+    if not visits or re.search(r"\bbar(rier)?\.", run.inline_ptx):
         return
     cohort_at = cohorts(run)
 

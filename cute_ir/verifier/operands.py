@@ -15,7 +15,7 @@ from ..errors import KernelError
 from ..memory import Space
 from .facts import WARP
 from .paths import Visit, describe, proven
-from .signals import Action, Sync, sync_of, use_of
+from .signals import BULK_LOADS, Action, Sync, sync_of, use_of
 from .walker import Run
 
 LARGEST_COUNT = (1 << 20) - 1
@@ -70,7 +70,7 @@ _FAULTS: dict[str, Callable[[Op], str | None]] = {
     "gemm": _accumulator_fault,
     "wgmma_wait": _pending_fault,
     "instruction": _pending_fault,
-    "tma_load": _barrier_fault,
+    **dict.fromkeys(BULK_LOADS, _barrier_fault),
 }
 
 

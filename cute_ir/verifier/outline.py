@@ -14,6 +14,7 @@ from .facts import inputs_of, reads_constant_memory
 # The values that a rule wants to know at an op, or None if it has no interest in the op.
 Watcher: TypeAlias = Callable[[Op], Sequence[Any] | None]
 
+INLINE = "inline PTX"
 _OPPOSITES = {"ge": "lt", "le": "gt", "ne": "eq"}
 
 
@@ -37,6 +38,8 @@ class Outline:
                 self._jumps.setdefault(op.attrs["label"], []).append(op)
             for region in op.regions:
                 self._parent.update(dict.fromkeys(region, op))
+        instructions = (op.attrs["instruction"] for op in ops if op.name == "instruction")
+        self.inline_ptx = "\n".join(instruction.ptx for instruction in instructions if instruction.name == INLINE)
         self._needed: set[Op] = set()
         self._computed: set[Op] = set()
         self._need(list(self.watched), [value for values in self.watched.values() for value in values])

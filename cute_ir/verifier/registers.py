@@ -45,6 +45,8 @@ def _check_accumulator(visit: Visit, registers: Any) -> None:
 
 def check_register_budget(run: Run) -> None:
     """Warpgroups grow only into what others have given up of the registers that the block started with."""
+    if "setmaxnreg" in run.inline_ptx:
+        return
     requests = {visit: request for visit in run.visits if (request := _request(visit.op))}
     threads = -(-int(run.exists[0].sum()) // WARP) * WARP
     share = REGISTER_FILE // (threads * (run.module.min_resident_blocks or 1))

@@ -16,6 +16,8 @@ from .facts import WARP
 from .paths import Visit
 from .walker import Run, once_per_run
 
+BULK_LOADS = ("tma_load", "bulk_load")  # a warp issues one of these once
+
 
 class Action(enum.Enum):
     INIT = enum.auto()
@@ -72,7 +74,7 @@ def pointer_behind(address: Any) -> Pointer | None:
 
 
 def use_of(op: Op) -> Use | None:
-    if op.name == "tma_load":
+    if op.name in BULK_LOADS:
         return Use(Action.BRING, op.operands[2], op.attrs["atom"].total_bytes)
     instruction = op.attrs.get("instruction")
     if instruction is None or instruction.name not in _USES or not op.operands or "multicast" in instruction.ptx:

@@ -57,6 +57,8 @@ def _agreed(op: Op) -> tuple[int, list[Any]] | None:
     """For an op that a group issues once: the group's size, and the operands that must be alike in it."""
     if op.name in ("tma_load", "tma_store"):
         size, operands = WARP, [op.operands[0], *op.operands[2:]]
+    elif op.name in ("bulk_load", "bulk_store"):
+        size, operands = WARP, list(op.operands)
     elif op.name == "gemm" and op.attrs["atom"].threads == WARPGROUP:
         size, operands = WARPGROUP, [view for view in op.operands[1:3] if view.space is Space.SHARED]
     else:

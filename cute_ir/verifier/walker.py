@@ -28,11 +28,12 @@ _STEPS_BEFORE_SUMMARY = 2000
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """`visits` are in the order in which each thread makes them."""
+    """`visits` are in the order in which each thread makes them. Rules yield to what `inline_ptx` may do."""
 
     module: Module
     exists: Mask
     visits: list[Visit]
+    inline_ptx: str
 
 
 def once_per_run(derive: Callable[[Run], T]) -> Callable[[Run], T]:
@@ -128,7 +129,7 @@ class _Walker:
             yield paths.only(threads) if decided else paths.only(threads, choice)
 
     def loop(self, body: Block, entry: Paths) -> None:
-        before = sum(map(len, self.at_label.values()))
+        before = {label: len(waiting) for label, waiting in self.at_label.items()}
         paths: Paths | None = entry
         choices = entry.choices
         self.loops += 1
@@ -144,14 +145,13 @@ class _Walker:
         if paths is not None:
             self.summarise(body, paths, choices)
         self.loops -= 1
-        if paths is not None or sum(map(len, self.at_label.values())) > before + 1:
-            self.forget_values(body, choices)
+        exits = [left for label, waiting in self.at_label.items() for left in waiting[before.get(label, 0) :]]
+        if paths is not None or len(exits) > 1:
+            blurred = any(choice.blurs for left in exits for choice in left.choices - choices)
+            self.forget_values(body, blurred or any((left.threads != entry.threads).any() for left in exits))
 
-    def forget_values(self, body: Block, outer: frozenset[Choice]) -> None:
+    def forget_values(self, body: Block, varies: bool) -> None:
         """What follows a loop may read its values, each thread as of the iteration in which it left."""
-        left = [paths for waiting in self.at_label.values() for paths in waiting if paths.choices >= outer]
-        varies = any(choice.blurs for paths in left for choice in paths.choices - outer)
-        varies |= len({paths.threads.tobytes() for paths in left if paths.choices == outer or len(left) < 2}) > 1
         for op in filter(self.outline.computes, walk(body)):
             for result in op.results:
                 self.facts.of_value[result.id] = unknown(varies or self.facts[result].varies)
@@ -193,14 +193,13 @@ def _entry_test(body: Block) -> Op | None:
 
 
 def _is_increment(assignment: Op) -> bool:
-    """Whether it is `x = x + c` for the index of a `range`, which does not wrap while its loop runs."""
+    """Whether it is `x = x + c`, with c so small that millions of iterations do not wrap it."""
     added = assignment.operands[0].op
     if added is None or added.name != "add":
         return False
     old, step = added.operands
-    return bool(
-        old.op and old.op.attrs.get("variable") is assignment.attrs["variable"] and 0 <= step.low <= step.high < 1 << 10
-    )
+    is_old_value = old.op is not None and old.op.attrs.get("variable") is assignment.attrs["variable"]
+    return bool(is_old_value and old.bits >= 32 and 0 <= step.low <= step.high < 1 << 10)
 
 
 def _weaken(head: Paths, end: Paths) -> bool:
@@ -223,4 +222,4 @@ def run_outline(outline: Outline, counts: Callable[[Op], Any], given: Sequence[t
     """`counts(op)` lists the tallies that an op changes, and by how much. `given` fixes some conditions' outcomes."""
     walker = _Walker(outline, counts, given)
     walker.block(outline.body, Paths(walker.facts.exists, frozenset(), {}, {}))
-    return Run(outline.module, walker.facts.exists, walker.visits)
+    return Run(outline.module, walker.facts.exists, walker.visits, outline.inline_ptx)

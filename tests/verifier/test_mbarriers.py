@@ -253,3 +253,30 @@ def test_bytes_may_be_promised_in_one_place_and_brought_in_a_loop():
         other.wait(0)
 
     accepted(kernel, floats(), 4, True)
+
+
+def test_bytes_of_a_bulk_load():
+    @ctm.kernel(block=32)
+    def kernel(a: cute.Tensor, wrong: ctm.Const):
+        full, tile = ready_barrier(1), cute.shared_tensor(a.dtype, 64)
+        if ctm.warp.elect():
+            full.arrive(expect_bytes=64 if wrong else 256)
+        cute.bulk_load(a.local_tile(64, 0), tile, full)  # refused
+        full.wait(0)
+
+    refused(kernel, floats(), saying="expects 64 bytes per phase, but its copies bring 256")
+
+
+def test_inline_ptx_may_do_what_the_verifier_cannot_see():
+    @ctm.kernel(block=64, cluster=2)
+    def kernel():
+        by_hand, full = ctm.Mbarrier.allocate(), ready_barrier(64)
+        if ctm.thread.index() == 0:
+            ctm.inline_ptx("mbarrier.init.shared.b64 [$0], 64;", by_hand.pointer)
+        ctm.inline_ptx("barrier.cluster.arrive;")
+        ctm.cluster.wait()
+        by_hand.arrive()
+        ctm.inline_ptx("mbarrier.arrive.shared.b64 _, [$0];", full.pointer)
+        full.wait(0)
+
+    accepted(kernel)
