@@ -338,6 +338,8 @@ def gemm(mma: TiledMma, c: TensorMut, a: Tensor, b: Tensor, accumulate: Any = Tr
 
     A wgmma only starts here: put `ctm.warpgroup.mma_fence` before it, and `mma_commit` and `mma_wait` after it.
     """
+    if not isinstance(mma, TiledMma):
+        raise ctm.KernelError(f"gemm takes a TiledMma, not {type(mma).__name__}", remedy="On sm_100a, call mma.gemm.")
     if not all(isinstance(operand, Tensor) for operand in (c, a, b)):
         raise ctm.KernelError("gemm takes tensors", remedy="Put a fragment in one with mma.as_a or cute.in_registers.")
     tensor_ops.gemm(mma.atom, c._accessed(), a._accessed(), b._accessed(), accumulate)

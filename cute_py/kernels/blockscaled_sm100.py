@@ -32,6 +32,9 @@ def blackwell_blockscaled_gemm(
     )
     mma = tile_mma(config, forms[0].element, b_dtype=forms[1].element, scaling=forms[0].scaling)
     count = tile_k * forms[0].per_byte // forms[0].scaling.block
+    for chunks, rows in ((a_scales, a.shape[0]), (b_scales, b.shape[1])):
+        covered = chunks.shape[0] * 128 >= rows and chunks.shape[1] * 4 * tile_k >= a.shape[1] * count
+        ctm.require(covered and c.rank == 2, f"`{chunks.name}` must hold the scales of one whole matrix")
     tiles = {
         "a": mma.a_tile((tile_m, tile_k)),
         "b": mma.b_tile((tile_n, tile_k)),

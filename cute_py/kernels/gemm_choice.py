@@ -16,6 +16,8 @@ from .gemm_sm90_model import fastest_on_hopper
 
 __all__ = ["Choice", "GemmShape", "choose_gemm"]
 
+_MOST_SPLITS, _FEWEST_SPLIT_STEPS = 16, 32
+
 
 class Choice(NamedTuple):
     kernel: ctm.Kernel
@@ -33,7 +35,9 @@ def _choose_sm100(shape: GemmShape) -> Choice:
     rows = ceil_div(shape.m, 128) * shape.batches
     widths = [n for n in (256, 128) if n * shape.products <= 256 and n < 2 * shape.n]
     width = next((n for n in widths if rows * ceil_div(shape.n, n) >= shape.multiprocessors), 64)
-    return Choice(gemm_sm100.blackwell_gemm, GemmConfig((128, width, STEP_BYTES * 8 // shape.bits), cluster))
+    depth, per_tile = STEP_BYTES * 8 // shape.bits, shape.multiprocessors // (rows * ceil_div(shape.n, width))
+    splits = max(min(per_tile, shape.k // (_FEWEST_SPLIT_STEPS * depth), _MOST_SPLITS), 1) if shape.may_split else 1
+    return Choice(gemm_sm100.blackwell_gemm, GemmConfig((128, width, depth), cluster, split_k=splits > 1), splits)
 
 
 _CHOOSERS: dict[str, Callable[[GemmShape], Choice]] = {
