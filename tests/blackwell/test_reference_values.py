@@ -84,7 +84,10 @@ def test_tmem_loads():
 def test_tile_descriptors():
     for row in cases("descriptors.json", "smem_tcgen05"):
         swizzle = Swizzle(*map(int, re.findall(r"\d+", row["swizzle_on_bytes"])))
-        assert describe_tile(Layout.parse(row["mma_layout"]), swizzle, row["bits"]) == (row["major"] == "K", row["desc"])
+        assert describe_tile(Layout.parse(row["mma_layout"]), swizzle, row["bits"]) == (
+            row["major"] == "K",
+            row["desc"],
+        )
 
 
 @pytest.mark.parametrize(("key", "least"), [("instr", 50), ("instr_block_scaled", 20)])
@@ -96,7 +99,9 @@ def test_product_descriptors(key, least):
         scaling = cute.Scaling(dtype(row["sf"]), 16 if row["sf"] == "ue4m3" else 32) if "sf" in row else None
         options = {"b_dtype": dtype(row["b"]), "scaling": scaling, "saturate": row.get("saturate", False)}
         try:
-            atom = cute.Tcgen05Atom(dtype(row["a"]), row["M"], row["N"], dtype(row["c"]), max(row["M"] // 128, 1), **options)
+            atom = cute.Tcgen05Atom(
+                dtype(row["a"]), row["M"], row["N"], dtype(row["c"]), max(row["M"] // 128, 1), **options
+            )
         except ctm.KernelError:  # a row is only an encoding, and the hardware does not take them all
             continue
         bytes_in_column = row.get("a_sf_id", 0) << A_SCALE_BYTE_BIT | row.get("b_sf_id", 0) << B_SCALE_BYTE_BIT
