@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import ctm_py as ctm
+import cute_py as cute
 from language.helpers import SMALL, assert_as_python, in_kernel, run_cell, traced
 
 
@@ -33,6 +34,22 @@ def magnitude(x):
 def test_function_without_source_calls_builtins_math_and_helpers(run):
     text = "f = lambda a, b: (max(a, b), round(math.sqrt(float(magnitude(a)))), np.minimum(a, 2), isinstance(3, int))"
     assert_as_python(run, without_source(text, math=math, np=np, magnitude=magnitude))
+
+
+def test_function_without_source_calls_library_methods_that_branch(run):
+    text = """
+@ctm.kernel(block=32)
+def f(x: cute.Tensor, out: cute.TensorMut):
+    loads = cute.TmaPipeline(2, 32, x=(x.dtype, cute.operand_layout(x.dtype, (8, 32))))
+    ctm.block.sync()
+    with loads.fill() as stage:
+        loads.load(x.local_tile((8, 32), (0, 0)), stage.x)
+    out[ctm.thread.index()] = loads.wait().x[5, ctm.thread.index()]
+    loads.release()
+"""
+    x, out = np.arange(256, dtype=np.float32).reshape(8, 32), np.zeros(32, np.float32)
+    run(without_source(text, ctm=ctm, cute=cute), x, out, grid=1)
+    np.testing.assert_array_equal(out, x[5])
 
 
 def test_branch_without_source_is_refused_with_the_remedy():
