@@ -21,7 +21,7 @@ from .coordinates import Bounds, is_less
 from .fragment import Fragment
 from .masks import branch
 from .tensor import Tensor, TensorMut
-from .tiling import Tiled, mode_sizes, normalise
+from .tiling import Tiled, hold_alike, mode_sizes, normalise
 
 TiledT = TypeVar("TiledT", bound=Tiled)
 
@@ -29,9 +29,7 @@ _NARROWEST_ASYNC_BITS = 32
 
 
 def check_same_shape(source: Tensor, destination: Tensor) -> None:
-    sizes = [tuple(n for n in mode_sizes(tile.shape) if type(n) is not int or n > 1) for tile in (source, destination)]
-    same_size = source._view.static_size == destination._view.static_size
-    if not same_size or (len(sizes[0]) == len(sizes[1]) and sizes[0] != sizes[1]):
+    if source._view.static_size != destination._view.static_size or not hold_alike(source.shape, destination.shape):
         shapes = " and ".join(cl.tuple_text(tile.shape) for tile in (source, destination))
         raise ctm.KernelError(f"the two sides of a copy differ in shape: {shapes}")
     destination._check_writable()

@@ -24,7 +24,7 @@ from cute_ir.lowering.accesses import element_offsets
 from cute_ir.memory import reinterpret
 from cute_layout import IntTuple, Layout
 
-from .tiling import checked, keeps_modes, normalise
+from .tiling import checked, hold_alike, keeps_modes, normalise
 
 
 def _same_modes(a: IntTuple, b: IntTuple) -> bool:
@@ -232,6 +232,7 @@ def spread_over(values: Any, shape: IntTuple) -> list[Any]:
     if isinstance(values, Fragment) and len(values) < cl.size(shape):
         return list(values.broadcast_to(shape))
     items = list(values)
-    if len(items) != cl.size(shape):
-        raise KernelError(f"{len(items)} values do not fit a tensor of the shape {cl.tuple_text(shape)}")
+    own = values.shape if isinstance(values, Fragment) else len(items)
+    if not hold_alike(own, shape):
+        raise KernelError(f"values of the shape {cl.tuple_text(own)} do not fit a tensor of {cl.tuple_text(shape)}")
     return items

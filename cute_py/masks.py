@@ -71,13 +71,16 @@ class _Accesses:
         tests = self.wanted[number * width : (number + 1) * width]
 
         def one_by_one() -> None:
+            for at, test in enumerate(tests):
+                branch(test, functools.partial(self._move, move, number, at, 1))
+
+        def in_part() -> None:
             if any(test is not tests[0] for test in tests):
-                for at, test in enumerate(tests):
-                    branch(test, functools.partial(self._move, move, number, at, 1))
+                branch(_any_of(tests), one_by_one)
 
         if len(self.groups) == 1:
-            return one_by_one()
-        branch(all_hold(tests), functools.partial(self._move, move, number, 0, width), one_by_one)
+            return in_part()
+        branch(all_hold(tests), functools.partial(self._move, move, number, 0, width), in_part)
 
 
 def masked_load(view: View, mask: Sequence[Any], others: Sequence[Any]) -> list[Scalar]:

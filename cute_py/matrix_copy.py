@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import ctm_py as ctm
@@ -15,6 +16,7 @@ from .fragment import Fragment
 from .tensor import Tensor, TensorMut
 
 
+@functools.cache
 def _rows_by_lane(atom: MatrixCopyAtom, holders: Layout, bits: int) -> Layout:
     """((lane, its row), (warp, instruction)) to an index into the tile."""
     registers, memory = (cl.recast(layout, 16, bits) for layout in (atom.register_layout, atom.memory_layout))

@@ -275,7 +275,7 @@ class TmaStorePipeline:
         by_warpgroup = writers is None or (isinstance(writers, TiledMma) and isinstance(writers.atom, WgmmaAtom))
         self.team = ctm.warpgroup.SIZE if by_warpgroup else threads
         self.first_thread = writers.first_thread if isinstance(writers, TiledMma) else 0
-        teams, self.reduce = threads // self.team, reduce
+        teams, self.reduce = max(threads // self.team, warpgroups if by_warpgroup else 1), reduce
         self.ring = shared_tensor(
             dtype, staged_layout(layout, stages, teams, dtype=dtype), name=name_in_source("stores")
         )

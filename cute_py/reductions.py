@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import ctm_py as ctm
 from ctm_py.tracing.calls import callee
+from ctm_py.tracing.loops import Loop
 from ctm_py.tracing.trace import current_trace
 from cute_ir.arithmetic import as_scalar, minimum, select
 from cute_layout import ceil_div
@@ -75,6 +76,10 @@ def warp_reduce(value: Any, function: Combine = operator.add, width: int = _WARP
     return value
 
 
+def _may_repeat() -> bool:
+    return any(isinstance(construct, Loop) and construct.is_runtime for construct in current_trace().open)
+
+
 class Exchange:
     """Slots in shared memory for values like `value`."""
 
@@ -103,24 +108,28 @@ class Exchange:
     @staticmethod
     def close(sync: Callable[[], None]) -> None:
         """In a loop, the next round must not overwrite what a slow thread has yet to read."""
-        if current_trace().is_conditional():
+        if _may_repeat():
             sync()
 
 
-def block_reduce(value: Any, function: Combine = operator.add, threads: int | None = None) -> Any:
-    """Over the block, or over each run of `threads` threads in it. The whole block calls it."""
+def _run_length(threads: int | None) -> int:
     size = ctm.block.size()
-    threads = size if threads is None else threads
-    if threads != size and (
-        type(threads) is not int or threads < 1 or size % threads or (threads % _WARP and _WARP % threads)
-    ):
+    if threads is None or threads == size:
+        return size
+    if type(threads) is not int or threads < 1 or size % threads or (threads % _WARP and _WARP % threads):
         raise ctm.KernelError(
             f"a block of {size} threads cannot reduce over runs of {threads!r}",
             remedy="The run must divide the block, and be whole warps or divide a warp.",
         )
+    return threads
+
+
+def block_reduce(value: Any, function: Combine = operator.add, threads: int | None = None) -> Any:
+    """Over the block, or over each run of `threads` threads in it. The whole block calls it."""
+    threads = _run_length(threads)
     if threads <= _WARP:
         return warp_reduce(value, function, 1 << (threads - 1).bit_length())
-    exchange = Exchange(warp_reduce(value, function), ceil_div(size, _WARP))
+    exchange = Exchange(warp_reduce(value, function), ceil_div(ctm.block.size(), _WARP))
     exchange.put(ctm.warp.lane() == 0, ctm.thread.index() // _WARP)
     ctm.block.sync()
     result = exchange.total(ctm.thread.index() // threads, ceil_div(threads, _WARP), function)
@@ -128,26 +137,57 @@ def block_reduce(value: Any, function: Combine = operator.add, threads: int | No
     return result
 
 
-def cluster_reduce(value: Any, function: Combine = operator.add, threads: int | None = None) -> Any:
-    """Over the cluster, or over the runs of `threads` threads at the same place in each of its blocks.
+def _pushed_to_all(value: Any, function: Combine, threads: int) -> Any:
+    """Each block sends its part to every block. That needs no memory fence, but its mbarrier serves only once."""
+    blocks, runs = ctm.cluster.size(), ctm.block.size() // threads
+    arrived = ctm.Mbarrier.allocate(name="reduction")
 
-    The whole cluster calls it.
-    """
-    value, blocks = block_reduce(value, function, threads), ctm.cluster.size()
-    if blocks == 1:
-        return value
-    threads = threads or ctm.block.size()
+    def prepare() -> None:
+        arrived.init(1)
+        ctm.fence.mbarrier_init()
+
+    branch(ctm.thread.index() == 0, prepare)
+    ctm.cluster.arrive(relaxed=True)
+    exchange = Exchange(block_reduce(value, function, threads), runs * blocks)
+    size = runs * blocks * sum(number.bits for number in _numbers(exchange.value)) // 8
+    branch(ctm.thread.index() == 0, lambda: arrived.arrive(expect_bytes=size))
+    ctm.cluster.wait()
+    run, peer = divmod(ctm.thread.index(), threads)
+
+    def send() -> None:
+        for array, number in zip(exchange.arrays, _numbers(exchange.value), strict=True):
+            ctm.cluster.store_async(array, run * blocks + ctm.cluster.rank(), number, peer, arrived)
+
+    branch(peer < blocks, send)
+    arrived.wait(0, scope="cluster")
+    return exchange.total(run, blocks, function, across_lanes=threads % _WARP == 0)
+
+
+def _read_from_all(value: Any, function: Combine, threads: int) -> Any:
+    blocks = ctm.cluster.size()
     run, member = divmod(ctm.thread.index(), threads)
-    exchange = Exchange(value, ctm.block.size() // threads)
+    exchange = Exchange(block_reduce(value, function, threads), ctm.block.size() // threads)
     exchange.put(member == 0, run)
     ctm.cluster.sync()
 
     def from_block(rank: Any) -> Any:
-        return _like(value, (ctm.cluster.load(array, run, rank) for array in exchange.arrays))
+        return _like(exchange.value, (ctm.cluster.load(array, run, rank) for array in exchange.arrays))
 
     if _WARP % blocks == 0 and threads % _WARP == 0:
-        value = warp_reduce(from_block(ctm.warp.lane() % blocks), function, blocks)
+        total = warp_reduce(from_block(ctm.warp.lane() % blocks), function, blocks)
     else:
-        value = fold(_combiner(function), list(map(from_block, range(blocks))))
+        total = fold(_combiner(function), list(map(from_block, range(blocks))))
     ctm.cluster.sync()  # no block may exit, or write again, while another still reads
-    return value
+    return total
+
+
+def cluster_reduce(value: Any, function: Combine = operator.add, threads: int | None = None) -> Any:
+    """Over the cluster, or over the runs of `threads` threads at the same place in each of its blocks.
+
+    The whole cluster calls it. It is quickest on 32- and 64-bit numbers, outside any run-time loop.
+    """
+    if ctm.cluster.size() == 1:
+        return block_reduce(value, function, threads)
+    threads = _run_length(threads)
+    can_push = threads >= ctm.cluster.size() and all(number.bits >= 32 for number in _numbers(value))
+    return (_pushed_to_all if can_push and not _may_repeat() else _read_from_all)(value, function, threads)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, cast
 import cute_layout as cl
 from ctm_py import KernelError, Pointer, require
 from cute_ir import views
-from cute_ir.arithmetic import assume, check
+from cute_ir.arithmetic import assume, check, maximum, minimum
 from cute_ir.core import builder, define, emit
 from cute_ir.dtypes import Bool, DType, Int64, Scalar, as_dtype, storage_bits
 from cute_ir.memory import Space, as_index
@@ -145,13 +145,34 @@ class Tensor(Tiled):
             extents[leaf] = assume(extents[leaf], count)
         return Layout(cl.unflatten(extents, layout.shape), layout.stride)
 
+    def _axis_of_whole(self, axis: int, method: str) -> int:
+        axes = len(cl.leaves(self.shape))
+        if self._view is not self._whole:
+            raise KernelError(f"{method} takes a whole tensor, not a view of one", remedy="Call it first.")
+        if type(axis) is not int or not -axes <= axis < axes:
+            raise KernelError(f"`{self.name}` has no axis {axis!r}")
+        return axis % axes
+
     def require_multiple(self, count: int, axis: int = -1) -> Self:
         """A launch contract on one extent. The result knows it, so masks need not split a vector of `count`."""
-        old, axes = self._view, len(cl.leaves(self.shape))
-        if old is not self._whole or not -axes <= axis < axes or type(count) is not int or count < 1:
-            raise KernelError("require_multiple takes a whole tensor, a positive count and one of its axes")
-        layout = self._with_multiple(old.layout, axis % axes, count)
+        if type(count) is not int or count < 1:
+            raise KernelError(f"an extent can be a multiple of a positive compile-time count, not of {count!r}")
+        old = self._view
+        layout = self._with_multiple(old.layout, self._axis_of_whole(axis, "require_multiple"), count)
         return self.__from_view__(views.make_view(old.pointer, layout, old.swizzle, old.offset))
+
+    def narrow(self, axis: int, start: Any, length: Any) -> Self:
+        """Up to `length` elements from `start` on along one axis, as a whole of its own, at whose edges tiles clip."""
+        axis, extents = self._axis_of_whole(axis, "narrow"), list(cl.leaves(self.shape))
+        start, length = self._as_indices((start, length))
+        check(Bool(is_less(-1, start)), f"narrow cannot start before `{self.name}`")
+        room = extents[axis] - start
+        least, most = (min, max) if type(room) is type(length) is int else (minimum, maximum)
+        extents[axis] = most(least(length, room), 0)
+        first = cl.unflatten((start if at == axis else 0 for at in range(len(extents))), self.shape)
+        _, pointer, offset = views.locate(self._view, first)
+        layout = Layout(cl.unflatten(extents, self.shape), self.stride)
+        return self.__from_view__(views.make_view(pointer, layout, self._view.swizzle, offset))
 
     def recast(self, dtype: Any) -> Self:
         """The same bits as elements of another type. The mode of stride 1 grows or shrinks."""
@@ -188,23 +209,24 @@ class Tensor(Tiled):
                 emit("check", (Bool(sound),), message=f"an index into `{self.name}` is outside its view")
         return self._view
 
-    def _element(self, coord: IntTuple) -> IntTuple:
-        if builder().module.debug:
+    def _checked(self, coord: Any) -> IntTuple:
+        coord = checked(coord, self.shape)
+        if builder().module.debug and not keeps_modes(coord):
             self._sliced(coord)._accessed()
-        return self._as_indices(coord)
+        return coord
 
     def __getitem__(self, coord: Any) -> Any:
         """An element, or with `None` or `:` in the coordinate a slice."""
-        coord = checked(coord, self.shape)
-        return self._sliced(coord) if keeps_modes(coord) else views.load_element(self._view, self._element(coord))
+        coord = self._checked(coord)
+        return self._sliced(coord) if keeps_modes(coord) else views.load_element(self._view, self._as_indices(coord))
 
     def __setitem__(self, coord: Any, value: Any) -> None:
         self._check_writable()
-        coord = checked(coord, self.shape)
+        coord = self._checked(coord)
         if keeps_modes(coord):
             self._sliced(coord).store(value)
         else:
-            views.store_element(self._view, self._element(coord), value)
+            views.store_element(self._view, self._as_indices(coord), value)
 
     def _spread(self, values: Any) -> list[Any]:
         if isinstance(values, Tensor):

@@ -21,7 +21,7 @@ def normalise(coord: Any) -> IntTuple:
         return tuple(map(normalise, coord))
     if isinstance(coord, slice):
         if any(part is not None for part in (coord.start, coord.stop, coord.step)):
-            raise KernelError("a tensor takes only the whole slice `:`", remedy="Divide it into tiles and slice one.")
+            raise KernelError("a tensor takes only the whole slice `:`", remedy="Use narrow, or divide it into tiles.")
         return None
     return operator.index(coord) if isinstance(coord, np.integer | bool) else coord
 
@@ -55,6 +55,12 @@ def keeps_modes(coord: IntTuple) -> bool:
 
 def mode_sizes(shape: IntTuple) -> tuple[Any, ...]:
     return tuple(map(cl.size, shape)) if isinstance(shape, tuple) else (shape,)
+
+
+def hold_alike(a: IntTuple, b: IntTuple) -> bool:
+    """Whether elements can be paired up in order: the sizes agree, and do so mode by mode if the ranks do."""
+    sizes = [tuple(size for size in mode_sizes(shape) if size != 1) for shape in (a, b)]
+    return bool(cl.size(a) == cl.size(b)) and (len(sizes[0]) != len(sizes[1]) or sizes[0] == sizes[1])
 
 
 def _broadcast(layout: Layout, shape: tuple[Any, ...]) -> Layout:

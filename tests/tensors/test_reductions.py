@@ -66,6 +66,25 @@ def test_a_cluster_sums(run, cluster, threads, width):
     np.testing.assert_array_equal(y.reshape(runs.shape), np.broadcast_to(runs.sum((2, 4), keepdims=True), runs.shape))
 
 
+@ctm.kernel
+def twice(x: cute.Tensor, y: cute.TensorMut, width: ctm.Const, cluster: ctm.Const):
+    ctm.launch_with(cluster=cluster)
+    at = ctm.block.index() * ctm.block.size() + ctm.thread.index()
+    y[at] = cute.cluster_reduce(x[at] - cute.cluster_reduce(x[at], min, width), threads=width)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "threads", "width", "dtype"),
+    [(8, 64, None, np.float32), (3, 40, 8, np.int64), (4, 2, None, np.int32), (2, 32, None, np.int16)],
+)
+def test_one_cluster_reduction_follows_another(run, cluster, threads, width, dtype):
+    x = counting(cluster * threads, dtype)[1]
+    y, runs = np.zeros_like(x), x.reshape(cluster, -1, width or threads)
+    run(twice, x, y, width, cluster, grid=cluster, block=threads, arch="sm_90a")
+    expected = (runs - runs.min((0, 2), keepdims=True)).sum((0, 2), keepdims=True)
+    np.testing.assert_array_equal(y.reshape(runs.shape), np.broadcast_to(expected, runs.shape))
+
+
 def first_highest(a, b):
     return a if a[0] > b[0] or (a[0] == b[0] and a[1] < b[1]) else b
 

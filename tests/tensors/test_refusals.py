@@ -53,6 +53,8 @@ MISTAKES = {
     "outside the extent 16": [lambda x, y: tile(x)[16, 0], lambda x, y: zeros((2, 16))[0, 16]],
     "do not broadcast": [lambda x, y: zeros((2, 3)) + zeros((3, 2)), lambda x, y: zeros(4) * zeros(2)],
     "cannot broadcast": [lambda x, y: tile(y).store(zeros(5)), lambda x, y: tile(x).broadcast_to((8, 16))],
+    "do not fit a tensor": [lambda x, y: tile(y).store(zeros((8, 32))), lambda x, y: tile(y).store([1, 2])],
+    "takes a whole tensor": [lambda x, y: tile(x).narrow(0, 1, 2), lambda x, y: x.T.require_multiple(2)],
     "not a tensor": [lambda x, y: tile(y).store(tile(x))],
     "cannot reshape": [lambda x, y: tile(x).reshape((3, 5))],
     "without gaps or repeats": [lambda x, y: tile(x).local_partition(Layout((2, 2), (1, 4)), 0)],

@@ -60,6 +60,18 @@ def test_a_tile_has_the_right_elements_coordinates_and_bounds(run, name):
 
 
 @ctm.kernel(block=8)
+def some_rows(x: cute.Tensor, y: cute.TensorMut, start: ctm.Int32, length: ctm.Int32):
+    cute.cooperative_copy(x.narrow(0, start, length).local_tile((4, 8), (0, 0)), y.local_tile((4, 8), (0, 0)))
+
+
+def test_tiles_clip_at_a_narrowed_edge(run):
+    for start, length in [(2, 3), (5, 9), (1, 0), (8, 2)]:
+        y, rows = np.ones((4, 8), np.int32), X[start : start + length, :8]
+        run(some_rows, X, y, start, length, grid=1)
+        np.testing.assert_array_equal(y, np.pad(rows, ((0, 4 - len(rows)), (0, 0))))
+
+
+@ctm.kernel(block=8)
 def upper_left(y: cute.TensorMut, rows: ctm.Int32, columns: ctm.Int32):
     mine = y.local_tile((8, 8), (0, 0)).local_partition((4, 2), ctm.thread.index())
     places = cute.identity_tensor((8, 8)).local_partition((4, 2), ctm.thread.index())
@@ -156,6 +168,7 @@ STRAYS = {
     "a tile that overhangs": (lambda x, i: x.local_tile((1, 3), (0, i)).fill(0), 1),
     "a wrong mask": (lambda x, i: x[0, :].local_tile(6, 1).load(cute.identity_tensor(6).load()[0] <= i), 1),
     "shared memory": (lambda x, i: cute.shared_tensor(x.dtype, (4, 4))[i, :].local_tile(2, 0).fill(0), 3),
+    "an atomic": (lambda x, i: ctm.atomic.add(x, (1, i), 1), 7),
     "through a branch": (through_a_branch, 5),
 }
 
