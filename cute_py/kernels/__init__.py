@@ -4,9 +4,14 @@ from .activations import gelu, silu
 from .blockscaled_convert import dequantize, from_row_scales, quantize, row_scales
 from .blockscaled_matmul import blockscaled_gemm
 from .blockscaled_tensor import BlockScaled
+from .gating import swiglu
 from .gemm_problem import GemmConfig
 from .matmul import gemm
+from .normalization import layernorm, rmsnorm, softmax
 from .pointwise import elementwise
+from .reduction import reduce
+from .rotary import rope
+from .transposition import transpose
 
 __all__ = [
     "BlockScaled",
@@ -17,7 +22,14 @@ __all__ = [
     "from_row_scales",
     "gelu",
     "gemm",
+    "layernorm",
     "quantize",
+    "reduce",
+    "rmsnorm",
+    "rope",
     "row_scales",
     "silu",
+    "softmax",
+    "swiglu",
+    "transpose",
 ]

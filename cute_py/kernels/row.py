@@ -1,0 +1,201 @@
+"""What the row kernels share: how a row is spread over threads, kept on chip and reduced.
+
+A team of `threads` threads in each of `blocks` blocks takes one row, piece by piece. In a piece, neighbouring threads
+hold neighbouring vectors. With 4 threads, vectors of 2 elements and 2 vectors each:
+
+    column    0 1 2 3 4 5 6 7 8 9 ... 15 | 16 17 ...
+    thread    0 0 1 1 2 2 3 3 0 0 ...  3 |  0  0 ...
+              piece 0                    | piece 1
+
+A thread only ever touches its own columns, so an output may be one of the inputs.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ctm_py as ctm
+import cute_py as cute
+
+from .overlap import follow_previous_kernel
+
+SMALLEST_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class RowConfig:
+    """`kept` pieces stay on chip between passes: one in registers, or more in shared memory.
+
+    With `kept=0` each pass reads the row again, and so it may have any length.
+    """
+
+    width: int
+    vectors: int
+    threads: int
+    blocks: int = 1
+    kept: int = 0
+
+    @property
+    def block(self) -> int:
+        return max(self.threads, SMALLEST_BLOCK)
+
+    @property
+    def step(self) -> int:
+        """The columns from one of a thread's vectors to its next."""
+        return self.width * self.threads * self.blocks
+
+    @property
+    def piece(self) -> int:
+        return self.step * self.vectors
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A thread's share of one piece, as (width, vectors). `inside` says which vectors lie within the row."""
+
+    number: Any
+    first: Any
+    columns: cute.Layout
+    inside: cute.Fragment
+
+    def tile(self, line: Any) -> Any:
+        return line.domain_offset(self.first).compose(self.columns)
+
+    def load(self, line: cute.Tensor, outside: Any = 0) -> cute.Fragment:
+        values: cute.Fragment = self.tile(line).load(self.inside, outside)
+        return values
+
+    def store(self, line: cute.TensorMut, values: Any) -> None:
+        self.tile(line).store(values, self.inside)
+
+    def doubled(self) -> Piece:
+        """For a line with two neighbouring elements in each column."""
+        (width, vectors), (_, step) = self.columns.shape, self.columns.stride
+        return replace(self, first=2 * self.first, columns=cute.Layout((2 * width, vectors), (1, 2 * step)))
+
+
+def require_same_shape(lead: cute.Tensor, *others: cute.Tensor | None) -> None:
+    for other in others:
+        if other is not None:
+            same = other.rank == lead.rank and all(a == b for a, b in zip(other.shape, lead.shape, strict=True))
+            ctm.require(same, f"`{other.name}` must have the shape of `{lead.name}`")
+
+
+class _ClusterExchange:
+    """Each warp sends its partial result to every block, which is quicker than the cluster's own barrier."""
+
+    def __init__(self, reductions: int) -> None:
+        self.barriers, self.done = ctm.Mbarrier.allocate(reductions, "partials_sent"), 0
+        if ctm.thread.index() == 0:
+            for number in ctm.static_range(reductions):
+                self.barriers[number].init(1)
+            ctm.fence.mbarrier_init()
+        ctm.cluster.arrive(relaxed=True)
+
+    def reduce(self, value: Any, function: Callable[[Any, Any], Any]) -> Any:
+        """Of an f32, or a pair of them."""
+        value, barrier, lane = cute.warp_reduce(value, function), self.barriers[self.done], ctm.warp.lane()
+        numbers = value if isinstance(value, tuple) else (value,)
+        warps = ctm.block.size() // ctm.warp.SIZE
+        count = warps * ctm.cluster.size()
+        partials = cute.shared_tensor(ctm.Float32, (len(numbers), count), 16)
+        if not self.done:
+            ctm.cluster.wait()
+        self.done += 1
+
+        if ctm.thread.index() == 0:
+            barrier.arrive(expect_bytes=partials.size * partials.dtype.bits // 8)
+        if lane < ctm.cluster.size():
+            slot = ctm.cluster.rank() * warps + ctm.thread.index() // ctm.warp.SIZE
+            ctm.cluster.store_async(partials, (0, slot), numbers, lane, barrier)
+        barrier.wait(0)
+
+        def partial(slot: Any) -> Any:
+            sent = partials[None, slot].load()
+            return tuple(sent) if isinstance(value, tuple) else sent[0]
+
+        lanes = min(count, ctm.warp.SIZE)
+        total = partial(lane % lanes)
+        for first in ctm.static_range(lanes, count, lanes):
+            total = function(total, partial(first + lane))
+        return cute.warp_reduce(total, function, lanes)
+
+
+class Row:
+    """This thread's row, out of a tensor of `shape` whose last axis runs along the rows. A loop gives its pieces.
+
+    It sets the launch. `reductions` is the number of times that the kernel calls `reduce`.
+    """
+
+    def __init__(self, config: RowConfig, shape: tuple[Any, ...], reductions: int = 1) -> None:
+        *leading, self.length = shape
+        self.config, count, teams = config, math.prod(leading), config.block // config.threads
+        ctm.launch_with(block=config.block, cluster=config.blocks, grid=cute.ceil_div(count, teams) * config.blocks)
+        ctm.require(self.length % config.width == 0, f"a row's length must be a multiple of {config.width}")
+        if config.kept:
+            longest = config.kept * config.piece
+            ctm.require(self.length <= longest, f"the kernel was built for rows of at most {longest} elements")
+
+        team, member = divmod(ctm.thread.index(), config.threads)
+        index = ctm.cluster.index().to(self.length.dtype) * teams + team
+        # A team past the last row still joins the block's barriers, with that row's place and none of its columns.
+        self._end = self.length if teams == 1 else cute.where(index < count, self.length, 0)
+        self._place = cute.idx2crd(index if teams == 1 else min(index, count - 1), tuple(leading[::-1]))[::-1]
+        self._first = (ctm.cluster.block_index() * config.threads + member).to(self.length.dtype) * config.width
+        self._exchange = _ClusterExchange(reductions) if config.blocks > 1 else None
+        follow_previous_kernel()
+
+    @property
+    def is_leader(self) -> Any:
+        """True in one thread of each row that is not empty."""
+        return (self._first == 0) & (self._end > 0)
+
+    def place(self) -> tuple[Any, ...]:
+        """The row's coordinate along the leading axes."""
+        return tuple(self._place)
+
+    def of(self, tensor: Any) -> Any:
+        """This row of a tensor, as a line."""
+        return tensor[(*self._place, None)]
+
+    def _piece(self, number: Any) -> Piece:
+        config = self.config
+        first = self._first + number * config.piece
+        inside = [first + vector * config.step < self._end for vector in ctm.static_range(config.vectors)]
+        columns = cute.Layout((config.width, config.vectors), (1, config.step))
+        return Piece(number, first, columns, cute.Fragment(inside, (1, config.vectors)))
+
+    def __iter__(self) -> Any:
+        if self.config.kept == 1:
+            return iter([self._piece(0)])
+        if self.config.kept:
+            cute.cp_async_wait_group()
+        return self._pieces()
+
+    def _pieces(self) -> ctm.Range:
+        return ctm.runtime_range(cute.ceil_div(self.length, self.config.piece), unroll=1).map(self._piece)
+
+    def keep(self, tensor: cute.Tensor, outside: Any = 0) -> Callable[[Piece], cute.Fragment]:
+        """For a tensor that several passes read: a function that gives a piece's values in f32."""
+        config, line = self.config, self.of(tensor)
+        if not config.kept:
+            return lambda piece: piece.load(line, outside).to(ctm.Float32)
+        if config.kept == 1:
+            values = self._piece(0).load(line, outside)
+            return lambda piece: values.to(ctm.Float32)
+        kept = cute.shared_tensor(tensor.dtype, (config.width, config.block, config.vectors, config.kept))
+        mine = kept[None, ctm.thread.index(), None, None]
+        for piece in self._pieces():
+            cute.copy_async(piece.tile(line), mine[None, None, piece.number], piece.inside, clip=False)
+        cute.cp_async_commit_group()
+        return lambda piece: mine[None, None, piece.number].load(piece.inside, outside).to(ctm.Float32)
+
+    def reduce(self, value: Any, function: Callable[[Any, Any], Any] = operator.add) -> Any:
+        """Combines one value from each of the row's threads. All of them get the result."""
+        if self._exchange is None:
+            return cute.block_reduce(value, function, self.config.threads)
+        return self._exchange.reduce(value, function)
