@@ -124,7 +124,9 @@ def reduce(
     require_one_device(x=source, out=result)
     if not result.dtype.is_float and (source.dtype.is_float or isinstance(initial, float | np.floating)):
         name = "x" if source.dtype.is_float else "initial"
-        raise ctm.LaunchError(f"the result holds {result.dtype.short_name}, which would truncate the floats of `{name}`")
+        raise ctm.LaunchError(
+            f"the result holds {result.dtype.short_name}, which would truncate the floats of `{name}`"
+        )
     if not source.size:
         if result.size and initial is None:
             raise ctm.LaunchError(f"`x` has the shape {source.shape}, and an empty row needs `initial` as its result")

@@ -19,7 +19,11 @@ _FEWEST_LINES = 8  # a thinner matrix would leave most of each tile empty
 
 @ctm.kernel
 def transpose_kernel(
-    x: cute.Tensor, out: cute.TensorMut, tile: ctm.Const[tuple[int, int]] = TILE, threads: ctm.Const[int] = THREADS, down: ctm.Const[bool] = False
+    x: cute.Tensor,
+    out: cute.TensorMut,
+    tile: ctm.Const[tuple[int, int]] = TILE,
+    threads: ctm.Const[int] = THREADS,
+    down: ctm.Const[bool] = False,
 ) -> None:
     *batches, m, n = x.shape
     same = out.rank == x.rank and all(a == b for a, b in zip(out.shape, (*batches, n, m), strict=True))

@@ -57,7 +57,15 @@ def test_rows_beyond_the_chip_and_targets_without_clusters(arch, length):
 @pytest.mark.parametrize("config", [RowConfig(4, 2, 8, kept=1), RowConfig(4, 1, 128, 2, 0), RowConfig(1, 1, 128, 2, 2)])
 def test_softmax_of_infinities_and_extremes_is_as_in_torch(run_llvm, config):
     x, largest = normal((8, 64)), np.finfo(np.float32).max
-    x[0, :63], x[1, ::2], x[2], x[3, 5], x[4, 7], x[5], x[6, 9] = -np.inf, -np.inf, -np.inf, np.inf, np.nan, -largest, largest
+    x[0, :63], x[1, ::2], x[2], x[3, 5], x[4, 7], x[5], x[6, 9] = (
+        -np.inf,
+        -np.inf,
+        -np.inf,
+        np.inf,
+        np.nan,
+        -largest,
+        largest,
+    )
     x[7] += 1e6
     out = aligned(np.zeros_like(x))
     run_llvm(softmax_kernel, x, out, config)
