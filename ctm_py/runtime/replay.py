@@ -34,10 +34,20 @@ def _tensor_key(tensor: Any) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()
 
 
+_self_contained: dict[int, CodeType] = {}  # by id, which is far quicker to hash than the code
+
+
 def _function_key(function: FunctionType) -> Hashable:
     code = function.__code__
-    captures = code.co_names or code.co_freevars or function.__defaults__ or function.__kwdefaults__
-    return constant_key(function) if captures or CodeType in map(type, code.co_consts) else code
+    if id(code) not in _self_contained:
+        if code.co_names or code.co_freevars or code.co_kwonlyargcount or CodeType in map(type, code.co_consts):
+            return constant_key(function)
+        _self_contained[id(code)] = code
+    return constant_key(function) if function.__defaults__ else (FunctionType, id(code))
+
+
+def _itself(value: Hashable) -> Hashable:
+    return value
 
 
 def _refuse(value: Any) -> Hashable:
@@ -62,12 +72,18 @@ class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
             self[cls] = lambda record: (cls, _keys([getattr(record, name) for name in names]))
         else:
             by_identity = cls is BuiltinFunctionType or hasattr(cls, "__replay_by_identity__")
-            self[cls] = (lambda same: same) if by_identity else constant_key
+            self[cls] = _itself if by_identity else constant_key
         return self[cls]
 
 
 _KEY_MAKERS = _KeyMakers(
-    {FunctionType: _function_key, tuple: _keys, **dict.fromkeys((int, float, bool, str, type(None)), repr)}
+    {
+        FunctionType: _function_key,
+        tuple: _keys,
+        int: _itself,
+        type(None): _itself,
+        **dict.fromkeys((float, bool, str), repr),
+    }
 )
 
 
@@ -163,8 +179,11 @@ def replayed(function: FunctionT) -> FunctionT:
         try:
             for value in given:
                 make_key = _KEY_MAKERS[type(value)]
-                if make_key is _tensor_key:
-                    parts += (value.data_ptr(), value.shape, value.stride(), value.dtype, value.is_neg())
+                if make_key is _itself:
+                    parts.append(value)
+                elif make_key is _tensor_key:
+                    stride = value.stride()  # only a complex tensor's imaginary part, of stride 2, is negated lazily
+                    parts += (value.data_ptr(), value.shape, stride, value.dtype, 1 in stride or str(value.is_neg()))
                 else:
                     parts.append(make_key(value))
         except (_NotReplayable, RuntimeError):  # torch raises the second for a tensor without strided memory

@@ -39,7 +39,7 @@ def hopper_gemm(
             f"this GEMM needs 2 stages or more and tiles of up to 256 rows, not {stages} and {tile_m}"
         )
     loads = cute.TmaPipeline(stages, mma, **problem.stage_tiles())
-    start_with_barriers_ready()
+    start_with_barriers_ready(next_starts_early=not config.split_k)
 
     def b_tiles_of(stage: Any) -> list[cute.TensorMut]:
         return [stage.b] if gate is None else [stage.b, stage.gate]

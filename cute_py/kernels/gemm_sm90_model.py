@@ -15,11 +15,12 @@ _MMA, _SHARED_READ, _L2_READ = 1 / 32, 0.8, 1.85
 _SHORTEST_STEP = 300
 _STRADDLING_ROWS = 2.5  # a row that straddles two cache lines costs L2 this much more
 _LARGE_MULTICAST = 1.25  # small tiles wait longer when it is their larger operand that is shared
-_CLOCK_SAG = 0.09  # with every multiprocessor busy
+_CLOCK_SAG, _TRAFFIC_SAG = 0.15, 0.4  # power, with every multiprocessor busy: as a share, and in cycles per row loaded
 _OUTPUT, _PIECE = 0.04, 30
 _CLUSTER = 200
-_SPLIT, _SPLIT_OUTPUT = 8500, 0.004
+_SPLIT, _SPLIT_OUTPUT = 6000, 0.004
 _MEMORY_BYTES_PER_CYCLE, _CACHE_BYTES = 1500, 40_000_000
+_STREAMED_ONCE = 0.96  # memory serves an operand faster when one request brings it to two blocks
 
 _MOST_SPLITS = 16
 _BAND_ROWS = 2048
@@ -50,12 +51,14 @@ def _cycles(shape: GemmShape, tile: tuple[int, int], cluster: tuple[int, int], s
     )
     if rows * columns <= 128 * 64 and (rows * (cluster[1] > 1) > columns or columns * (cluster[0] > 1) > rows):
         step *= _LARGE_MULTICAST
+    step += (rows + columns) * _TRAFFIC_SAG * busy
     depth_bytes = shape.k * shape.bits // 8
     epilogue = rows * columns * _OUTPUT + _PIECE * tile[1] / math.gcd(tile[1], 64)
     cycles = waves * (ceil_div(ceil_div(depth_bytes, STEP_BYTES), splits) * step + epilogue)
     operand_bytes = depth_bytes * (shape.m + shape.n * shape.products) * shape.batches
     if operand_bytes > _CACHE_BYTES:
-        cycles = _slowest(cycles, operand_bytes / _MEMORY_BYTES_PER_CYCLE)
+        shares_larger = cluster[shape.m > shape.n] > 1 and min(shape.m, shape.n) > tile[shape.m > shape.n]
+        cycles = _slowest(cycles, operand_bytes / _MEMORY_BYTES_PER_CYCLE * (_STREAMED_ONCE if shares_larger else 1))
     return float(
         cycles + _CLUSTER * (blocks > 1) + (splits > 1) * (_SPLIT + splits * shape.m * shape.n * _SPLIT_OUTPUT)
     )

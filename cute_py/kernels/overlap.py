@@ -5,18 +5,22 @@ from __future__ import annotations
 import ctm_py as ctm
 
 
-def follow_previous_kernel() -> None:
-    """Every thread calls it before its first access to global memory."""
+def follow_previous_kernel(next_starts_early: bool = True) -> None:
+    """Every thread calls it before its first access to global memory.
+
+    A next kernel of few blocks should not start early: they would all crowd onto the multiprocessors that are idle.
+    """
     if ctm.target().number >= 90:
-        ctm.grid.launch_dependents()
+        if next_starts_early:
+            ctm.grid.launch_dependents()
         ctm.grid.wait_for_previous()
 
 
-def start_with_barriers_ready() -> None:
+def start_with_barriers_ready(next_starts_early: bool = True) -> None:
     """As `follow_previous_kernel`, after showing the pipelines' barriers to the whole cluster."""
     if ctm.cluster.size() > 1:
         ctm.cluster.arrive(relaxed=True)  # the pipelines have fenced their barriers, and nothing else is written yet
         ctm.cluster.wait()
     else:
         ctm.block.sync()
-    follow_previous_kernel()
+    follow_previous_kernel(next_starts_early)
