@@ -16,6 +16,7 @@ _SHORTEST_STEP = 300
 _STRADDLING_ROWS = 2.5  # a row that straddles two cache lines costs L2 this much more
 _LARGE_MULTICAST = 1.25  # small tiles wait longer when it is their larger operand that is shared
 _CLOCK_SAG, _TRAFFIC_SAG = 0.15, 0.4  # power, with every multiprocessor busy: as a share, and in cycles per row loaded
+_UNEVEN_TILE = 1.02  # three consumers, or a width that is no multiple of 64
 _OUTPUT, _PIECE = 0.04, 30
 _CLUSTER = 200
 _SPLIT, _SPLIT_OUTPUT = 6000, 0.004
@@ -52,6 +53,8 @@ def _cycles(shape: GemmShape, tile: tuple[int, int], cluster: tuple[int, int], s
     if rows * columns <= 128 * 64 and (rows * (cluster[1] > 1) > columns or columns * (cluster[0] > 1) > rows):
         step *= _LARGE_MULTICAST
     step += (rows + columns) * _TRAFFIC_SAG * busy
+    if rows == 192 or tile[1] % 64:
+        step *= _UNEVEN_TILE
     depth_bytes = shape.k * shape.bits // 8
     epilogue = rows * columns * _OUTPUT + _PIECE * tile[1] / math.gcd(tile[1], 64)
     cycles = waves * (ceil_div(ceil_div(depth_bytes, STEP_BYTES), splits) * step + epilogue)
