@@ -96,6 +96,8 @@ def check_collectives(run: Run) -> None:
             fate = "will have returned" if (missing <= visit.returned).all() else "cannot get here"
             who = describe(missing & run.exists if group is Collective.CLUSTER else missing[missing.any(axis=1)])
             cause, remedy = f"{who} {fate}", _REMEDIES[group]
+            if name == "shfl.sync":
+                remedy += " ctm.warp.index() and ctm.warpgroup.index() shuffle too, so read them before the branch."
         raise KernelError(f"{name} needs the whole {group.value}, but {cause}", visit.op.source, remedy)
 
 

@@ -53,15 +53,13 @@ class Fact(NamedTuple):
         return np.logical_not(self.known) | (self.values == number)
 
 
-ALIKE, UNKNOWN = Fact(0, False, False), Fact(0, False, True)
-
-
 def known(values: Any) -> Fact:
     return Fact(values, True, np.ndim(values) > 0 and values.shape[-1] > 1)
 
 
 def unknown(varies: bool) -> Fact:
-    return UNKNOWN if varies else ALIKE
+    """A new object each time, since paths that hold the very same fact hold the same value."""
+    return Fact(0, False, varies)
 
 
 def partly(values: Any, where: Any, varies: bool) -> Fact:
@@ -109,7 +107,7 @@ class Facts:
             "elect.sync": self.thread % WARP == 0,
         }
         self.of_value: dict[int, Fact] = {
-            parameter.value.id: known(np.int64(0)) if isinstance(parameter.value, Pointer) else ALIKE
+            parameter.value.id: known(np.int64(0)) if isinstance(parameter.value, Pointer) else unknown(varies=False)
             for parameter in module.parameters
         }
 
@@ -119,8 +117,8 @@ class Facts:
         fact = self.of_value.get(value.id)
         if fact is None:
             if not isinstance(value, Scalar) or value.constant is None:
-                return UNKNOWN
-            fact = known(value.numpy.type(value.constant)) if is_tracked(value) else ALIKE
+                return unknown(varies=True)
+            fact = known(value.numpy.type(value.constant)) if is_tracked(value) else unknown(varies=False)
             self.of_value[value.id] = fact
         return fact
 
@@ -159,9 +157,9 @@ class Facts:
         if instruction.name in self.registers:
             return known(self.registers[instruction.name])
         if instruction.name.startswith(_BLOCK_REGISTERS):
-            return ALIKE
+            return unknown(varies=False)
         if instruction.name != "shfl.sync":
-            return UNKNOWN
+            return unknown(varies=True)
         value, lane = (self[operand] for operand in op.operands[:2])
         if not value.varies:
             return value
@@ -169,7 +167,7 @@ class Facts:
             sources = (self.thread - self.thread % WARP + lane.number % WARP)[0]
             if value.known is True and np.shape(value.values)[-1:] == sources.shape:
                 return known(value.values[:, sources])
-        return UNKNOWN
+        return unknown(varies=True)
 
 
 def inputs_of(op: Op) -> list[Any]:

@@ -18,7 +18,7 @@ _READY, _TAKEN = ("commit", "wait"), ("acquire", "release")
 
 
 class _Rule(NamedTuple):
-    """`step` is wrong if `is_wrong(tally, stages)`. A `partner` step must then be these same threads' alone."""
+    """`step` is wrong if `is_wrong(tally, stages)`, and no other threads take the `partner` step."""
 
     step: str
     tally: tuple[str, str]
@@ -56,6 +56,7 @@ _RULES = (
         lambda tally, stages: tally.least >= stages,
         "waits for ever: no stage of {} has been released, so none is refilled",
         "Call release() when a stage has been read.",
+        "release",
     ),
     _Rule(
         "wait",
@@ -69,7 +70,7 @@ _RULES = (
         "acquire",
         _TAKEN,
         lambda tally, stages: tally.least >= stages,
-        "waits for ever: every stage of {} is taken, and only these threads can release one",
+        "waits for ever: every stage of {} is taken, and no other thread releases one",
         "Release a stage first, or give the pipeline more stages.",
         "release",
     ),
@@ -91,8 +92,7 @@ def _check_rule(pipeline: Any, steps: dict[str, list[Visit]], rule: _Rule) -> No
     def fails(visit: Visit) -> bool:
         if not visit.fails(rule.is_wrong(visit.tallies.get((pipeline, rule.tally), Tally()), pipeline.stages)):
             return False
-        partners = steps.get(rule.partner or "", [])
-        return not rule.partner or (bool(partners) and all((visit.threads == p.threads).all() for p in partners))
+        return all((visit.threads == partner.threads).all() for partner in steps.get(rule.partner or "", ()))
 
     for visit in proven(steps.get(rule.step, ()), fails):
         raise KernelError(f"this {rule.cause.format(f'the pipeline `{pipeline}`')}", visit.op.source, rule.remedy)
@@ -117,12 +117,12 @@ def check_pipelines(run: Run) -> None:
         if visit.op.name == "pipeline":
             pipelines.setdefault(visit.op.attrs["pipeline"], {}).setdefault(visit.op.attrs["step"], []).append(visit)
     for pipeline, steps in pipelines.items():
-        for rule in _RULES:
-            _check_rule(pipeline, steps, rule)
-        _check_loads(run, pipeline, steps)
         if "wait" in steps and "commit" not in steps:
             raise KernelError(
                 f"this waits for ever: no thread commits a stage of the pipeline `{pipeline}`",
                 steps["wait"][0].op.source,
                 "Have a producer fill it, and check that some thread takes the producer's branch.",
             )
+        for rule in _RULES:
+            _check_rule(pipeline, steps, rule)
+        _check_loads(run, pipeline, steps)

@@ -54,6 +54,7 @@ class _Walker:
         self.at_label: dict[Label, tuple[Paths, ...]] = {}
         self.other_arms: list[Paths] = []
         self.returned = np.zeros_like(self.facts.exists)
+        self.has_varied: set[Op] = set()
         self.branches = itertools.count()
         self.steps = self.loops = self.summaries = 0
         self.entry_test: Op | None = None
@@ -83,10 +84,13 @@ class _Walker:
             self.visit(op, paths)
         if op.name == "set":
             paths.variables[op.attrs["variable"]] = self.facts[op.operands[0]]
-        elif op.name == "get":
-            self.facts.of_value[op.results[0].id] = paths.variables.get(op.attrs["variable"], unknown(True))
         elif self.outline.computes(op):
-            self.facts.evaluate(op)
+            if op.name == "get":
+                self.facts.of_value[op.results[0].id] = paths.variables.get(op.attrs["variable"], unknown(True))
+            else:
+                self.facts.evaluate(op)
+            if self.facts[op.results[0]].varies:
+                self.has_varied.add(op)
         return paths
 
     def visit(self, op: Op, paths: Paths) -> None:
@@ -154,7 +158,7 @@ class _Walker:
         """What follows a loop may read its values, each thread as of the iteration in which it left."""
         for op in filter(self.outline.computes, walk(body)):
             for result in op.results:
-                self.facts.of_value[result.id] = unknown(varies or self.facts[result].varies)
+                self.facts.of_value[result.id] = unknown(varies or op in self.has_varied)
 
     def summarise(self, body: Block, head: Paths, outer: frozenset[Choice]) -> None:
         """Weakens `head` until it covers what the body makes of it, and keeps the visits of that last pass."""
@@ -170,18 +174,23 @@ class _Walker:
         # If only the loop's own test was unknown so far, some launch makes another trip.
         tests = head.choices - outer
         doubtful = not tests or any(choice.doubtful for choice in tests)
-        visits, at_label = len(self.visits), self.at_label
+        visits, at_label, blurs = len(self.visits), self.at_label, False
         while True:
             del self.visits[visits:]
             self.at_label = dict(at_label)
             self.entry_test = None if doubtful else _entry_test(body)
-            start = head.only(head.threads, Choice(next(self.branches), True, False, doubtful))
+            start = head.only(head.threads, Choice(next(self.branches), True, blurs, doubtful))
             assert start is not None
             self.other_arms.append(start)
             end = self.block(body, start)
             self.other_arms.pop()
-            if end is None or not _weaken(head, end):
+            if end is None:
                 break
+            # Threads that may leave one by one are no longer all there in the next iteration.
+            thins = (end.threads != head.threads).any() or any(choice.blurs for choice in end.choices - head.choices)
+            if not _weaken(head, end) and (blurs or not thins):
+                break
+            blurs |= bool(thins)
         self.summaries -= 1
 
 

@@ -342,6 +342,22 @@ def test_a_whole_warpgroup_produces():
     refused(kernel, floats(), 4, saying="counts 1 arrival per phase, but gets 4 at once")
 
 
+def test_a_warp_that_only_watches_passes():
+    @ctm.kernel(block=64)
+    def kernel(a: cute.Tensor):
+        loads = cute.TmaPipeline(2, 32, a=TILE)
+        ctm.block.sync()
+        for _ in range(4):
+            if ctm.warp.index() == 0:
+                produce(loads, a, 1)
+            loads.wait()
+            ctm.block.sync()
+            if ctm.warp.index() == 0:
+                loads.release()
+
+    accepted(kernel, floats())
+
+
 def test_consumers_that_take_turns_pass():
     @ctm.kernel(block=96)
     def kernel(a: cute.Tensor, n: ctm.Int32):

@@ -91,7 +91,7 @@ def may_store(visit, fact, thread, value):
     return (visit.threads & fact.may_equal(value))[0, thread]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(30), 74, 230, 421, 794])
 def test_the_walk_covers_every_run(seed, tmp_path):
     body = statements(random.Random(seed), ["t", "n", "x", "y"], 0, False)
     path = tmp_path / "program.py"
