@@ -2,7 +2,7 @@
 
 from .arguments import Names, TensorMap
 from .errors import SimulationError
-from .machine import run
+from .launch import run
 
 __all__ = [
     "Names",

@@ -1,152 +1,133 @@
-"""Runs a grid. The threads that stand at the earliest statement execute it together, as NumPy arrays."""
+"""The state of a launch, as the instructions see it."""
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol, TypeVar
 
-import ml_dtypes
 import numpy as np
 
-from .arguments import Names
-from .errors import SimulationError
-from .parser import Program, Statement, parse
+from .arguments import Names, TensorMap
+from .clocks import Clocks
+from .flow import flow_of
+from .memory import Memory, Window
+from .program import Array, Program
+from .races import Races
+from .threads import Group, Threads, split_by
 
-Array = np.ndarray[Any, Any]
-
-_TYPES: dict[str, Any] = {
-    **{
-        f"{kind}{bits}": np.dtype(f"{code}{bits // 8}")
-        for kind, code in zip("bus", "uui", strict=True)
-        for bits in (8, 16, 32, 64)
-    },
-    **{f"f{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "pred": np.dtype(np.bool_),
-}
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "mov": lambda a: a,
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "mad": lambda a, b, c: a * b + c,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "not": np.invert,
-    "neg": np.negative,
-    "shl": np.left_shift,
-    "shr": np.right_shift,
-    "min": np.fmin,
-    "max": np.fmax,
-}
-_COMPARISONS = {
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-}
-_REGION_BITS = 40
+# Executes one statement. It returns True if it has sent its threads on itself, and else they go to the next one.
+Step = Callable[[Group], bool | None]
+_OUTLIVES_ITS_THREAD = ("cp.async.bulk", "cp.reduce", "wgmma", "tcgen05", "st.async", "red.async")
 
 
-class _Machine:
-    def __init__(self, program: Program, grid: int, block: int, args: Sequence[Any]) -> None:
-        self.program, self.count = program, grid * block
-        threads = np.arange(self.count, dtype=np.uint64)
-        self.registers = {"%tid.x": threads % block, "%ctaid.x": threads // block, "%nctaid.x": threads * 0 + grid}
-        self.arguments = dict(zip(program.parameters, args, strict=True))
-        self.regions = [arg for arg in args if isinstance(arg, np.ndarray)]
-        self.positions = np.zeros(self.count, np.int64)
-        self.active = np.arange(self.count)
+class Blocker(Protocol):
+    """Something that threads wait for."""
 
-    def get(self, operand: str, dtype: Any) -> Array:
-        if operand in self.registers:
-            bits = self.registers[operand][self.active]
-        else:
-            bits = np.full(self.active.size, int(re.sub("^0[fd]", "0x", operand), 0) % 2**64, np.uint64)
-        return bits != 0 if dtype == np.bool_ else bits.astype(f"u{dtype.itemsize}").view(dtype)
-
-    def put(self, register: str, values: Array) -> None:
-        bits = values if values.dtype.kind in "ib" else values.view(f"u{values.itemsize}")
-        self.registers.setdefault(register, np.zeros(self.count, np.uint64))[self.active] = bits.astype(np.uint64)
-
-    def access(self, statement: Statement, dtype: Any) -> None:
-        storing = statement.opcode[0] == "st"
-        address, data = statement.operands if storing else reversed(statement.operands)
-        base, _, offset = address.strip("[]").partition("+")
-        registers = re.findall(r"[^\s{},]+", data)
-        if statement.opcode[1] == "param":
-            value = self.arguments[base]
-            if isinstance(value, np.ndarray):
-                value = next(i + 1 for i, region in enumerate(self.regions) if region is value) << _REGION_BITS
-            return self.put(data, np.full(self.active.size, np.array(value).astype(dtype)))
-        addresses = self.get(base, _TYPES["s64"]) + int(offset or 0)
-        memory = self.regions[(addresses[0] >> _REGION_BITS) - 1].reshape(-1).view(np.uint8)
-        starts = addresses % (1 << _REGION_BITS)
-        if starts.max() + len(registers) * dtype.itemsize > memory.size:
-            raise SimulationError("out-of-bounds", statement.place)
-        for index, register in enumerate(registers):
-            places = starts[:, None] + index * dtype.itemsize + np.arange(dtype.itemsize)
-            if storing:
-                memory[places] = self.get(register, dtype)[:, None].view(np.uint8)
-            else:
-                self.put(register, memory[places].view(dtype)[:, 0])
-
-    def execute(self, statement: Statement) -> None:
-        (name, *modifiers), operands = statement.opcode, statement.operands
-        dtype = _TYPES.get(statement.opcode[-1])
-        if name in ("bra", "ret"):
-            self.positions[self.active] = self.program.labels[operands[0]] if operands else len(self.program.statements)
-        elif name in ("ld", "st") and modifiers[0] in ("param", "global"):
-            self.access(statement, dtype)
-        elif name == "setp" and modifiers[0] in _COMPARISONS:
-            self.put(operands[0], _COMPARISONS[modifiers[0]](*(self.get(o, dtype) for o in operands[1:])))
-        elif name == "selp":
-            self.put(
-                operands[0],
-                np.where(self.get(operands[3], _TYPES["pred"]), *(self.get(o, dtype) for o in operands[1:3])),
-            )
-        elif name == "cvt" and len(modifiers) == 2:
-            self.put(operands[0], self.get(operands[1], dtype).astype(_TYPES[modifiers[0]]))
-        elif name in _ARITHMETIC and dtype and set(modifiers[:-1]) <= {"rn", "lo", "wide"}:
-            result = np.dtype(f"{dtype.kind}{dtype.itemsize * 2}") if "wide" in modifiers else dtype
-            values = [
-                self.get(o, result if index == 2 else dtype).astype(result) for index, o in enumerate(operands[1:])
-            ]
-            self.put(operands[0], _ARITHMETIC[name](*values))
-        else:
-            raise SimulationError("unsupported", f"{statement.place}: {'.'.join(statement.opcode)}")
-
-    def run(self) -> None:
-        while (position := int(self.positions.min())) < len(self.program.statements):
-            statement = self.program.statements[position]
-            self.active = np.flatnonzero(self.positions == position)
-            self.positions[self.active] += 1
-            if statement.guard:
-                self.active = self.active[
-                    self.get(statement.guard.lstrip("!"), _TYPES["pred"]) != (statement.guard[0] == "!")
-                ]
-            if self.active.size:
-                self.execute(statement)
+    def describe(self) -> str: ...
 
 
-def run(
-    ptx: str,
-    entry: str,
-    *,
-    grid: Any,
-    block: Any,
-    args: Sequence[Any],
-    shared_bytes: int = 0,
-    check: bool = True,
-    seed: int = 0,
-    multiprocessors: int = 4,
-    names: Names | None = None,
-) -> None:
-    """Runs one launch. Arrays among `args` are changed in place."""
-    with np.errstate(all="ignore"):
-        _Machine(parse(ptx, entry), math.prod(np.atleast_1d(grid)), math.prod(np.atleast_1d(block)), args).run()
+class Unit:
+    """The state behind one family of instructions, made on first use."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+
+    def threads_exited(self, ids: Array) -> None:
+        """Called whenever threads exit."""
+
+    def block_exited(self, slot: int) -> None:
+        """Called when a block's last thread has exited. The slot's next block must find nothing of it."""
+
+
+UnitType = TypeVar("UnitType", bound=Unit)
+
+
+def releases_through_memory(program: Program) -> bool:
+    fences = (opcode for opcode in program.opcodes if opcode.startswith(("fence", "membar")))
+    general = any("proxy" not in opcode and "mbarrier_init" not in opcode for opcode in fences)
+    return general or program.has_modifier(("st", "atom", "red"), {"release", "acq_rel"})
+
+
+class Machine:
+    def __init__(
+        self, program: Program, threads: Threads, shared_bytes: int, names: Names, check: bool, seed: int
+    ) -> None:
+        self.program, self.threads, self.shared_bytes = program, threads, shared_bytes
+        self.check, self.seed = check, seed
+        self.flow = flow_of(program)
+        self.random = np.random.default_rng(seed % 2**64)
+        self.registers: dict[int, Array] = {
+            bits: np.zeros((count, threads.count), np.bool_ if bits == 1 else f"u{bits // 8}")
+            for bits, count in program.register_counts.items()
+            if bits <= 64
+        }
+        self.memory = Memory(program, threads, shared_bytes, names)
+        self.clocks = Clocks(threads, releases_through_memory(program))
+        self.races = Races(program, self.clocks, self.memory, check)
+        self.tensor_maps: list[tuple[TensorMap, Window]] = []
+        self.units: dict[type, Any] = {}
+        self.ready: dict[int, list[Group]] = {}
+        self.resting: list[tuple[int, Group]] = []  # they run again once nothing else can
+        self.blocked: dict[Blocker, list[tuple[int, Array]]] = {}
+        self.in_flight: list[tuple[Hashable, int, Callable[[], None]]] = []
+        self.progress = 0  # counts whatever could end another thread's wait
+        self.polls: set[int] = set()
+        self.timing_out = False
+        self.last_statement = np.zeros(threads.count, np.int64)  # of the threads that are on their way out
+        self.farewells: list[Array | None] = [None] * threads.slots  # what each block's exited threads knew
+        self._keeps_farewells = threads.cluster_size > 1 or program.uses(*_OUTLIVES_ITS_THREAD)
+
+    def unit(self, kind: type[UnitType]) -> UnitType:
+        if kind not in self.units:
+            self.units[kind] = kind(self)
+        found: UnitType = self.units[kind]
+        return found
+
+    def resume(self, pc: int, threads: Group | Array) -> None:
+        if isinstance(threads, Group):
+            self.ready.setdefault(pc, []).append(threads)
+        elif len(threads):
+            self.ready.setdefault(pc, []).append(Group(threads))
+
+    def block(self, blocker: Blocker, pc: int, ids: Array) -> None:
+        self.blocked.setdefault(blocker, []).append((pc, ids))
+
+    def unblock(self, blocker: Blocker, advance: int) -> None:
+        """Its threads repeat their statement, or with an `advance` of 1 go on."""
+        for pc, ids in self.blocked.pop(blocker, ()):
+            self.resume(pc + advance, ids)
+
+    def poll(self, pc: int, group: Group, addresses: Array) -> bool:
+        """Threads that may be spinning on `addresses` let the others run."""
+        if not self.flow.in_loop[pc]:
+            return False
+        key = hash((pc, addresses.tobytes()))
+        if key not in self.polls:
+            self.polls.add(key)
+            self.progress += 1
+        self.resting.append((pc + 1, group))
+        return True
+
+    def later(self, pc: int, finish: Callable[[], None], queue: Hashable = None) -> None:
+        """Asynchronous work ends when no thread can run. Work in one `queue` ends in order."""
+        self.in_flight.append((queue, pc, finish))
+
+    def shuffled(self, count: int) -> Array:
+        return self.random.permutation(count) if self.seed else np.arange(count)
+
+    def exit(self, ids: Array) -> None:
+        threads, clocks = self.threads, self.clocks
+        self.progress += 1
+        threads.alive[ids] = False
+        leaving = np.bincount(threads.slot[ids], minlength=threads.slots)
+        threads.alive_in_slot -= leaving
+        if self._keeps_farewells:
+            for slot, part in split_by(threads.slot[ids]):
+                self.farewells[slot] = clocks.join(self.farewells[slot], clocks.order_only(ids[part]))
+        for unit in list(self.units.values()):
+            unit.threads_exited(ids)
+        for slot in np.flatnonzero((leaving > 0) & (threads.alive_in_slot == 0)).tolist():
+            if (farewell := self.farewells[slot]) is not None:
+                self.races.require_no_guests(slot, clocks.fit(farewell))
+            for unit in self.units.values():
+                unit.block_exited(slot)

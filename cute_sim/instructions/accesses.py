@@ -1,0 +1,93 @@
+"""Loads and stores."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..decoding import FLOATS, INTEGERS, SCOPES, SHARED_SPACES, Decoder, Reader, dtype_of, instruction
+from ..machine import Step
+from ..program import Array, Variable
+from ..threads import Group
+from .fences import Flags
+
+_SPACES = ("global", "local", "const", "param", "param::entry", "param::func", *SHARED_SPACES)
+_EVICTIONS = ("evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate")
+CACHE_HINTS = (
+    *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L2::64B", "L2::128B", "L2::256B", "L2::cache_hint"),
+    *(f"{level}::{policy}" for level in ("L1", "L2") for policy in _EVICTIONS),
+)
+
+
+class Access(NamedTuple):
+    """What ld, st, atom and red have in common. `semantics` is empty for a weak access."""
+
+    space: str
+    semantics: str
+    scope: str
+    count: int
+    address: Reader
+
+
+def read_access(decoder: Decoder, position: int) -> Access:
+    decoder.ignore((*CACHE_HINTS, "weak"))
+    space, operand = decoder.take(*_SPACES), decoder.operands[position]
+    if space.startswith("param"):
+        is_call = isinstance(operand.base, Variable) and operand.base.space == "local"
+        space = "local" if is_call else "param"
+    semantics = decoder.take("volatile", "relaxed", "acquire", "release", "acq_rel")
+    (count,) = decoder.number(r"v([248])") or (1,)
+    return Access(space, semantics, decoder.take(*SCOPES) or "gpu", count, decoder.address(operand, not space))
+
+
+@instruction("ld", "ldu")
+def _load(decoder: Decoder) -> Step:
+    machine, pc, name = decoder.machine, decoder.pc, decoder.need(*INTEGERS, *FLOATS)
+    space, semantics, scope, count, address = read_access(decoder, 1)
+    dtype, write = dtype_of(name), decoder.scatter(decoder.operands[0], name)
+    size, kind = dtype.itemsize * count, "atomic read" if semantics else "read"
+
+    def load(group: Group, addresses: Array) -> Array:
+        values = np.empty((group.size, count), dtype)
+        for region, offsets, part in machine.memory.locate(space, addresses, group.ids, size, False):
+            machine.races.access(kind, region, offsets, size, group.ids[part])
+            values[part] = region.load(offsets, dtype.itemsize, count)
+            if semantics:
+                machine.unit(Flags).acquire(region, offsets, group.ids[part], semantics, scope)
+        return values
+
+    if space == "param" and isinstance(decoder.operands[1].base, Variable):
+        first = Group(machine.threads.ids[:1])
+        constant = load(first, address(first))
+        return lambda group: write(group.at, constant)
+
+    def step(group: Group) -> bool:
+        machine.clocks.tick(pc)
+        addresses = address(group)
+        write(group.at, load(group, addresses))
+        return bool(semantics) and machine.poll(pc, group, addresses)
+
+    return step
+
+
+@instruction("st")
+def _store(decoder: Decoder) -> Step:
+    machine, pc, name = decoder.machine, decoder.pc, decoder.need(*INTEGERS, *FLOATS)
+    space, semantics, scope, count, address = read_access(decoder, 0)
+    width, read = dtype_of(name).itemsize, decoder.gather(decoder.operands[1], name)
+
+    def step(group: Group) -> None:
+        machine.clocks.tick(pc)
+        values = read(group).view(f"u{width}")
+        for region, offsets, part in machine.memory.locate(space, address(group), group.ids, width * count, True):
+            ids = group.ids[part]
+            machine.progress += region is not machine.memory.local
+            if semantics:
+                machine.races.access("atomic write", region, offsets, width * count, ids)
+                machine.unit(Flags).release(region, offsets, ids, semantics, scope)
+                region.store(offsets, values[part])
+            else:
+                machine.races.store(region, offsets, values[part], ids)
+
+    return step

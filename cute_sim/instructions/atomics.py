@@ -1,0 +1,101 @@
+"""atom and red."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..decoding import FLOATS, INTEGERS, Decoder, dtype_of, instruction
+from ..formats import F32, flush, to_bits, to_values, unpack
+from ..machine import Step
+from ..memory import Region
+from ..program import Array
+from ..threads import Group
+from .accesses import read_access
+from .fences import Flags
+from .floats import extreme, format_of
+
+Function = Callable[..., Any]
+
+OPERATIONS: dict[str, Function] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+}
+_ON_FLOATS: dict[str, Function] = {
+    "add": np.add,
+    "min": lambda a, b: extreme(a, b, False),
+    "max": lambda a, b: extreme(a, b, True),
+}
+
+
+def combiner(operation: str, name: str, flushes: bool) -> Function:
+    """From the bits in memory and the operands' bits, to the new bits."""
+    if name in INTEGERS:
+        dtype, function = dtype_of(name), OPERATIONS[operation]
+        return lambda *bits: function(*(each.view(dtype) for each in bits)).view(bits[0].dtype)
+    form, function = format_of(name), _ON_FLOATS[operation]
+    tidy: Function = (lambda bits: flush(bits, form)) if flushes and form is F32 else np.asarray
+
+    def on_floats(*bits: Array) -> Array:
+        values = (to_values(tidy(unpack(each, form.bits)), form) for each in bits)
+        result: Array = tidy(to_bits(function(*values), form))
+        return result.view(bits[0].dtype)
+
+    return on_floats
+
+
+def update(region: Region, offsets: Array, function: Function, operands: list[Array], order: Array) -> Array:
+    """Applies the updates, those to one place in the given order, and returns what each found."""
+    order = order[np.argsort(offsets[order], kind="stable")]
+    places, positions = offsets[order], np.arange(len(order))
+    turn = positions - np.maximum.accumulate(np.where(np.diff(places, prepend=-1) != 0, positions, 0))
+    found = np.empty_like(operands[0])
+    for batch in np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1]):
+        old = found[batch] = region.load(offsets[batch], found.itemsize, found.shape[1])
+        region.store(offsets[batch], function(old, *(operand[batch] for operand in operands)))
+    return found
+
+
+@instruction("atom", "red")
+def _atomic(decoder: Decoder) -> Step:
+    machine, pc, returns = decoder.machine, decoder.pc, decoder.name == "atom"
+    operation, name = decoder.need(*OPERATIONS), decoder.need(*INTEGERS, *FLOATS)
+    keeps_subnormals = decoder.flag("noftz")
+    space, semantics, scope, count, address = read_access(decoder, returns)
+    bits = f"b{8 * dtype_of(name).itemsize}"
+    readers = [decoder.gather(operand, name) for operand in decoder.operands[returns + 1 :][: 1 + (operation == "cas")]]
+    write, size = decoder.scatter(decoder.operands[0], bits) if returns else None, dtype_of(name).itemsize * count
+    functions = {
+        home: combiner(operation, name, home == "global" and not keeps_subnormals)
+        for home in ("global", "shared", "local")
+    }
+    flags, races = machine.unit(Flags), machine.races
+
+    def step(group: Group) -> bool:
+        machine.clocks.tick(pc)
+        addresses, operands = address(group), [read(group).view(dtype_of(bits)) for read in readers]
+        for region, offsets, part in machine.memory.locate(space, addresses, group.ids, size, True):
+            ids = group.ids[part]
+            if machine.check and operation != "exch" and region.space == "shared":
+                races.require_written(region, region.shadow.cells(offsets, size), ids)
+            races.access("atomic write", region, offsets, size, ids)
+            flags.release(region, offsets, ids, semantics, scope)
+            mine = [operand[part] for operand in operands]
+            found = update(region, offsets, functions[region.space], mine, machine.shuffled(len(ids)))
+            machine.progress += bool((region.load(offsets, found.itemsize, count) != found).any())
+            if write is not None:
+                flags.acquire(region, offsets, ids, semantics, scope)
+                write(ids, found)
+        return returns and machine.poll(pc, group, addresses)
+
+    return step

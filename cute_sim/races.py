@@ -1,0 +1,242 @@
+"""Checks each access against the earlier ones to the same bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .clocks import ASYNC_GLOBAL, ASYNC_SHARED, COLUMN_MASK, ORDER, TIME_SHIFT, TMEM_READY, VISIBLE, Clocks, serial_of
+from .errors import Fault
+from .memory import Memory, Region
+from .program import Array, Program
+from .threads import split_by
+
+Excuse = Callable[[Array], Array]
+
+_ASYNC_PLANE = {"shared": ASYNC_SHARED, "global": ASYNC_GLOBAL, "tmem": TMEM_READY}
+_VERBS = {"read": "reads", "write": "writes", "atomic read": "reads", "atomic write": "updates"}
+_PAST = {"read": "read", "write": "wrote", "atomic read": "read", "atomic write": "updated"}
+_CONFLICTS = {
+    "read": ("atomic write",),
+    "write": ("read", "atomic read", "atomic write"),
+    "atomic read": (),
+    "atomic write": ("read",),
+}
+_MISSING_FENCE = {
+    VISIBLE: "the write is not published. Release and acquire it, at a scope that holds both threads.",
+    ASYNC_SHARED: "an asynchronous access needs a proxy fence (fence.proxy.async) after an ordinary one.",
+    ASYNC_GLOBAL: "an asynchronous access needs a proxy fence (fence.proxy.async.global) after an ordinary one.",
+    TMEM_READY: "tensor memory also needs tcgen05.fence::before_thread_sync before the threads synchronise, and "
+    "tcgen05.fence::after_thread_sync after they do, or after a wait for an MMA.",
+}
+_MISSING_WAIT = {
+    "wgmma": "That MMA may still be running. Wait for its group (wgmma.wait_group) first.",
+    "tcgen05.ld": "That load may still be running. Wait for it (tcgen05.wait::ld), then synchronise.",
+    "tcgen05.st": "That store may still be running. Wait for it (tcgen05.wait::st), then synchronise.",
+    "tcgen05": "That work may still be running. Commit it to an mbarrier (tcgen05.commit), and wait for that.",
+    "bulk_group": "That copy may still be running. Commit and wait for it (cp.async.bulk.wait_group) first.",
+    "mbarrier": "That copy may still be running. Wait for its mbarrier first.",
+    "cp.async": "That copy may still be running. Wait for it (cp.async.wait_group), then synchronise.",
+}
+_END_WITH_BARRIER = "End the kernel with a cluster barrier."
+
+
+class Actor(NamedTuple):
+    """Asynchronous work: it is ordered after what its `issuers` all know, and leaves `epoch` behind.
+
+    `plane` replaces the proxy's plane. `follows` picks the earlier epochs that it follows without synchronisation.
+    """
+
+    issuers: tuple[int, ...]
+    epoch: int
+    plane: int | None = None
+    follows: Excuse | None = None
+
+
+class Races:
+    def __init__(self, program: Program, clocks: Clocks, memory: Memory, enabled: bool) -> None:
+        self.program, self.clocks, self.memory, self.enabled = program, clocks, memory, enabled
+        self.threads = clocks.threads
+        # A read of unwritten memory is often the first half of a race, so its report waits for the second half.
+        self.uninitialized: tuple[int, Fault] | None = None
+        self.guests: list[dict[int, int]] = [{} for _ in range(self.threads.slots)]
+        self.started_at = [0] * self.threads.slots
+
+    def access(
+        self, kind: str, region: Region, offsets: Array, size: int, ids: Array, excuse: Excuse | None = None
+    ) -> None:
+        """One ordinary access for each thread. `excuse` picks the cells whose last write does not matter."""
+        if not (self.enabled and region.tracked):
+            return
+        if region is self.memory.shared and self.threads.cluster_size > 1:
+            self.visit_blocks(offsets, ids)
+        cells = region.shadow.cells(offsets, size)
+        ids = np.repeat(ids, len(cells) // len(ids)) if len(cells) > len(ids) else ids
+        plane = VISIBLE if kind.endswith("read") else ORDER
+        self._require(kind, region, cells, ids, plane, "write", region.shadow.written[cells], excuse)
+        self._check_visits(kind, region, cells, ids, plane, None)
+        self._record(kind, region, cells, ids, self.clocks.epochs(ids))
+
+    def store(self, region: Region, offsets: Array, values: Array, ids: Array) -> None:
+        """Checks and does a store. Threads of one block may store one value to one place by one statement."""
+        size, count = values.itemsize, values.shape[1]
+
+        def unchanged() -> Array:
+            return np.all(region.load(offsets, size, count) == values, axis=1)
+
+        def is_repeat(epochs: Array) -> Array:
+            parts, statement_at = len(epochs) // len(ids), self.clocks.statement_at
+            repeat: Array = np.repeat(unchanged(), parts) & self._same_block(np.repeat(ids, parts), epochs)
+            for time, part in split_by(epochs >> TIME_SHIFT):
+                repeat[part] &= statement_at[time] == statement_at[-1]
+            return repeat
+
+        self.access("write", region, offsets, size * count, ids, is_repeat)
+        region.store(offsets, values)
+        if self.enabled and region.tracked:
+            winners = region.shadow.written[offsets // region.shadow.cell_bytes]
+            if (winners != self.clocks.epochs(ids)).any():
+                for bad in np.flatnonzero(~(unchanged() & self._same_block(ids, winners)))[:1]:
+                    raise self.race("write", region.describe(int(offsets[bad])), ids[bad], "write", winners[bad])
+
+    def asynchronous(self, kind: str, region: Region, offsets: Array, size: int, actor: Actor) -> None:
+        if not (self.enabled and region.tracked and len(offsets)):
+            return
+        if region is self.memory.shared:
+            self.visit_block(int(offsets[0]) // self.memory.shared_stride, actor.issuers[0], actor.epoch)
+        cells = region.shadow.cells(offsets, size)
+        plane = _ASYNC_PLANE[region.space] if actor.plane is None else actor.plane
+        for issuer in actor.issuers:
+            self._require(kind, region, cells, issuer, plane, "write", region.shadow.written[cells], actor.follows)
+            self._check_visits(kind, region, cells, issuer, plane, actor.follows)
+        self._record(kind, region, cells, actor.issuers[0], np.broadcast_to(np.int64(actor.epoch), cells.shape))
+
+    def restamp(self, region: Region, offsets: Array, size: int, epochs: Array) -> None:
+        """Credits writes to other agents: one for each, or one for all."""
+        if self.enabled:
+            cells = region.shadow.cells(offsets, size)
+            region.shadow.written[cells] = np.repeat(epochs, len(cells) // len(epochs))
+
+    def _check_visits(
+        self, kind: str, region: Region, cells: Array, ids: Array | int, plane: int, excuse: Excuse | None
+    ) -> None:
+        shadow = region.shadow
+        for earlier in _CONFLICTS[kind]:
+            if earlier in shadow.visits:
+                for positions, epochs in shadow.visits[earlier].of(cells, shadow.scratch):
+                    who = ids if isinstance(ids, int) else ids[positions]
+                    self._require(kind, region, cells[positions], who, plane, earlier, epochs, excuse)
+
+    def _require(
+        self,
+        kind: str,
+        region: Region,
+        cells: Array,
+        ids: Array | int,
+        plane: int,
+        earlier: str,
+        epochs: Array,
+        excuse: Excuse | None,
+    ) -> None:
+        if not epochs.any():
+            return
+        if isinstance(ids, int) and len(epochs) > 256:
+            changes = np.append(np.flatnonzero(epochs[1:] != epochs[:-1]) + 1, 0)[::-1]
+            cells, epochs = cells[changes], epochs[changes]
+        known = self.clocks.knows(plane, ids, epochs)
+        if excuse is not None and not known.all():
+            known |= excuse(epochs)
+        if not known.all():
+            bad = int(np.argmin(known))
+            place = region.describe(int(cells[bad]) * region.shadow.cell_bytes)
+            raise self.race(kind, place, ids if isinstance(ids, int) else ids[bad], earlier, epochs[bad], plane)
+
+    def _record(self, kind: str, region: Region, cells: Array, ids: Array | int, epochs: Array) -> None:
+        if kind == "write":
+            region.shadow.write(cells, epochs)
+            return
+        if kind.endswith("read"):
+            self.require_written(region, cells, ids)
+        region.shadow.visit(kind, self.clocks.now, cells, epochs)
+
+    def require_written(self, region: Region, cells: Array, ids: Array | int) -> None:
+        shadow = region.shadow
+        if region.space == "global" or self.uninitialized is not None:
+            return
+        written = shadow.written[cells]
+        if not written.all() and "atomic write" in shadow.visits:
+            written = written | shadow.visits["atomic write"].first[cells]
+        if not written.all():
+            bad = int(np.argmin(written != 0))
+            what = f"reads {region.describe(int(cells[bad]) * shadow.cell_bytes)}, which nothing has written"
+            thread = ids if isinstance(ids, int) else int(ids[bad * len(ids) // len(cells)])
+            self.uninitialized = self.clocks.statement_at[-1], Fault("uninitialized", what, thread)
+
+    def _same_block(self, ids: Array, epochs: Array) -> Array:
+        stride = self.threads.stride
+        same: Array = (epochs & COLUMN_MASK) // stride == self.clocks.column[ids] // stride
+        same &= serial_of(epochs) == self.threads.serial[ids]
+        return same
+
+    def side(self, epoch: int, did: str) -> tuple[int, str]:
+        """The statement of an earlier access, and a sentence about it."""
+        clocks, time, column = self.clocks, epoch >> TIME_SHIFT, epoch & COLUMN_MASK
+        thread = column if column < clocks.span else clocks.issuer_at.get(time)
+        who = "a copy" if thread is None else self.threads.name(thread, serial_of(epoch))
+        return clocks.statement_at[time], f"{who} {did}"
+
+    def _missing_wait(self, epoch: int) -> str:
+        opcode = self.program.statements[self.clocks.statement_at[epoch >> TIME_SHIFT]].opcode
+        return next((remedy for word, remedy in _MISSING_WAIT.items() if word in opcode), "")
+
+    def race(self, kind: str, place: str, thread: int, earlier: str, epoch: int, plane: int = ORDER) -> Fault:
+        thread, epoch = int(thread), int(epoch)
+        if plane != ORDER and self.clocks.knows(ORDER, thread, np.array([epoch]))[0]:
+            remedy = f"The two are in order, but {_MISSING_FENCE[plane]}"
+        elif serial_of(epoch) != self.threads.serial[thread]:
+            remedy = "Nothing orders the two blocks. Give each its own elements, or use atomics, releases and acquires."
+        elif epoch & COLUMN_MASK >= self.clocks.span:
+            remedy = self._missing_wait(epoch)
+        else:
+            remedy = "Nothing orders the two. Put a barrier between them."
+        return Fault("race", f"{_VERBS[kind]} {place}", thread, self.side(epoch, f"{_PAST[earlier]} it"), remedy)
+
+    def visit_blocks(self, offsets: Array, ids: Array) -> None:
+        """Notes the ordinary accesses that go to another block's shared memory."""
+        clocks, slots = self.clocks, offsets // self.memory.shared_stride
+        remote = slots != self.threads.slot[ids]
+        for slot, part in split_by(slots[remote]):
+            guests = ids[remote][part]
+            for thread in clocks.representatives(guests):
+                self.require_running(slot, thread)
+            self.guests[slot].update(zip(clocks.column[guests].tolist(), clocks.epochs(guests).tolist(), strict=True))
+
+    def visit_block(self, slot: int, thread: int, epoch: int) -> None:
+        """Notes an access that the block in `slot` must outlive."""
+        if self.enabled:
+            self.guests[slot][epoch & COLUMN_MASK] = epoch
+            if slot != self.threads.slot[thread]:
+                self.require_running(slot, thread)
+
+    def require_running(self, slot: int, thread: int) -> None:
+        threads, clocks = self.threads, self.clocks
+        last_seen = clocks.table[clocks.view[thread], ORDER, clocks.column[threads.of_slot(slot)]].max()
+        if not threads.alive_in_slot[slot]:
+            state, remedy = "has exited", _END_WITH_BARRIER
+        elif last_seen < self.started_at[slot]:
+            state, remedy = "may not have started", "Begin the kernel with a cluster barrier."
+        else:
+            return
+        what = f"touches the shared memory of {threads.block_name(slot * threads.stride)}, which {state}"
+        raise Fault("race", what, thread, remedy=remedy)
+
+    def require_no_guests(self, slot: int, known: Array) -> None:
+        """When a block exits, some thread of it must know that each such access is over."""
+        guests, self.guests[slot] = self.guests[slot], {}
+        for column, epoch in guests.items():
+            if known[ORDER, column] < epoch >> TIME_SHIFT:
+                remedy = self._missing_wait(epoch) if column >= self.clocks.span else _END_WITH_BARRIER
+                what = f"{self.threads.block_name(slot * self.threads.stride)} exits while its shared memory is in use"
+                raise Fault("race", what, None, self.side(epoch, "may touch it after that"), remedy)
