@@ -16,8 +16,10 @@ from . import (  # noqa: F401
     mbarriers,
     mma,
     moves,
+    tcgen05,
     tensor_copies,
     thread_copies,
+    tmem,
     warps,
     wgmma,
 )
