@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import ctm_py as ctm
-from cute_py.kernels import gelu, gemm
+from cute_py.kernels import GemmConfig, gelu, gemm
 
 from .timing import Result, check, gpu_seconds, poisoned
 
@@ -42,6 +42,16 @@ def plain(m: int, n: int, k: int) -> Result:
     check(name, gemm(a, b, out=out), a.double() @ b.double())
     times = gpu_seconds(lambda: gemm(a, b, out=out), lambda: torch.mm(a, b, out=out))
     return Result(name, "cuBLAS", *times, *_teraflop(m, n, k))
+
+
+def with_mma_sync(size: int, config: GemmConfig) -> Result:
+    """The kernel of sm_120a and of sm_80 to sm_89, on whichever card this is."""
+    a, b, out = operands(size, size, size)
+    loads = "cp.async" if config.cp_async else "TMA"
+    name = f"bf16 GEMM {size}×{size}×{size}, mma.sync and {loads}, tiles of {'×'.join(map(str, config.tile))}"
+    check(name, gemm(a, b, out=out, config=config), a.double() @ b.double())
+    times = gpu_seconds(lambda: gemm(a, b, out=out, config=config), lambda: torch.mm(a, b, out=out))
+    return Result(name, "cuBLAS", *times, *_teraflop(size, size, size))
 
 
 def bias_and_gelu(m: int, n: int, k: int) -> Result:
@@ -81,6 +91,10 @@ def run() -> Iterator[Result]:
     yield bias_and_gelu(8192, 6144, 4096)
     yield fp8(8192, fast=False)
     yield fp8(8192, fast=True)
+    yield with_mma_sync(4096, GemmConfig((128, 128, 32), (1, 1), mma_sync=True))
+    yield with_mma_sync(4096, GemmConfig((128, 128, 64), (1, 1), cp_async=True))
+    if ctm.gpu_target() == "sm_90a":
+        yield with_mma_sync(4096, GemmConfig(mma_sync=True))
 
 
 def against_bundle(folder: Path) -> Iterator[Result]:

@@ -17,6 +17,7 @@ from .pipelines import CpAsyncPipeline, TmaPipeline, TmaStorePipeline
 from .reductions import block_reduce, cluster_reduce, warp_reduce
 from .scales import scale_layout, scale_matrix, scale_tile
 from .scheduling import PersistentTiles
+from .stores import StorePipeline
 from .tcgen05 import Tcgen05Mma
 from .tensor import Tensor, TensorMut
 from .tma import Multicast, bulk_load, bulk_store, tma_load, tma_store
@@ -36,6 +37,7 @@ __all__ = [
     "PersistentTiles",
     "Piece",
     "Scaling",
+    "StorePipeline",
     "Swizzle",
     "Tcgen05Atom",
     "Tcgen05Mma",

@@ -243,10 +243,10 @@ class CpAsyncPipeline(LoadPipeline):
 
 
 class _Sending:
-    def __init__(self, pipeline: TmaStorePipeline, destination: TensorMut) -> None:
+    def __init__(self, pipeline: Any, destination: TensorMut) -> None:
         self.pipeline, self.destination = pipeline, destination
 
-    def __enter__(self) -> TensorMut:
+    def __enter__(self) -> Any:
         return self.pipeline.acquire()
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..core import builder
 from ..dtypes import DType, Int32, Uint16, Uint32, Uint64
 from ..memory import Space
 from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90
@@ -22,12 +23,18 @@ def bulk_wait(pending: int, reads_only: bool) -> Instruction:
     return Instruction("cp.async.bulk.wait_group", ptx, targets=SINCE_SM90)
 
 
+def _own_shared_memory() -> str:
+    """On sm_12x, ptxas makes a function call of a copy whose destination may be another block's."""
+    return "shared::cta" if builder().module.target.number >= 120 else "shared::cluster"
+
+
 def tma_load(rank: int, multicast: bool, pair: bool = False) -> Instruction:
     """Operands: destination, tensor map, mbarrier, the coordinates, and the mask of receiving blocks if multicast.
 
     With `pair`, the bytes complete on the mbarrier's twin in the first block of each receiver's pair.
     """
-    opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    space = "shared::cluster" if multicast or pair else _own_shared_memory()
+    opcode = f"cp.async.bulk.tensor.{rank}d.{space}.global.mbarrier::complete_tx::bytes"
     opcode += ".multicast::cluster" * multicast + ".cta_group::2" * pair
     ptx = f"{opcode} [$0], [$1, {placeholders(3, rank)}], [{'first' if pair else '$2'}]{f', ${3 + rank}' * multicast};"
     ptx = f"{{ {_FIRST_OF_PAIR} {ptx} }}" if pair else ptx
@@ -44,7 +51,7 @@ def tma_store(rank: int, reduce: str | None = None) -> Instruction:
 
 def bulk_load(size_bytes: int) -> Instruction:
     """Operands: destination, source, mbarrier."""
-    ptx = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {size_bytes}, [$2];"
+    ptx = f"cp.async.bulk.{_own_shared_memory()}.global.mbarrier::complete_tx::bytes [$0], [$1], {size_bytes}, [$2];"
     return Instruction("cp.async.bulk", ptx, (), (Space.SHARED, Space.GLOBAL, Space.SHARED), SINCE_SM90)
 
 

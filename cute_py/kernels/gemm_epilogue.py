@@ -1,4 +1,4 @@
-"""What every target's GEMM shares on the way out: the fused function, its inputs, and the stores by TMA."""
+"""What every target's GEMM shares on the way out: the fused function, its inputs, and the stores."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def _gather(matrix: cute.Tensor, places: cute.CoordTensor, by_row: bool, by_colu
 
 
 class Epilogue:
-    """Writes tiles of c from pieces of `rows` rows, each held by one of `warpgroups` neighbouring warpgroups."""
+    """Writes tiles of c from pieces of `rows` rows, each held by one of `warpgroups` neighbouring warpgroups.
+
+    The pieces of an mma.sync are held by all of its threads, the `writers`. Only those can do without TMA.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,9 @@ class Epilogue:
         inputs: Sequence[cute.Tensor],
         config: GemmConfig,
         rows: int,
-        warpgroups: int,
+        warpgroups: int = 1,
+        writers: cute.TiledMma | None = None,
+        by_tma: bool = True,
     ) -> None:
         self.c, self.fusion, self.inputs, self.tile_shape = c, fusion, inputs, config.tile[:2]
         for tensor, varies in zip(inputs, fusion.varies, strict=True):
@@ -51,8 +56,15 @@ class Epilogue:
                 ctm.require(differs or stride == 0, f"`{tensor.name}` must be broadcast as the kernel was built for")
         row_bits = ROW_BITS if warpgroups <= 2 else ROW_BITS // 2  # more buffers would cost a stage of the loads
         self.columns = math.gcd(config.tile[1], row_bits // c.dtype.bits)
+        if writers:
+            self.columns = math.lcm(self.columns, writers.atom.shape_mnk[1] * writers.groups[1])
         self.shared_bytes = STAGES * warpgroups * rows * self.columns * c.dtype.bits // 8
-        stores = cute.TmaStorePipeline(c.dtype, cute.operand_layout(c.dtype, (rows, self.columns)), STAGES, warpgroups)
+        layout = cute.operand_layout(c.dtype, (rows, self.columns))
+        stores = (
+            cute.StorePipeline(c.dtype, layout, writers)
+            if writers and not by_tma
+            else cute.TmaStorePipeline(c.dtype, layout, STAGES, warpgroups, writers=writers)
+        )
         self.stores, self.warpgroups = stores, warpgroups
 
     def _read(self, which: int, piece: cute.Piece, tile: tuple[Any, ...]) -> cute.Fragment:

@@ -24,6 +24,8 @@ class GemmConfig:
     split_k: bool = False
     promote: bool = False  # add each step's sums up outside the tensor cores, whose fp8 adder has few bits
     pair: bool = True  # on sm_100a, a cluster with an even number of rows multiplies in pairs of blocks
+    mma_sync: bool = False  # take the kernel of sm_120a, even where the target has a faster one
+    cp_async: bool = False  # take that kernel without TMA, as sm_80 to sm_89 do
 
 
 @dataclass(frozen=True)

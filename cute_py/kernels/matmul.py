@@ -13,7 +13,7 @@ import numpy as np
 
 import ctm_py as ctm
 
-from .gemm_choice import GemmShape, choose_gemm
+from .gemm_choice import GemmShape, choose_gemm, kernel_for
 from .gemm_operands import TMA_BYTES, has_tma_rows, loadable, padded_matrices, transposed, with_tidy_strides
 from .gemm_problem import Fusion, GemmConfig
 from .pointwise import copy_into, elementwise, identity
@@ -108,7 +108,10 @@ def _launch(operands: _Operands, promote: bool, config: GemmConfig | None, optio
     written = c if direct else padded_matrices(c.shape, c.dtype, like=c)
     fusion = Fusion(operands.function, tuple(tuple(map(bool, view.strides)) for view in operands.inputs))
     gate = gates[0] if gates else None
-    kernel.launch(a, b, written, *operands.inputs, gate=gate, fusion=fusion, config=config or chosen, **options)
+    config = config or chosen
+    kernel_for(config, kernel).launch(
+        a, b, written, *operands.inputs, gate=gate, fusion=fusion, config=config, **options
+    )
     if not direct:
         copy_into(c, written.with_layout(c.shape, written.strides), options)
 
