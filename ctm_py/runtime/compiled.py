@@ -15,13 +15,14 @@ from .arrays import ArrayView, as_array_view, current_stream
 from .contract import scalar_argument
 from .driver import Device
 from .gpu import LoadedKernel
+from .header import c_header
 from .manifest import Manifest
 from .placement import choose_device
 from .recording import Launch, current_recorder
 from .replay import replayed
 from .staging import on_device
 
-FORMS = ("ir", "ll", "mlir", "ptx", "cubin", "sass")
+FORMS = ("ir", "ll", "mlir", "ptx", "cubin", "sass", "header")
 
 
 class CompiledKernel:
@@ -74,6 +75,10 @@ class CompiledKernel:
     def mlir(self) -> str:
         return self._stage("mlir", "cutlass-mlir")
 
+    def header(self, name: str | None = None) -> str:
+        """A C header that embeds the cubin and defines `<name>_load` and `<name>_launch`."""
+        return c_header(name or self.manifest.name, self.manifest, self.cubin)
+
     def _stage(self, form: str, backend: str) -> str:
         if form not in self._binary.stages:
             raise KernelError(f"this build has no `{form}` form", remedy=f"Compile it with the {backend} backend.")
@@ -96,8 +101,8 @@ class CompiledKernel:
         for form in ("ptx", "cubin")[: 1 + self.has_cubin] if forms is None else forms:
             if form not in FORMS:
                 raise KernelError(f"unknown form {form!r}", remedy=f"Choose from {', '.join(FORMS)}.")
-            content = getattr(self, form)
-            contents[form] = content if isinstance(content, bytes) else content.encode()
+            content = self.header(name) if form == "header" else getattr(self, form)
+            contents["h" if form == "header" else form] = content if isinstance(content, bytes) else content.encode()
         return bundle.write(Path(folder), name or self.manifest.name, self.manifest, contents)
 
     @replayed

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cute_ir import Target
-from cute_ir.dtypes import DTYPES
+from cute_ir.dtypes import DTYPES, DType
 
 from ..errors import LaunchError
 from .arrays import ArrayView
@@ -32,6 +32,10 @@ _TENSOR_MAP_TYPES = {
 }
 
 
+def tensor_map_type(dtype: DType) -> str:
+    return "CU_TENSOR_MAP_DATA_TYPE_" + _TENSOR_MAP_TYPES.get(dtype.short_name, f"UINT{max(dtype.bits, 8)}")
+
+
 @functools.lru_cache(maxsize=4096)
 def _encode(described: TensorMapOf, address: int, device: Device) -> bytes:
     with device.current():
@@ -40,12 +44,11 @@ def _encode(described: TensorMapOf, address: int, device: Device) -> bytes:
 
 def _encode_in_context(described: TensorMapOf, address: int) -> bytes:
     api, dtype = cuda(), described.dtype
-    kind = _TENSOR_MAP_TYPES.get(dtype.short_name, f"UINT{max(dtype.bits, 8)}")
     # Wider fetches stream from memory faster, but are wasted on rows that straddle them.
     fetch = 128 if any(stride * dtype.bits % 2048 for stride in described.strides) else 256
     encoded = call(
         "cuTensorMapEncodeTiled",
-        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+        getattr(api.CUtensorMapDataType, tensor_map_type(dtype)),
         len(described.extents),
         address + described.offset_bytes,
         [api.cuuint64_t(extent) for extent in described.extents],

@@ -15,7 +15,7 @@ from ..errors import LaunchError
 from .contract import TensorType
 from .manifest import Manifest
 
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _TENSOR_MAP_EXTENT_LIMIT, _TENSOR_MAP_STRIDE_LIMIT = 1 << 31, 1 << 40
 
 
@@ -56,8 +56,8 @@ def _grid(manifest: Manifest, given: Any, value: Callable[[Any], Any]) -> tuple[
     if given is None and manifest.grid is None:
         raise LaunchError(f"{manifest.name} needs `grid=`, since it does not call ctm.launch_with(grid=...)")
     grid = dimensions(list(map(value, manifest.grid or ())) if given is None else given, "the grid", least=0)
-    if any(extent > limit for extent, limit in zip(grid, _GRID_LIMITS, strict=True)):
-        raise LaunchError(f"the grid {grid} exceeds the limit of {_GRID_LIMITS}")
+    if any(extent > limit for extent, limit in zip(grid, GRID_LIMITS, strict=True)):
+        raise LaunchError(f"the grid {grid} exceeds the limit of {GRID_LIMITS}")
     if any(extent % blocks for extent, blocks in zip(grid, manifest.cluster, strict=True)):
         raise LaunchError(f"the grid {grid} is not a whole number of clusters of {tuple(manifest.cluster)}")
     return grid

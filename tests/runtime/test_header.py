@@ -1,0 +1,119 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from arrays import BF16, aligned
+
+import ctm_py as ctm
+import cute_py as cute
+from ctm_py.runtime.plan import TensorMapOf, make_plan
+from cute_ir.toolchain import find_tool
+from cute_py.cli import main
+from cute_py.cli.library import LIBRARY
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "gemm_from_c.c"
+INCLUDE = Path(find_tool("ptxas") or ".").resolve().parent.parent / "include"
+pytestmark = pytest.mark.skipif(
+    not shutil.which("cc") or not (INCLUDE / "cuda.h").exists(), reason="needs cc and cuda.h"
+)
+
+
+def cc(folder, *arguments):
+    subprocess.run(
+        ["cc", "-Wall", "-Wextra", "-Werror", "-isystem", INCLUDE, f"-I{folder}", *arguments], check=True, cwd=folder
+    )
+
+
+@pytest.mark.parametrize("name", LIBRARY)
+def test_every_library_kernel_ships_as_a_bundle_and_a_header(name, tmp_path):
+    assert main([name, "--arch", "sm_100a", "--emit", "cubin,header", "-o", str(tmp_path)]) == 0
+    assert ctm.load(tmp_path, name).manifest.arch == "sm_100a"
+    (tmp_path / "use.c").write_text("".join(f'#include "{header.name}"\n' for header in tmp_path.glob("*.h")))
+    cc(tmp_path, "-std=c99", "-c", "use.c")
+
+
+# Stands in for the driver, and prints what the header passes to it.
+MOCK_DRIVER = r"""
+#include <stdio.h>
+#include "kernel.h"
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *data,
+    const cuuint64_t *extents, const cuuint64_t *strides, const cuuint32_t *box, const cuuint32_t *steps,
+    CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle, CUtensorMapL2promotion fetch,
+    CUtensorMapFloatOOBfill fill) {
+  printf("%d %d %d %u %u ", (int)extents[0], (int)extents[1], (int)strides[0], box[0], box[1]);
+  return CUDA_SUCCESS;
+}
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+  const int integers[] = {INTEGERS};
+  for (size_t i = 0; i < sizeof integers / sizeof(int); i++) printf("%d ", *(int *)parameters[integers[i]]);
+  printf("%u", config->gridDimX);
+  return CUDA_SUCCESS;
+}
+int main(void) {
+  cute_kernel kernel = {0, 0, 132, 132};
+  cute_status status = kernel_launch(&kernel, 0, ARGUMENTS);
+  if (status.code) printf("%s", status.why);
+}
+"""
+
+
+def launch_in_c(folder, kernel, arguments):
+    def literal(value):
+        if not isinstance(value, ctm.ArrayView):
+            return str(value)
+        return f"(cute_tensor){{{value.address}, {{{str([*value.shape])[1:-1]}}}, {{{str([*value.strides])[1:-1]}}}}}"
+
+    kernel.save(folder, ["header"], "kernel")
+    integers = [str(index) for index, item in enumerate(kernel.manifest.parameters) if item["type"] == "i32"]
+    source = MOCK_DRIVER.replace("INTEGERS", ",".join(integers)).replace(
+        "ARGUMENTS", ", ".join(map(literal, arguments))
+    )
+    (folder / "mock.c").write_text(source)
+    cc(folder, "-Wno-unused-parameter", "mock.c", "-o", "mock")
+    return subprocess.check_output(folder / "mock", text=True)
+
+
+def launch_in_python(kernel, arguments):
+    plan = make_plan(kernel.manifest, arguments, None, lambda fact: 132)
+    maps = [(*m.extents, 2 * m.strides[0], *m.box) for m in plan.parameters if isinstance(m, TensorMapOf)]
+    integers = [value for value in plan.parameters if type(value) is int]
+    return " ".join(map(str, [*(number for each in maps for number in each), *integers, plan.grid[0]]))
+
+
+def matrix(rows, columns):
+    return ctm.as_array_view(aligned(np.zeros((rows, columns)), BF16))
+
+
+def test_c_launches_the_gemm_as_python_does(tmp_path):
+    main(["gemm", "--arch", "sm_90a", "--emit", "cubin,header", "-o", str(tmp_path)])
+    cc(tmp_path, "-c", EXAMPLE)
+    if shutil.which("c++"):
+        cc(tmp_path, "-x", "c++", "-c", EXAMPLE)
+    gemm, a, b, c = ctm.load(tmp_path), matrix(1000, 72), matrix(520, 72).permute(1, 0), matrix(1000, 520)
+    assert launch_in_c(tmp_path, gemm, [a, b, c]) == launch_in_python(gemm, [a, b, c])
+    assert "the shapes do not fit" in launch_in_c(tmp_path, gemm, [a, b, matrix(999, 520)])
+    assert "stride of `b` on axis 0 must be 1" in launch_in_c(tmp_path, gemm, [a, matrix(72, 520), c])
+    assert "axes of `c` overlap" in launch_in_c(tmp_path, gemm, [a, b, c.with_layout(c.shape, (8, 1))])
+
+
+@pytest.mark.parametrize("n", [-7, 2**31 - 1])
+def test_c_computes_host_values_as_python_does(tmp_path, n):
+    @ctm.kernel(block=1)
+    def values(out: cute.TensorMut, n: ctm.Int32):
+        ctm.launch_with(grid=out.shape[0] % 5)
+        for index, value in enumerate((n // 3, n % -3, n * 5 >> 1, max(n, -2) << 4 ^ 9)):
+            out[0, index] = ctm.on_host(value)
+
+    arguments = [matrix(8, 8), n]
+    kernel = values.compile(*arguments, arch="sm_90a")
+    assert launch_in_c(tmp_path, kernel, arguments) == launch_in_python(kernel, arguments)
+
+
+@pytest.mark.gpu
+def test_a_c_program_runs_the_gemm(tmp_path):
+    main(["gemm", "--emit", "header", "-o", str(tmp_path)])
+    libraries = [f"-L{folder}" for folder in (INCLUDE.parent / "lib64" / "stubs", INCLUDE.parent / "lib" / "stubs")]
+    cc(tmp_path, EXAMPLE, *libraries, "-lcuda", "-o", "gemm")
+    assert subprocess.check_output(tmp_path / "gemm", text=True).startswith("0 of 156000")
