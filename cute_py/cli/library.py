@@ -19,6 +19,7 @@ from ..kernels.blockscaled_matmul import choose_blockscaled_gemm
 from ..kernels.blockscaled_tensor import BLOCK_FORMATS, chunk_counts
 from ..kernels.gemm_choice import GemmShape, choose_gemm
 from .jobs import Job, RandomInput, UsageError, aligned_zeros
+from .row_recipes import ROW_RECIPES
 
 _OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _LARGE = 1 << 16
@@ -107,7 +108,8 @@ def blockscaled_gemm(
     return Job("blockscaled_gemm", call, lambda: exact_a @ exact_b.T)
 
 
-LIBRARY: dict[str, Callable[..., Job]] = {recipe.__name__: recipe for recipe in (elementwise, gemm, blockscaled_gemm)}
+_RECIPES: tuple[Callable[..., Job], ...] = (elementwise, gemm, blockscaled_gemm, *ROW_RECIPES)
+LIBRARY = {recipe.__name__: recipe for recipe in _RECIPES}
 
 
 def _options(recipe: Callable[..., Job]) -> dict[str, Any]:

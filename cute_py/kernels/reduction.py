@@ -96,13 +96,25 @@ def _reduce_rows(
 
 def _as_one_row(function: Function, x: ctm.ArrayView, result: ctm.ArrayView, options: dict[str, Any]) -> ctm.ArrayView:
     """All of `x` if its axes merge into one, and else the results of its rows."""
-    (merged,) = with_fewest_axes(_with_column(x))
+    merged: ctm.ArrayView = with_fewest_axes(_with_column(x))[0]
     x = merged.with_layout(merged.shape[:-1], merged.strides[:-1])
     if len(x.shape) == 1:
         return x
     partials = _partials(x, x.shape[:-1], result)
     _reduce_rows(function, x, _with_column(partials), None, options)
     return partials.with_layout((partials.size,), (1,))
+
+
+def _check_types(x: ctm.ArrayView, result: ctm.ArrayView, initial: Any) -> None:
+    dtype, whole = result.dtype, isinstance(initial, int | np.integer | np.bool_)
+    if not isinstance(initial, int | float | np.generic | None):
+        raise ctm.LaunchError(f"`initial` must be a number, not {type(initial).__name__}")
+    if dtype.is_float:
+        return
+    if x.dtype.is_float:
+        raise ctm.LaunchError(f"`out` holds {dtype.short_name}, which would truncate the floats of `x`")
+    if initial is not None and not (whole and dtype.min <= int(initial) <= dtype.max):
+        raise ctm.LaunchError(f"`initial` is {initial}, which the result's {dtype.short_name} cannot hold")
 
 
 @ctm.replayed
@@ -116,21 +128,16 @@ def reduce(
     """
     if not callable(function):
         raise ctm.LaunchError("`function` must be a function of two numbers: reduce takes it first, and then `x`")
-    if not isinstance(initial, int | float | np.generic | None):
-        raise ctm.LaunchError(f"`initial` must be a number, not {type(initial).__name__}")
     source = ctm.as_array_view(x, "x")
     rows = source if axis is None else with_axis_last(source, axis)
     out, result = output(out, "out", () if axis is None else rows.shape[:-1], source.dtype, source)
     require_one_device(x=source, out=result)
-    if not result.dtype.is_float and (source.dtype.is_float or isinstance(initial, float | np.floating)):
-        name = "x" if source.dtype.is_float else "initial"
-        raise ctm.LaunchError(
-            f"the result holds {result.dtype.short_name}, which would truncate the floats of `{name}`"
-        )
+    _check_types(source, result, initial)
     if not source.size:
+        dtype = result.dtype
         if result.size and initial is None:
             raise ctm.LaunchError(f"`x` has the shape {source.shape}, and an empty row needs `initial` as its result")
-        elementwise(lambda _: initial or 0, result, out=result, **options)
+        elementwise(lambda _: dtype(0 if initial is None else initial), result, out=result, **options)
         return out
     with written_safely(result, options, apart=[source]) as written:
         rows = _as_one_row(function, source, result, options) if axis is None else rows

@@ -6,6 +6,7 @@ import contextlib
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ctm_py as ctm
@@ -17,10 +18,10 @@ from .row import RowConfig
 VECTOR_BYTES = 16
 _FLOATS = (ctm.Float32, ctm.Float16, ctm.BFloat16)
 _LARGEST_CLUSTER = 8
-_MOST_THREADS = 256
+_THREADS = 256
 _VECTORS = 4
 _SCALARS = 16  # in place of vectors, where a row is not aligned
-_KEPT_BYTES = 32 << 10
+_KEPT_BYTES = 32 << 10  # of shared memory in each block, while the cluster can still grow
 _MOST_KEPT_BYTES = 64 << 10
 _FEWEST_ROWS_ACROSS = 4096
 
@@ -127,19 +128,21 @@ def choose_streamed(x: ctm.ArrayView, length: int | None = None) -> RowConfig:
         return RowConfig(1, _SCALARS, threads=1)
     width, most = (width, _VECTORS) if has_vectors(x) and length % width == 0 else (1, _SCALARS)
     count = _power_of_two(length // width)
-    threads = min(max(count // most, 8), count, _MOST_THREADS)
+    threads = min(max(count // most, 8), count, _THREADS)
     return RowConfig(width, min(count // threads, most), threads)
 
 
 def choose_kept(kept: Sequence[ctm.ArrayView], options: dict[str, Any]) -> RowConfig:
     """For a kernel that reads the rows of these tensors again after a reduction."""
-    x, target = kept[0], ctm.placement(kept[0], **options).target
-    config = choose_streamed(x)
-    pieces = _power_of_two(cute.ceil_div(x.shape[-1], config.piece))
-    if pieces == 1 or config.threads == 1:
-        return RowConfig(config.width, config.vectors, config.threads, kept=int(pieces == 1))
-    piece_bytes = config.piece * sum(view.itemsize for view in kept)
-    wanted = _power_of_two(cute.ceil_div(pieces * piece_bytes, _KEPT_BYTES))
-    blocks = min(wanted, pieces, _LARGEST_CLUSTER if target.number >= 90 else 1)
-    fits = pieces // blocks * piece_bytes <= _MOST_KEPT_BYTES and target.number >= 80
-    return RowConfig(config.width, config.vectors, config.threads, blocks, pieces // blocks if fits else 0)
+    length, target, config = kept[0].shape[-1], ctm.placement(kept[0], **options).target, choose_streamed(kept[0])
+    if length <= config.piece or config.threads == 1:
+        return replace(config, kept=int(length <= config.piece))
+    capacity, column_bytes = _power_of_two(length), sum(view.itemsize for view in kept)
+    wanted = _power_of_two(cute.ceil_div(capacity * column_bytes, _KEPT_BYTES))
+    blocks = min(wanted, _LARGEST_CLUSTER if target.number >= 90 else 1)
+    # The fewer blocks share a multiprocessor, the more threads each needs to keep its loads in flight.
+    config = replace(config, blocks=blocks, threads=_THREADS if blocks == wanted else 2 * _THREADS)
+    if capacity // blocks * column_bytes > _MOST_KEPT_BYTES or target.number < 80:
+        return config
+    config = replace(config, vectors=config.vectors // 2)  # shared memory is quick, so registers matter more
+    return replace(config, kept=capacity // config.piece)

@@ -12,33 +12,25 @@ from .overlap import follow_previous_kernel
 from .pointwise import copy_into
 from .row_launch import VECTOR_BYTES, output, require_one_device, with_fewest_axes, written_safely
 
-TILE = (64, 64)
 THREADS = 256
+TILE_ROWS, TILE_BYTES = 64, 256
 _FEWEST_LINES = 8  # a thinner matrix would leave most of each tile empty
 
 
-@ctm.kernel
-def transpose_kernel(
-    x: cute.Tensor,
-    out: cute.TensorMut,
-    tile: ctm.Const[tuple[int, int]] = TILE,
-    threads: ctm.Const[int] = THREADS,
-    down: ctm.Const[bool] = False,
-) -> None:
+@ctm.kernel(block=THREADS)
+def transpose_kernel(x: cute.Tensor, out: cute.TensorMut) -> None:
     *batches, m, n = x.shape
     same = out.rank == x.rank and all(a == b for a, b in zip(out.shape, (*batches, n, m), strict=True))
     ctm.require(same, "`out` must have the shape of `x` with its last two axes swapped")
-    counts = (cute.ceil_div(n, tile[1]), cute.ceil_div(m, tile[0]), *batches[::-1])
-    if down:
-        counts = (counts[1], counts[0], *counts[2:])
-    ctm.launch_with(block=threads, grid=math.prod(counts))
-    column, row, *batch = cute.idx2crd(ctm.block.index(), counts)
-    if down:
-        column, row = row, column
+    itemsize = max(x.dtype.bits // 8, 1)
+    tile, width = (TILE_ROWS, TILE_BYTES // itemsize), VECTOR_BYTES // itemsize
+    # Neighbouring blocks write neighbouring memory, which counts for more than reading it.
+    counts = (cute.ceil_div(m, tile[0]), cute.ceil_div(n, tile[1]), *batches[::-1])
+    ctm.launch_with(grid=math.prod(counts))
+    row, column, *batch = cute.idx2crd(ctm.block.index(), counts)
     source, destination = x[(*batch[::-1], None, None)], out[(*batch[::-1], None, None)].T
 
     # Neighbouring threads gather vectors from rows `width` apart, which the padding puts in different banks.
-    width = VECTOR_BYTES * 8 // max(x.dtype.bits, 8)
     padded = cute.Layout(((width, tile[0] // width), tile[1]), ((tile[1], width * tile[1] + width), 1))
     staged = cute.shared_tensor(x.dtype, padded)
 

@@ -235,6 +235,7 @@ REFUSED = {
     "needs `initial`": lambda: reduce(max, X[:, :0]),
     "`function` must be a function": lambda: reduce(X, max),
     "truncate the floats of `x`": lambda: reduce(max, X, out=np.zeros(4, np.int32)),
+    "`initial` is 300": lambda: reduce(max, X.astype(np.int8), initial=300),
     "at least two axes": lambda: transpose(X[0]),
     "rows of at most 8 elements": lambda: softmax_kernel.launch(X, X, RowConfig(4, 1, 2, kept=1)),
 }
