@@ -115,7 +115,7 @@ def layernorm_kernel(
 ) -> None:
     require_same_shape(x, out)
     _require_one_per_column(x, weight, bias)
-    row = Row(config, x.shape, reductions=2)
+    row = Row(config, x.shape)
     values = row.keep(x)
 
     total = ctm.Float32(0)

@@ -85,53 +85,13 @@ def require_same_shape(lead: cute.Tensor, *others: cute.Tensor | None) -> None:
             ctm.require(same, f"`{other.name}` must have the shape of `{lead.name}`")
 
 
-class _ClusterExchange:
-    """Each warp sends its partial result to every block, which is quicker than the cluster's own barrier."""
-
-    def __init__(self, reductions: int) -> None:
-        self.barriers, self.done = ctm.Mbarrier.allocate(reductions, "partials_sent"), 0
-        if ctm.thread.index() == 0:
-            for number in ctm.static_range(reductions):
-                self.barriers[number].init(1)
-            ctm.fence.mbarrier_init()
-        ctm.cluster.arrive(relaxed=True)
-
-    def reduce(self, value: Any, function: Callable[[Any, Any], Any]) -> Any:
-        """Of an f32, or a pair of them."""
-        value, barrier, lane = cute.warp_reduce(value, function), self.barriers[self.done], ctm.warp.lane()
-        numbers = value if isinstance(value, tuple) else (value,)
-        warps = ctm.block.size() // ctm.warp.SIZE
-        count = warps * ctm.cluster.size()
-        partials = cute.shared_tensor(ctm.Float32, (len(numbers), count), 16)
-        if not self.done:
-            ctm.cluster.wait()
-        self.done += 1
-
-        if ctm.thread.index() == 0:
-            barrier.arrive(expect_bytes=partials.size * partials.dtype.bits // 8)
-        if lane < ctm.cluster.size():
-            slot = ctm.cluster.rank() * warps + ctm.thread.index() // ctm.warp.SIZE
-            ctm.cluster.store_async(partials, (0, slot), numbers, lane, barrier)
-        barrier.wait(0)
-
-        def partial(slot: Any) -> Any:
-            sent = partials[None, slot].load()
-            return tuple(sent) if isinstance(value, tuple) else sent[0]
-
-        lanes = min(count, ctm.warp.SIZE)
-        total = partial(lane % lanes)
-        for first in ctm.static_range(lanes, count, lanes):
-            total = function(total, partial(first + lane))
-        return cute.warp_reduce(total, function, lanes)
-
-
 class Row:
     """This thread's row, out of a tensor of `shape` whose last axis runs along the rows. A loop gives its pieces.
 
-    It sets the launch. `reductions` is the number of times that the kernel calls `reduce`.
+    It sets the kernel's block, cluster and grid, and waits for the kernel before.
     """
 
-    def __init__(self, config: RowConfig, shape: tuple[Any, ...], reductions: int = 1) -> None:
+    def __init__(self, config: RowConfig, shape: tuple[Any, ...]) -> None:
         *leading, self.length = shape
         self.config, count, teams = config, math.prod(leading), config.block // config.threads
         ctm.launch_with(block=config.block, cluster=config.blocks, grid=cute.ceil_div(count, teams) * config.blocks)
@@ -146,17 +106,12 @@ class Row:
         self._end = self.length if teams == 1 else cute.where(index < count, self.length, 0)
         self._place = cute.idx2crd(index if teams == 1 else min(index, count - 1), tuple(leading[::-1]))[::-1]
         self._first = (ctm.cluster.block_index() * config.threads + member).to(self.length.dtype) * config.width
-        self._exchange = _ClusterExchange(reductions) if config.blocks > 1 else None
         follow_previous_kernel()
 
     @property
     def is_leader(self) -> Any:
         """True in one thread of each row that is not empty."""
         return (self._first == 0) & (self._end > 0)
-
-    def place(self) -> tuple[Any, ...]:
-        """The row's coordinate along the leading axes."""
-        return tuple(self._place)
 
     def of(self, tensor: Any) -> Any:
         """This row of a tensor, as a line."""
@@ -196,6 +151,4 @@ class Row:
 
     def reduce(self, value: Any, function: Callable[[Any, Any], Any] = operator.add) -> Any:
         """Combines one value from each of the row's threads. All of them get the result."""
-        if self._exchange is None:
-            return cute.block_reduce(value, function, self.config.threads)
-        return self._exchange.reduce(value, function)
+        return cute.cluster_reduce(value, function, self.config.threads)
