@@ -6,15 +6,17 @@ the shared lowering.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import cute_layout as cl
 from cute_ir.atoms import AsyncCopyAtom, BulkCopyAtom, MatrixCopyAtom, MmaSyncAtom, WgmmaAtom
 from cute_ir.core import Module, Op, Value, walk
-from cute_ir.dtypes import Int64, storage_bits
+from cute_ir.dtypes import Bool, Int64, storage_bits
+from cute_ir.instructions.threads import ELECT
 from cute_ir.lowering import lower
 from cute_ir.memory import Space
 from cute_ir.tcgen05_atoms import Tcgen05Atom, TmemCopyAtom, TmemFillAtom
@@ -75,6 +77,20 @@ class AtomPrinter(ViewPrinter):
         pointer = self.call('"cute_nvgpu.get_tma_desc_addr"', self.tma_atom(op.operands[0]), result=_TENSOR_MAP_POINTER)
         return self.cast("ptrtoint", self.relabel(pointer, "!llvm.ptr"), "i64").name
 
+    @contextlib.contextmanager
+    def one_lane(self, needed: bool) -> Iterator[None]:
+        """The compiler elects a lane for TMA's loads and reductions, but not for its stores or for bulk copies."""
+        if not needed:
+            yield
+            return
+        chosen, inside, after = Bool.unknown(), self._new_label(), self._new_label()
+        self.print_block([Op("instruction", (), (chosen,), {"instruction": ELECT}, self.source)])
+        self.branch(chosen, inside, after)
+        self.start_block(inside)
+        yield
+        self.jump(after)
+        self.start_block(after)
+
     def with_field(self, atom: Typed, field: str, value: Typed) -> Typed:
         text = f"cute_nvgpu.atom.set_value<{field}>({atom.name}, {value.name}) : ({atom.type}, {value.type})"
         return Typed(self.assign(text), atom.type)
@@ -131,7 +147,7 @@ def _box_coordinates(printer: AtomPrinter, tensor_map: TensorMap, start: list[An
 
 
 def _print_tma(printer: AtomPrinter, op: Op) -> None:
-    """One copy for each box. Each elects its own lane."""
+    """One copy for each box."""
     box, tensor_map, *start = op.operands
     atom, loads = printer.tma_atom(tensor_map), op.name == "tma_load"
     if op.attrs["atom"].multicast:
@@ -142,7 +158,8 @@ def _print_tma(printer: AtomPrinter, op: Op) -> None:
     for offset, steps in op.attrs["atom"].boxes:
         shared = printer.from_pointer(box, layout, offset)
         coordinates = _box_coordinates(printer, tensor_map, start, steps)
-        printer.statement("cute.copy", atom, *((coordinates, shared) if loads else (shared, coordinates)))
+        with printer.one_lane(needed=not loads and not op.attrs["atom"].reduce):
+            printer.statement("cute.copy", atom, *((coordinates, shared) if loads else (shared, coordinates)))
 
 
 # cp.async and bulk copies
@@ -168,7 +185,8 @@ def _print_bulk_copy(printer: AtomPrinter, op: Op) -> None:
     loads, bits = op.name == "bulk_load", 8 * op.attrs["atom"].size_bytes
     kind = f"bulk_copy_{'g2s' if loads else 's2g'}<{stored(op.operands[0].dtype)} copy_bits = {bits}>"
     atom = printer.call("cute.make_atom", result=f"!cute_nvgpu.atom.{kind}")
-    _print_runs(printer, op, printer.with_barrier(atom, op.operands[2]) if loads else atom)
+    with printer.one_lane(needed=True):
+        _print_runs(printer, op, printer.with_barrier(atom, op.operands[2]) if loads else atom)
 
 
 # ldmatrix and stmatrix
