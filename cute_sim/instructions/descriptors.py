@@ -22,7 +22,7 @@ from ..program import Array
 from ..races import Actor
 
 _WGMMA_SWIZZLES = {0: 0, 1: 128, 2: 64, 3: 32}
-_TCGEN05_SWIZZLES = {0: 0, 2: 128, 4: 64, 6: 32}
+_TCGEN05_SWIZZLES = {0: 0, 1: 128, 2: 128, 4: 64, 6: 32}
 ELEMENT_BITS = {
     "tf32": 32,
     "f16": 16,
@@ -51,6 +51,7 @@ class Descriptor(NamedTuple):
     stride_offset: int
     phase: int
     swizzle: int
+    wide_units: bool = False  # the swizzle moves 32 bytes at a time, over four rows
 
     @classmethod
     def _of(cls, bits: int, swizzle: int) -> Descriptor:
@@ -68,17 +69,20 @@ class Descriptor(NamedTuple):
             raise unsupported(f"the matrix descriptor {bits:#018x}: its bits 46 to 48 must be 0b001")
         if field(bits, 52, 1) or field(bits, 61, 3) not in _TCGEN05_SWIZZLES:
             raise unsupported(f"the swizzle or stride mode of the matrix descriptor {bits:#018x}")
-        return cls._of(bits, _TCGEN05_SWIZZLES[field(bits, 61, 3)])
+        return cls._of(bits, _TCGEN05_SWIZZLES[field(bits, 61, 3)])._replace(wide_units=field(bits, 61, 3) == 1)
 
 
 @functools.lru_cache(maxsize=1024)
 def unit_addresses(descriptor: Descriptor, rows: int, units: int, transposed: bool) -> Array:
     """Of `rows` × `units` units. If `transposed`, a row is one value of K, and the units run along M or N."""
-    start, leading, stride, phase, swizzle = descriptor
+    start, leading, stride, phase, swizzle, wide_units = descriptor
     row, unit, width = np.arange(rows)[:, None], np.arange(units), max(swizzle, 16)
     if transposed and not swizzle:
         leading, stride = stride, leading
     across = 16 * unit if swizzle and not transposed else unit // (width // 16) * leading + unit % (width // 16) * 16
+    if wide_units:
+        addresses: Array = start + row // 4 * stride + row % 4 * width + across
+        return addresses ^ (addresses >> 7 & 3) << 5
     return swizzled(start + row // 8 * stride + row % 8 * width + across, swizzle, phase)
 
 
@@ -105,6 +109,8 @@ def read_operand(
 ) -> Array:
     """The values of a `rows` × `k` operand, whose K spans 32 bytes."""
     container, bits = 256 // k, ELEMENT_BITS[name]
+    if descriptor.wide_units != (transposed and bits == 32):
+        raise unsupported("this swizzle here: units of 32 bytes go with transposed 32-bit operands, and only with them")
     shape = (k, -(-rows * container // 128)) if transposed else (rows, 2)
     data = read_units(machine, slot, unit_addresses(descriptor, *shape, transposed), actor)
     values = element_values(unpad(data, bits) if bits < container else unpack(data, bits), name)

@@ -44,6 +44,7 @@ _KINDS = {
     "kind::mxf4": Kind(64, {1: "e2m1"}, None),
     "kind::mxf4nvf4": Kind(64, {1: "e2m1"}, None),
 }
+_ADDRESS_MASK = (1 << 30) - 1  # NVIDIA's compiler and CuTe leave a scale's byte within its column in the top bits
 _COLLECTORS = tuple(f"collector::a::{use}" for use in ("fill", "use", "lastuse", "discard"))
 # For each lane of tensor memory, the row that a copy brings it.
 _LANE = np.arange(LANES)
@@ -75,7 +76,7 @@ def _shape(bits: int, kind: Kind, blocks: int) -> Shape:
         f"M = {m} is not valid here": m // blocks in (64, 128) and (kind.sums is not None or m >= 128),
         f"N = {n} is not valid here": 8 <= n <= 256 and n % (8 * blocks) == 0,
         "it is sparse, or has K = 96": not (field(bits, 2, 1) or field(bits, 31, 1)),
-        "this kind cannot be transposed": kind.k in (16, 32) or not field(bits, 15, 2),
+        "this kind cannot be transposed": kind.k != 64 or not field(bits, 15, 2),
     }
     broken = next((rule for rule, holds in rules.items() if not holds), "its types do not belong to this kind")
     if not (a_type and b_type and d_type and all(rules.values())):
@@ -142,7 +143,7 @@ class Mma:
         a = self._read_a(slot, one, lanes, shape, actor)
         if not self.scales:
             return a @ b.T
-        a_at, b_at = (int(address(one)[0]) for address in self.scales)
+        a_at, b_at = (int(address(one)[0]) & _ADDRESS_MASK for address in self.scales)
         a = a * self._scale(slot, a_at, lanes, np.arange(len(a)), field(shape.bits, 29, 2), shape, actor)
         b = b * self._scale(slot, b_at, lanes[::32, None], np.arange(len(b)), field(shape.bits, 4, 2), shape, actor)
         product: Array = a.reshape(len(b), 32, -1) @ b.transpose(0, 2, 1)
