@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -57,7 +58,7 @@ class CompiledKernel:
     def why_no_cubin(self) -> str:
         return self._binary.why_no_cubin
 
-    @property
+    @functools.cached_property
     def sass(self) -> str:
         return toolchain.disassemble(self.cubin)
 

@@ -50,8 +50,9 @@ def test_hopper_has_no_spills_and_keeps_its_register_split(backend):
     a, b = operands(256, 256, 64)
     (kernel,) = ctm.kernels_of(gemm, a, b, config=GemmConfig(), arch="sm_90a", backend=backend)
     assert (kernel.resources.spill_bytes, kernel.resources.stack_bytes, kernel.warnings) == (0, 0, ())
+    sass = kernel.sass
     for instruction in ("HGMMA.64x256x16", "UTMALDG.2D.MULTICAST", "UTMASTG", "STSM", "USETMAXREG"):
-        assert instruction in kernel.sass
+        assert instruction in sass
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ def scale_reference(x, y, factor, offset):
     y[:] = x * factor
 
 @ctm.kernel(block=32)
-def elects(y: cute.TensorMut):
-    y[0] = ctm.warp.elect()
+def commits():
+    ctm.warpgroup.mma_commit()
 """
 
 
@@ -71,7 +71,7 @@ def test_gemm_runs(backend, capsys):
 
 
 def test_a_users_kernel_is_compared_with_its_reference(capsys):
-    command = ["mine.py:scale", "-D", "x=f16[50]", "-D", "y=f32[50]", "-D", "factor=2.5", "-D", "grid=2", "--run"]
+    command = ["mine.py:scale", "-D", "x=f32[50]", "-D", "y=f32[50]", "-D", "factor=2.5", "-D", "grid=2", "--run"]
     assert main(command) == 0
     assert main([*command, "-D", "offset=1"]) == 1
     assert "WRONG in 50 of 50" in capsys.readouterr().out
@@ -97,9 +97,9 @@ def test_a_users_kernel_is_compared_with_its_reference(capsys):
         ("gemm --arch sm_75", "there is no gemm for sm_75"),
         ("gemm --arch sm_90a -D stages=9", "bytes of shared memory, but a block of sm_90a has 232448"),
         ("other.py:scale", "there is no file other.py"),
-        ("mine.py:scal", "Choose from mine.py:scale, mine.py:elects"),
+        ("mine.py:scal", "Choose from mine.py:scale, mine.py:commits"),
         ("mine.py:scale", "Add -D factor=VALUE"),
-        ("mine.py:elects --arch sm_80", "mine.py:16: sm_80 has no elect.sync"),
+        ("mine.py:commits --arch sm_80", "mine.py:16: sm_80 has no wgmma.commit_group"),
     ],
 )
 def test_a_mistake_gets_a_short_message_and_leaves_no_file(command, message, folder, capsys):
