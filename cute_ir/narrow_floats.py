@@ -33,6 +33,10 @@ def _format(dtype: DType) -> Any:
     return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call,unused-ignore]
 
 
+def largest_finite(dtype: DType) -> float:
+    return float(_format(dtype).max)
+
+
 def _code_bits(dtype: DType) -> int:
     return int(_format(dtype).bits)
 
@@ -45,7 +49,7 @@ def _encode_by_hand(x: Scalar, dtype: DType) -> Any:
         return select(x != x, _E8M0_NAN, select(above < _E8M0_NAN, above, _E8M0_NAN - 1))
     info = _format(dtype)
     kept, bias, dropped = int(info.nmant), 1 - int(info.minexp), _F32_MANTISSA_BITS - int(info.nmant)
-    size = select(size < float(info.max), size, float(info.max))
+    size = select(size < largest_finite(dtype), size, largest_finite(dtype))
     bits = bitcast(size, Uint32)
     normal = ((bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped) - (_F32_BIAS - bias << kept)
     # A sum with this number has the subnormals' spacing, so the addition rounds and the low bits are the code.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cute_ir.dtypes import DTYPES, NUMBERS, Scalar
+from cute_ir.narrow_floats import largest_finite
 
 from ..errors import LaunchError
 from .arrays import ArrayView
@@ -72,6 +73,8 @@ def scalar_argument(name: str, dtype_name: str, value: Any) -> int | float:
     dtype = DTYPES[dtype_name]
     value = value.constant if isinstance(value, Scalar) else value
     if dtype.is_float and isinstance(value, NUMBERS):
+        if dtype.is_narrow and abs(float(value)) > largest_finite(dtype):
+            raise LaunchError(f"`{name}` is {value}, which does not fit a {dtype}")
         return float(value)
     if not isinstance(value, numbers.Integral | np.bool_):
         raise LaunchError(

@@ -6,7 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import cute_sim
+from cute_ir.dtypes import DTYPES
 
 from .arrays import ArrayView
 from .manifest import Manifest
@@ -14,11 +17,12 @@ from .placement import SIMULATED_MULTIPROCESSORS
 from .plan import PointerTo, TensorMapOf, make_plan
 
 
-def _argument(parameter: Any, arguments: Sequence[Any]) -> Any:
+def _argument(parameter: Any, type_name: str, arguments: Sequence[Any]) -> Any:
     if isinstance(parameter, PointerTo):
         return arguments[parameter.argument].to_numpy()
     if not isinstance(parameter, TensorMapOf):
-        return parameter
+        with np.errstate(over="ignore"):  # PTX does not tell one float format from another of its size
+            return DTYPES[type_name].numpy.type(parameter).tobytes()
     whole: ArrayView = arguments[parameter.argument]
     view = whole._replace(address=whole.address + parameter.offset_bytes, dtype=parameter.dtype)
     array = view.with_layout(parameter.extents[::-1], (*parameter.strides[::-1], 1)).to_numpy()
@@ -42,7 +46,10 @@ def simulate(manifest: Manifest, ptx: str, arguments: Sequence[Any], grid: Any, 
         manifest.entry,
         grid=plan.grid,
         block=tuple(manifest.block),
-        args=[_argument(parameter, arguments) for parameter in plan.parameters],
+        args=[
+            _argument(value, item["type"], arguments)
+            for item, value in zip(manifest.parameters, plan.parameters, strict=True)
+        ],
         shared_bytes=manifest.shared_bytes,
         names=names,
         **{**options, "multiprocessors": multiprocessors},

@@ -74,8 +74,7 @@ class Simd(Immutable):
     @staticmethod
     def gather(memory: Any, indices: Simd, mask: Any = True, fill: Any = 0) -> Simd:
         """`memory[indices]`, with `fill` where the mask is false or an index lies outside."""
-        active = (indices >= 0) & (indices < lanes().size(memory)) & mask
-        return indices.__elementwise__(functools.partial(lanes().gather, memory), indices, active, fill)
+        return indices._padded([lanes().gather(memory, *access) for access in indices._accesses(memory, mask, fill)])
 
     def store(self, memory: Any, start: Any, mask: Any = True) -> None:
         """Writes `memory[start : start + len(self)]`, but not outside the tensor or where the mask is false."""
@@ -83,9 +82,20 @@ class Simd(Immutable):
 
     def scatter(self, memory: Any, indices: Simd, mask: Any = True) -> None:
         """Writes `memory[indices]`, under the same rule. The indices that are written must differ."""
-        active = (indices >= 0) & (indices < lanes().size(memory)) & mask
-        for slot, (index, wanted, value) in enumerate(self._aligned(indices, active, self)):
-            lanes().scatter(memory, index, wanted & self._is_real(slot), value)
+        for access in indices._accesses(memory, mask, self):
+            lanes().scatter(memory, *access)
+
+    def _accesses(self, memory: Any, mask: Any, values: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """With this vector as the indices: for each slot the index, whether the lane takes part, and the value."""
+        active = (self >= 0) & (self < lanes().size(memory)) & (mask != 0)
+        for slot, (index, wanted, value) in enumerate(self._aligned(self, active, values)):
+            yield index, wanted & self._is_real(slot), value
+
+    def _padded(self, slots: list[Any]) -> Simd:
+        """A vector of this length, from slots whose lanes past the end hold anything."""
+        if self.length % SIZE:
+            slots[-1] = lanes().shuffle(slots[-1], math.minimum(lanes().lane(), self.length % SIZE - 1))
+        return Simd(self.length, slots)
 
     def __parts__(self) -> Sequence[Any]:
         return str(self.length), self.slots
@@ -183,9 +193,7 @@ class Simd(Immutable):
                 earlier = warp.shuffle(values, warp.lane() - distance)
                 values = warp.where(warp.lane() >= distance, combine(earlier, values), values)
             slots.append(combine(warp.shuffle(slots[-1], SIZE - 1), values) if slots else values)
-        if self.length % SIZE:
-            slots[-1] = warp.shuffle(slots[-1], math.minimum(warp.lane(), self.length % SIZE - 1))
-        return Simd(self.length, slots)
+        return self._padded(slots)
 
     def _countable(self) -> Simd:
         """So that a sum of masks or small integers does not wrap."""

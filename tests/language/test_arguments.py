@@ -25,6 +25,9 @@ def test_scalar_of_each_type(run, dtype, value):
     out = np.zeros(1)
     run(keep, value, out, grid=1)
     assert out[0] == value
+    if dtype.bits < 16:
+        with pytest.raises(ctm.LaunchError, match="`x` is 1000, which does not fit"):
+            run(keep, 1000, out, grid=1)
 
 
 class Window(NamedTuple):
