@@ -187,12 +187,12 @@ def under_equivalent_conditions(loads, n, wrong):
 
 
 def in_tiles(loads, n, wrong):
-    for _ in range(n // 4):
-        for step in range(n % 4):
+    for _ in range(n // 2):
+        for step in range(n // 2):
             loads.wait()
             if step > 0:
                 loads.release()
-        if n % 4:
+        if n // 2:
             loads.release()
 
 
@@ -212,19 +212,21 @@ def with_an_early_exit(loads, n, wrong):
 
 
 @pytest.mark.parametrize(
-    "consumer",
+    ("consumer", "trips"),
     [
-        delayed_from_a_start,
-        all_but_the_last,
-        by_a_flag,
-        under_equivalent_conditions,
-        in_tiles,
-        with_a_stage_for_each_trip,
-        with_an_early_exit,
+        (delayed_from_a_start, 4),
+        (all_but_the_last, 4),
+        (by_a_flag, 4),
+        (under_equivalent_conditions, 1),
+        (in_tiles, 4),
+        (with_a_stage_for_each_trip, 2),
+        (with_an_early_exit, 1),
     ],
 )
-def test_sound_consumers_pass(consumer):
-    accepted(with_consumer(consumer), floats(), 4)
+def test_sound_consumers_pass_both_the_verifier_and_the_simulator(consumer, trips):
+    kernel, ones = with_consumer(consumer), floats() + 1
+    accepted(kernel, ones, trips)
+    kernel.launch(ones, trips, grid=1, arch="sm_90a")
 
 
 @pytest.mark.parametrize("kind", [cute.TmaPipeline, cute.CpAsyncPipeline])
