@@ -30,7 +30,7 @@ from .runtime.plan import dimensions
 from .runtime.recording import current_recorder
 from .runtime.replay import replayed
 from .runtime.watching import Watch
-from .signature import Bound, Signature
+from .signature import Bound, Signature, enclosing_names
 from .tracing.entry import trace_function
 from .tracing.state import Immutable
 
@@ -52,6 +52,7 @@ class Kernel(Immutable):
         self.name = function.__name__
         functools.update_wrapper(self, function)
         self._shape = shape
+        self._enclosing = enclosing_names(function)
         self._compiled: dict[Hashable, CompiledKernel] = {}
         self._lock = threading.RLock()
         self._building: dict[Hashable, threading.Lock] = {}
@@ -61,7 +62,7 @@ class Kernel(Immutable):
 
     @functools.cached_property
     def signature(self) -> Signature:
-        return Signature(self.function, _OPTIONS)
+        return Signature(self.function, _OPTIONS, self._enclosing)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"

@@ -14,7 +14,7 @@ from cute_ir.output import plain_text
 from cute_ir.source import current_source
 from cute_ir.views import runtime_leaves
 
-from .errors import LaunchError
+from .errors import BrokenContract, LaunchError
 from .runtime.plan import dimensions
 from .tracing.branches import truth
 from .tracing.trace import current_trace
@@ -46,7 +46,7 @@ def launch_with(
     module = builder().module
     if block is not None:
         if module.block not in (None, _shape(block, "the block")):
-            raise LaunchError(f"the kernel needs blocks of {block}, but is launched with `block={module.block}`")
+            raise BrokenContract(f"the kernel needs blocks of {block}, but is launched with `block={module.block}`")
         module.block = _shape(block, "the block")
     if cluster is not None:
         module.cluster = _shape(cluster, "the cluster")
@@ -62,7 +62,7 @@ def require(condition: Any, message: str) -> None:
     _unconditional("ctm.require")
     module, test = builder().module, truth(condition)
     if test is False:  # what follows in the kernel may well rest on it
-        raise LaunchError(f"{module.name.removesuffix('_kernel')}: {plain_text(message)}")
+        raise BrokenContract(f"{module.name.removesuffix('_kernel')}: {plain_text(message)}")
     if test is not True:
         module.requirements.append(
             Requirement(to_expression(test, "a requirement", module), plain_text(message), current_source())

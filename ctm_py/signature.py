@@ -6,6 +6,8 @@ import copy
 import dataclasses
 import enum
 import inspect
+import re
+import traceback
 import types
 import typing
 from collections.abc import Callable, Hashable
@@ -25,7 +27,7 @@ from .runtime.arrays import ArrayView, as_array_view
 from .runtime.constants import constant_key
 from .runtime.contract import LARGEST_NARROW_OFFSET, LARGEST_WIDE_OFFSET, UNIT, TensorType, scalar_argument
 from .runtime.manifest import Argument
-from .tracing.state import slots_of
+from .tracing.state import cell_value, slots_of
 
 
 class _Marker(enum.Enum):
@@ -120,15 +122,27 @@ def _tensor_parameter(name: str, cls: Any, tensor: TensorType, index: int) -> An
     return cls.__from_view__(make_view(pointer, Layout(tuple(shape), tuple(stride))))
 
 
+def enclosing_names(function: types.FunctionType) -> dict[str, Any]:
+    """The locals of the running functions around this one that its annotations name, if those are still text."""
+    wanted = re.findall(r"\w+", " ".join(text for text in function.__annotations__.values() if isinstance(text, str)))
+    code, found = function.__code__, dict[str, Any]()
+    for frame, _ in traceback.walk_stack(inspect.currentframe()) if wanted else ():
+        if any(constant is code for constant in frame.f_code.co_consts) and frame.f_locals is not frame.f_globals:
+            code, found = (
+                frame.f_code,
+                {name: frame.f_locals[name] for name in wanted if name in frame.f_locals} | found,
+            )
+    return found
+
+
 class Signature:
-    def __init__(self, function: types.FunctionType, reserved: tuple[str, ...]) -> None:
+    def __init__(self, function: types.FunctionType, reserved: tuple[str, ...], enclosing: dict[str, Any]) -> None:
         self.name = function.__name__
         self.python = inspect.signature(function)
         source = SourceLine(function.__code__.co_filename, function.__code__.co_firstlineno)
         try:
-            annotations = inspect.get_annotations(
-                function, eval_str=True, locals=inspect.getclosurevars(function).nonlocals
-            )
+            captured = zip(function.__code__.co_freevars, map(cell_value, function.__closure__ or ()), strict=True)
+            annotations = inspect.get_annotations(function, eval_str=True, locals=dict(captured) | enclosing)
         except (NameError, AttributeError) as error:
             raise KernelError(f"an annotation of {self.name} cannot be evaluated: {error}", source) from None
         self.declared = {name: _declare(name, annotations.get(name), source) for name in self.python.parameters}

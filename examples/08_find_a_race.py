@@ -1,7 +1,7 @@
 """Finding a race with no GPU, and fixing it.
 
-Each thread writes one element of shared memory and reads another thread's. On a GPU the broken kernel is right on most
-runs. The simulator refuses it on every run, and names both lines.
+Each thread writes one element of shared memory and reads another thread's. On a GPU the broken kernel may well give the
+right answer. The simulator stops it on every run, and names both lines.
 """
 
 import numpy as np

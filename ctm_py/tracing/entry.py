@@ -9,16 +9,17 @@ from collections.abc import Callable
 from typing import Any
 
 from cute_ir.core import Module
+from cute_ir.dtypes import NUMBERS, Scalar
 from cute_ir.errors import KernelError
 from cute_ir.output import plain_text
 from cute_ir.source import SourceLine, is_user_module
 from cute_layout import LayoutError
 
-from ..errors import LaunchError
+from ..errors import BrokenContract
 from . import runtime as runtime  # it registers the stand-ins of builtins
 from .calls import callee
 from .snapshots import Snapshot
-from .state import assign
+from .state import UNSET, assign
 from .trace import PathEnded, Trace, without_edges
 
 
@@ -53,11 +54,12 @@ def _explain(error: BaseException, trace: Trace) -> KernelError:
 
 
 def _forget_runtime_values(outside: Snapshot, trace: Trace) -> None:
-    """Globals and captured objects that the kernel carried get back the values that every thread started from."""
-    for owner, key in trace.carried_slots:
-        if key in outside.slots.get(owner, ()):
-            with contextlib.suppress(LookupError):
-                assign(outside.owners[owner], key, outside.slots[owner][key])
+    """Globals and captured objects that took run-time values get back those that every thread started from."""
+    for owner, key, (first, last) in outside.differences([Snapshot((), outside)]):
+        became_runtime = isinstance(first, NUMBERS) and isinstance(last, Scalar)
+        is_gone = first is UNSET or (last is UNSET and isinstance(owner, list))
+        if became_runtime or ((id(owner), key) in trace.carried_slots and not is_gone):
+            assign(owner, key, first)
 
 
 def trace_function(
@@ -73,7 +75,7 @@ def trace_function(
                 raise KernelError("a kernel returns nothing", remedy="Write its results to a cute.TensorMut.")
         if trace.failure is not None:  # the kernel caught it, but half a branch cannot be traced on
             raise trace.failure
-    except LaunchError:
+    except BrokenContract:
         raise
     except Exception as error:
         refusal = _explain(error, trace)

@@ -69,6 +69,20 @@ def test_dataclasses_and_tuples_pass_and_live_across_loops(run):
     assert out.tolist() == [-1, 3]
 
 
+def test_annotations_as_text_may_name_local_types(run):
+    @dataclasses.dataclass(frozen=True)
+    class Scale:
+        factor: "ctm.Float32"
+
+    @ctm.kernel(block=1)
+    def scale(by: "Scale", x: "cute.TensorMut"):
+        x[0] *= by.factor
+
+    x = np.ones(1)
+    run(scale, Scale(2.5), x, grid=1)
+    assert x[0] == 2.5
+
+
 def test_disjoint_slice_skips_threads_past_its_end(run):
     @ctm.kernel(block=32)
     def accumulate(x: cute.Tensor, out: ctm.DisjointSlice):

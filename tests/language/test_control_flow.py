@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ctm_py as ctm
+import cute_py as cute
 from language.helpers import SMALL, assert_as_python, in_kernel
 
 CASES = []
@@ -297,12 +298,17 @@ def test_carried_python_integer_has_at_least_32_bits(run):
 
 
 def test_captured_state_is_as_it_was_after_tracing(run):
-    counts = [0]
+    counts = [(0,), 5]
 
-    def count(a, b):
-        if a > b:
-            counts[0] += 1
-        return counts[0]
+    @ctm.kernel(block=64)
+    def count(a: cute.Tensor, out: cute.TensorMut):
+        t = ctm.thread.index()
+        counts[1] += a[t]
+        if a[t] > 0:
+            counts[0] = (counts[0][0] + 1,)
+        out[t] = counts[0][0] + counts[1]
 
-    np.testing.assert_array_equal(in_kernel(run, count, *SMALL)[0], SMALL[0] > SMALL[1])
-    assert counts == [0]
+    out = np.zeros(64, np.int32)
+    run(count, SMALL[0], out, grid=1)
+    np.testing.assert_array_equal(out, (SMALL[0] > 0) + SMALL[0] + 5)
+    assert counts == [(0,), 5]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ctm_py as ctm
-from language.helpers import assert_refused
+from language.helpers import apply, assert_refused
 
 CASES = []
 
@@ -169,6 +169,11 @@ def filter_in_a_comprehension(a, b):
 def return_on_one_path(a, b):
     if a > b:
         return a
+
+
+@refused("a kernel is not called but launched", "apply(")
+def call_of_a_kernel(a, b):
+    return apply(a, b)
 
 
 @refused("no type holds both", "ctm.Uint64(a) + b")
