@@ -1,0 +1,91 @@
+"""A pytest plugin that notes which features each passing test compiled, simulated or ran on a GPU.
+
+With `--evidence DIR`, each process leaves its notes there for tests/support/matrix.py.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+import ctm_py as ctm
+from cute_ir import TARGETS
+from cute_ir.core import walk
+
+_features = {}  # by kernel name, target and PTX
+_of_this_test, _of_passed_tests = set(), set()
+
+
+def features_of(module):
+    """(section, name, targets that have it), from the declarations of the module's instructions and atoms."""
+    found = set()
+    if module.source and Path(module.source.file).parent.parts[-2:] == ("cute_py", "kernels"):
+        found.add(("Library kernels", re.sub(r"(_kernel)+$", "", module.name), ()))
+    for op in walk(module.body):
+        for section, declared in (("Atoms", op.attrs.get("atom")), ("Instructions", op.attrs.get("instruction"))):
+            if declared is not None and not declared.name.startswith("%"):
+                operand = getattr(declared, "dtype", None)
+                name = f"{declared.name} {operand.short_name}" if operand else declared.name
+                found.add((section, name, tuple(t for t in TARGETS if TARGETS[t] in declared.targets)))
+    return frozenset(found)
+
+
+def _note(kernel, level):
+    manifest = kernel.manifest
+    _of_this_test.update(
+        (*feature, manifest.arch, manifest.backend, level) for feature in _features.get(hash(kernel.ptx), ())
+    )
+
+
+def _watch(patch):
+    from ctm_py.runtime.recording import current_recorder
+
+    trace, load_or_build, run = ctm.Kernel._trace, ctm.Kernel._load_or_build, ctm.CompiledKernel._run
+    traced = {}
+
+    def tracing(kernel, *arguments):
+        traced[id(arguments[0])] = module = trace(kernel, *arguments)
+        return module
+
+    def building(kernel, bound, *arguments):
+        traced.pop(id(bound), None)
+        compiled = load_or_build(kernel, bound, *arguments)
+        if module := traced.pop(id(bound), None):
+            _features[hash(compiled.ptx)] = features_of(module)
+        _note(compiled, "compiled only")
+        return compiled
+
+    def running(kernel, arguments, grid, gpu, *rest):
+        run(kernel, arguments, grid, gpu, *rest)
+        recorder = current_recorder.get()
+        _note(kernel, "compiled only" if recorder and recorder.dry else "ran on a GPU" if gpu else "simulated")
+
+    patch.setattr(ctm.Kernel, "_trace", tracing)
+    patch.setattr(ctm.Kernel, "_load_or_build", building)
+    patch.setattr(ctm.CompiledKernel, "_run", running)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--evidence", type=Path, metavar="DIR", help="where to leave notes for the support matrix")
+
+
+def pytest_configure(config):
+    if config.getoption("evidence"):
+        patch = pytest.MonkeyPatch()
+        _watch(patch)
+        config.add_cleanup(patch.undo)
+
+
+def pytest_runtest_logreport(report):
+    if report.when == "call":
+        if report.passed:
+            _of_passed_tests.update(_of_this_test)
+        _of_this_test.clear()
+
+
+def pytest_sessionfinish(session):
+    if (folder := session.config.getoption("evidence")) and _of_passed_tests:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{os.getpid()}.json").write_text(json.dumps(sorted(_of_passed_tests)))
