@@ -287,10 +287,10 @@ class TiledMma:
         )
         group_n, quad = divmod(thread % self.threads // QUAD, quads)
         run = thread // self.threads * quads + quad
-        exchange = Exchange(rows, (thread.high // self.threads + 1) * self.threads // QUAD)
+        exchange = Exchange(rows, (thread.high // self.threads + 1) * quads, self.groups[1])
         exchange.put(thread % QUAD == 0, run * self.groups[1] + group_n)
         self.sync()
-        total = exchange.total(run, self.groups[1], function, across_lanes=False)
+        total = exchange.total(run, function, across_lanes=False)
         exchange.close(self.sync)
         return total
 

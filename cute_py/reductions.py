@@ -16,7 +16,7 @@ from ctm_py.tracing.calls import callee
 from ctm_py.tracing.loops import Loop
 from ctm_py.tracing.trace import current_trace
 from cute_ir.arithmetic import as_scalar, minimum, select
-from cute_layout import ceil_div
+from cute_layout import Layout, ceil_div
 
 from .allocation import shared_tensor
 from .fragment import Fragment, apply, fold
@@ -81,11 +81,16 @@ def _may_repeat() -> bool:
 
 
 class Exchange:
-    """Slots in shared memory for values like `value`."""
+    """Slots in shared memory for values like `value`, in `runs` runs of `count` that are reduced apart."""
 
-    def __init__(self, value: Any, slots: int) -> None:
-        self.value = value
-        self.arrays: list[TensorMut] = [shared_tensor(n.dtype, slots, 16, "reduction") for n in _numbers(value)]
+    def __init__(self, value: Any, runs: int, count: int = 1) -> None:
+        self.value, self.count = value, count
+        # The compilers widen a load of three neighbours to four, past the run's end, unless the slots lie apart.
+        apart = count & count - 1
+        self.arrays: list[TensorMut] = [
+            shared_tensor(number.dtype, Layout(runs * count, 128 // number.bits if apart else 1), 16, "reduction")
+            for number in _numbers(value)
+        ]
 
     def put(self, condition: Any, slot: Any) -> None:
         def write() -> None:
@@ -97,8 +102,9 @@ class Exchange:
     def get(self, slot: Any) -> Any:
         return _like(self.value, (array[slot] for array in self.arrays))
 
-    def total(self, run: Any, count: int, function: Combine, across_lanes: bool = True) -> Any:
-        """Of the slots `run * count` and on. With `across_lanes`, the whole warp wants the same run."""
+    def total(self, run: Any, function: Combine, across_lanes: bool = True) -> Any:
+        """Of one run. With `across_lanes`, the whole warp wants the same one."""
+        count = self.count
         if across_lanes and count > _MOST_PARTIALS_READ and _WARP % count == 0 and ctm.block.size() % _WARP == 0:
             return warp_reduce(self.get(run * count + ctm.warp.lane() % count), function, count)
         partials = [array.zipped_divide(count).slice(run).load() for array in self.arrays]
@@ -129,10 +135,10 @@ def block_reduce(value: Any, function: Combine = operator.add, threads: int | No
     threads = _run_length(threads)
     if threads <= _WARP:
         return warp_reduce(value, function, 1 << (threads - 1).bit_length())
-    exchange = Exchange(warp_reduce(value, function), ceil_div(ctm.block.size(), _WARP))
+    exchange = Exchange(warp_reduce(value, function), ctm.block.size() // threads, ceil_div(threads, _WARP))
     exchange.put(ctm.warp.lane() == 0, ctm.thread.index() // _WARP)
     ctm.block.sync()
-    result = exchange.total(ctm.thread.index() // threads, ceil_div(threads, _WARP), function)
+    result = exchange.total(ctm.thread.index() // threads, function)
     exchange.close(ctm.block.sync)
     return result
 
@@ -148,7 +154,7 @@ def _pushed_to_all(value: Any, function: Combine, threads: int) -> Any:
 
     branch(ctm.thread.index() == 0, prepare)
     ctm.cluster.arrive(relaxed=True)
-    exchange = Exchange(block_reduce(value, function, threads), runs * blocks)
+    exchange = Exchange(block_reduce(value, function, threads), runs, blocks)
     size = runs * blocks * sum(number.bits for number in _numbers(exchange.value)) // 8
     branch(ctm.thread.index() == 0, lambda: arrived.arrive(expect_bytes=size))
     ctm.cluster.wait()
@@ -160,7 +166,7 @@ def _pushed_to_all(value: Any, function: Combine, threads: int) -> Any:
 
     branch(peer < blocks, send)
     arrived.wait(0, scope="cluster")
-    return exchange.total(run, blocks, function, across_lanes=threads % _WARP == 0)
+    return exchange.total(run, function, across_lanes=threads % _WARP == 0)
 
 
 def _read_from_all(value: Any, function: Combine, threads: int) -> Any:

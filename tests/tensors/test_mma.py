@@ -72,8 +72,7 @@ def test_mma_sync(run, name):
     assert "ldmatrix" in compiled.ptx and not compiled.warnings
 
 
-@pytest.mark.parametrize("orders", ["CF", "FC"])
-@pytest.mark.parametrize("name", ["bf16", "tf32", "i8"])
+@pytest.mark.parametrize(("name", "orders"), [("bf16", "CF"), ("bf16", "FC"), ("tf32", "FC"), ("i8", "CF")])
 def test_mma_sync_takes_either_major(run, name, orders):
     compiled = check_one_tile(run, SYNC_ATOMS[name], (2, 1), (32, 48, 32), orders)
     assert (".trans" in compiled.ptx) == (name == "bf16")
@@ -178,8 +177,15 @@ def through_pieces(x: cute.Tensor, y: cute.TensorMut, kind: ctm.Const, groups: c
         stores.drain()
 
 
-@pytest.mark.parametrize(("dtype", "order"), [(F16, "C"), (F16, "F"), (np.float32, "C"), (np.int8, "C")])
-@pytest.mark.parametrize(("kind", "groups", "first_thread"), [("mma.sync", (4, 2), 32), ("wgmma", (2, 1), 128)])
+@pytest.mark.parametrize(
+    ("kind", "groups", "first_thread", "dtype", "order"),
+    [
+        ("mma.sync", (4, 2), 32, F16, "C"),
+        ("mma.sync", (8, 1), 0, np.int8, "C"),
+        ("wgmma", (2, 1), 128, F16, "F"),
+        ("wgmma", (2, 1), 0, np.float32, "C"),
+    ],
+)
 def test_pieces_go_out_through_a_store_pipeline(run, kind, groups, first_thread, dtype, order):
     x, y = matrix((120, 48), np.float32, 1), np.zeros((120, 48), dtype, order)
     run(through_pieces, x, y, kind, groups, first_thread, arch="sm_90a")

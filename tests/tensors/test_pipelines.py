@@ -81,7 +81,7 @@ def prefetching(x: cute.Tensor, y: cute.TensorMut, trips: ctm.Int32, stages: ctm
         (STAGES, None, np.float32, 32),
         (1, None, np.float32, 32),
         (STAGES, "sm_80", np.float32, 30),
-        (STAGES, None, np.float16, 31),
+        (STAGES, "sm_90a", np.float16, 31),
     ],
     ids=["aligned", "one stage", "sm_80", "too unaligned for cp.async"],
 )

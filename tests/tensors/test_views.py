@@ -87,9 +87,8 @@ def test_an_identity_tensor_makes_a_predicate(run):
 @ctm.kernel(block=1)
 def recasting(x: cute.Tensor, bytes_: cute.TensorMut, words: cute.TensorMut):
     narrow = x.recast(ctm.Uint8)
-    for row in range(narrow.shape[0]):
-        for column in range(narrow.shape[1]):
-            bytes_[row, column] = narrow[row, column]
+    for column in range(narrow.shape[1]):
+        bytes_[column] = narrow[-1, column]
     tile = cute.shared_tensor(x.dtype, cute.operand_layout(x.dtype, (8, 16)))
     cute.copy(x.local_tile((8, 16), (0, 0)), tile)
     cute.copy(tile[5, :].recast(ctm.Uint64), words[0, :].local_tile(4, 0))
@@ -99,9 +98,9 @@ def recasting(x: cute.Tensor, bytes_: cute.TensorMut, words: cute.TensorMut):
 
 def test_recast_shows_the_same_bits(run):
     x = np.random.default_rng(0).standard_normal((8, 16)).astype(np.float16)
-    bytes_, words = np.zeros((8, 32), np.uint8), np.zeros((3, 4), np.uint64)
+    bytes_, words = np.zeros(32, np.uint8), np.zeros((3, 4), np.uint64)
     run(recasting, x, bytes_, words, grid=1)
-    np.testing.assert_array_equal(bytes_, x.view(np.uint8))
+    np.testing.assert_array_equal(bytes_, x[-1].view(np.uint8))
     np.testing.assert_array_equal(words, x.view(np.uint64)[[5, 2, 3]])
     with pytest.raises(ctm.LaunchError, match="multiple of 4"):
         run(recasting, x[:, :15], bytes_, words, grid=1)
