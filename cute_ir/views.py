@@ -18,12 +18,15 @@ from .dtypes import DType, Scalar, storage_bits
 from .errors import KernelError
 from .memory import Pointer, Space, as_index
 
+_LONGEST_HARDWARE_PERIOD = 1024
+
 
 class View(Value):
     """Element `c` lies `offset + layout(c)` elements past `pointer`, before the swizzle.
 
-    The swizzle acts on byte addresses, as the hardware's does, and `pointer` is aligned to its period. Without a
-    swizzle `offset` is 0, except in tensor memory, whose pointers do not move.
+    The swizzle acts on byte addresses, as the hardware's does, and `pointer` is aligned to its period. One
+    with a longer period than any that the hardware knows counts the bytes from `pointer` instead. Without a swizzle
+    `offset` is 0, except in tensor memory, whose pointers do not move.
     """
 
     __slots__ = ("layout", "offset", "pointer", "swizzle")
@@ -62,6 +65,10 @@ def swizzle_period(swizzle: Swizzle) -> int:
     return 1 << (swizzle.bits + swizzle.base + abs(swizzle.shift))
 
 
+def swizzle_alignment(swizzle: Swizzle) -> int:
+    return min(swizzle_period(swizzle), _LONGEST_HARDWARE_PERIOD)
+
+
 def runtime_leaves(value: Any) -> list[Scalar]:
     """The run-time integers in a layout, a tiler or a coordinate."""
     if isinstance(value, Layout):
@@ -90,7 +97,7 @@ def make_view(pointer: Pointer, layout: Layout, swizzle: Swizzle | None = None, 
         pointer, offset, swizzle = (
             (pointer, offset, None) if pointer.space is Space.TMEM else (pointer + offset, 0, None)
         )
-    elif pointer.alignment % swizzle_period(swizzle):
+    elif pointer.alignment % swizzle_alignment(swizzle):
         raise KernelError(
             f"{swizzle} repeats every {swizzle_period(swizzle)} bytes, but `{pointer.origin}` is only known to be "
             f"aligned to {pointer.alignment} here"

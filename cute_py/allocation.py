@@ -7,7 +7,7 @@ from typing import Any
 import ctm_py as ctm
 import cute_layout as cl
 from cute_ir.dtypes import DType, storage_bits
-from cute_ir.views import make_view, swizzle_period
+from cute_ir.views import make_view, swizzle_alignment
 from cute_layout import ComposedLayout, Layout, Swizzle
 
 from .fragment import Fragment
@@ -47,7 +47,7 @@ def shared_tensor(dtype: Any, layout: Any, alignment: int | None = None, name: s
     count, needed = _static_extent(plain, offset), TMA_ALIGNMENT
     if swizzle:  # it moves an element only within an aligned run of this many
         run = (1 << swizzle.base + swizzle.bits + max(-swizzle.shift, 0)) * 8 // storage_bits(element)
-        count, needed = cl.ceil_div(count, run) * run, max(needed, swizzle_period(swizzle))
+        count, needed = cl.ceil_div(count, run) * run, max(needed, swizzle_alignment(swizzle))
     tensor: TensorMut = make_tensor(ctm.allocate_shared(element, count, alignment or needed, name), layout)
     return tensor
 

@@ -181,3 +181,21 @@ def test_debug_traps_an_index_outside_its_own_view(name, backend):
         indexed.launch(x, last + 1, access, grid=1, debug=True, backend=backend)
     assert caught.value.kind == "trap"
     assert "trap" not in indexed.compile(x, 0, access, arch="sm_120a", backend=backend).ptx
+
+
+@ctm.kernel(block=32)
+def as_stored(x: cute.Tensor, y: cute.TensorMut, layout: ctm.Const):
+    ring = cute.shared_tensor(x.dtype, cute.staged_layout(layout, 2))
+    cute.cooperative_copy(x.local_tile((32, 32), (0, 0)), ring[:, :, ctm.block.index()])
+    ctm.block.sync()
+    stored = cute.make_tensor(ring.pointer, (1024, 2))[:, ctm.block.index()]
+    cute.cooperative_copy(stored, y.local_tile(1024, ctm.block.index()))
+
+
+@pytest.mark.parametrize("swizzle", [(5, 0, 5), (3, 2, 3), (2, 2, -3)])
+def test_any_swizzle_places_elements_as_its_layout_says(run, swizzle):
+    layout = cute.ComposedLayout(cute.Swizzle(*swizzle), 0, Layout((32, 32), (32, 1)))
+    x, y = np.arange(1024, dtype=np.int32).reshape(32, 32), np.zeros(2048, np.int32)
+    run(as_stored, x, y, layout, grid=2)
+    places = [[layout(row, column) for column in range(32)] for row in range(32)]
+    np.testing.assert_array_equal(y.reshape(2, 1024)[:, places], [x, x])
