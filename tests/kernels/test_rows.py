@@ -7,6 +7,7 @@ from arrays import BF16, aligned, assert_same, normal, poisoned, small_integers
 
 import ctm_py as ctm
 from cute_py.cli import row_references as exact
+from cute_py.cli.row_recipes import ROW_RECIPES
 from cute_py.kernels import layernorm, reduce, rmsnorm, rope, softmax, swiglu, transpose
 from cute_py.kernels.normalization import softmax_kernel
 from cute_py.kernels.row import RowConfig
@@ -213,6 +214,33 @@ def test_transpose_is_exact(run, shape, dtype):
 def test_transpose_of_views(run_llvm, view):
     x = view(small_integers((9, 10, 40), np.int8))
     assert_same(transpose(x, **run_llvm.options()), x.swapaxes(-1, -2))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_120a"])
+def test_every_recipe_builds_without_spills(backend, arch):
+    for recipe in ROW_RECIPES:
+        (kernel,) = ctm.kernels_of(recipe(ctm.Target.parse(arch)).call, arch=arch, backend=backend)
+        assert (kernel.resources.spill_bytes, kernel.resources.stack_bytes) == (0, 0), recipe.__name__
+
+
+@pytest.mark.parametrize("recipe", ROW_RECIPES, ids=lambda recipe: recipe.__name__)
+def test_every_recipe_matches_its_reference(run_llvm, recipe):
+    job = recipe(ctm.Target.parse("sm_120a"), dtype="f32")
+    passed, verdict = job.check(job.call(**run_llvm.options()))
+    assert passed, verdict
+
+
+@pytest.mark.gpu
+def test_repeated_calls_on_torch_tensors_see_new_values():
+    torch = pytest.importorskip("torch")
+    x, residual = torch.empty(2, 3, 200_000, device="cuda")
+    for _ in range(3):
+        total = x.normal_() + residual.normal_()
+        out, summed = rmsnorm(x, residual=residual)
+        assert torch.equal(summed, total)
+        torch.testing.assert_close(out, torch.nn.functional.rms_norm(total, total.shape[-1:], eps=1e-6))
+        assert torch.equal(reduce(max, x), x.amax(-1))
+        assert reduce(min, x, None) == x.min()
 
 
 X, TABLE = normal((4, 16)), normal((4, 8))
