@@ -32,7 +32,6 @@ report.launch(np.float32([0.1, 3, -2.5, 0]), int(sys.argv[1]), grid=1, backend=s
 
 
 def test_print_and_a_failing_assert(run, tmp_path):
-    run.options()
     (tmp_path / "report.py").write_text(_SCRIPT)
     passing, failing = (
         subprocess.run(
