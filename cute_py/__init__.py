@@ -23,6 +23,7 @@ from .tensor import Tensor, TensorMut
 from .tma import Multicast, bulk_load, bulk_store, tma_load, tma_store
 from .tmem import TmemTensor, tmem_columns, tmem_tensor
 from .tmem_pipelines import AccumulatorPipeline, OperandPipeline, TmaMmaPipeline
+from .turns import WarpgroupTurns
 
 __all__ = [
     "AccumulatorPipeline",
@@ -49,6 +50,7 @@ __all__ = [
     "TmaPipeline",
     "TmaStorePipeline",
     "TmemTensor",
+    "WarpgroupTurns",
     "WgmmaAtom",
     "apply",
     "block_reduce",

@@ -1,6 +1,8 @@
 """Tuned kernels, written in the public language. Copy one and change it."""
 
 from .activations import gelu, silu
+from .attention_prefill import attention
+from .attention_problem import AttentionConfig
 from .blockscaled_convert import dequantize, from_row_scales, quantize, row_scales
 from .blockscaled_matmul import blockscaled_gemm
 from .blockscaled_tensor import BlockScaled
@@ -14,8 +16,10 @@ from .rotary import rope
 from .transposition import transpose
 
 __all__ = [
+    "AttentionConfig",
     "BlockScaled",
     "GemmConfig",
+    "attention",
     "blockscaled_gemm",
     "dequantize",
     "elementwise",

@@ -1,0 +1,170 @@
+"""`attention`: checks the operands, brings them into a form that the kernels take, and launches the target's."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ctm_py as ctm
+
+from .attention_problem import MOST_TOKENS, AttentionConfig
+from .attention_sm90 import hopper_attention
+from .attention_softmax import Scoring
+from .gemm_operands import TMA_BYTES, has_tma_rows, loadable, with_tidy_strides
+from .pointwise import copy_into, elementwise
+
+TILE_SIZES = (64, 128)  # a head size is padded with zeros to the next of these, as it is loaded
+_SIZE_UNIT = TMA_BYTES // 2
+
+
+class _Method(NamedTuple):
+    """`configs` has the default for each of `TILE_SIZES`."""
+
+    kernel: ctm.Kernel
+    runs_on: Callable[[ctm.Target], bool]
+    configs: tuple[AttentionConfig, AttentionConfig]
+
+
+METHODS = {  # the first that the target has is the default
+    "wgmma": _Method(
+        hopper_attention, lambda target: target.name == "sm_90a", (AttentionConfig((192, 128)), AttentionConfig())
+    ),
+}
+
+
+def choose_attention(target: ctm.Target, size: int, mma: str | None = None) -> tuple[ctm.Kernel, AttentionConfig, int]:
+    """The kernel, its default configuration and its tiles' head size."""
+    possible = [name for name, method in METHODS.items() if method.runs_on(target)]
+    if not possible:
+        raise ctm.KernelError(f"there is no attention for {target}", remedy="Build it for sm_80 or newer.")
+    if mma is not None and mma not in possible:
+        raise ctm.LaunchError(f"on {target}, `mma` is {' or '.join(map(repr, possible))}, not {mma!r}")
+    method, index = METHODS[mma or possible[0]], int(size > TILE_SIZES[0])
+    return method.kernel, method.configs[index], TILE_SIZES[index]
+
+
+def _check_operands(q: ctm.ArrayView, k: ctm.ArrayView, v: ctm.ArrayView) -> None:
+    for name, view in zip("qkv", (q, k, v), strict=True):
+        if len(view.shape) != 4:
+            raise ctm.LaunchError(f"`{name}` must be (batch, heads, tokens, head size), but it is {view.shape}")
+        if view.dtype not in (ctm.Float16, ctm.BFloat16):
+            raise ctm.LaunchError(f"`{name}` must hold f16 or bf16, not {view.dtype.short_name}")
+        if view.dtype is not q.dtype:
+            raise ctm.LaunchError(f"`{name}` holds {view.dtype.short_name}, but `q` holds {q.dtype.short_name}")
+        if view.shape[2] > MOST_TOKENS:
+            raise ctm.LaunchError(f"`{name}` has {view.shape[2]} tokens, and attention takes up to {MOST_TOKENS}")
+    (batches, heads, _, size), shapes = q.shape, f"`q` is {q.shape} and `k` is {k.shape}"
+    if v.shape != k.shape:
+        raise ctm.LaunchError(f"`v` must have the shape of `k`, {k.shape}, not {v.shape}")
+    if (k.shape[0], k.shape[3]) != (batches, size):
+        raise ctm.LaunchError(f"the batches and the head sizes must agree, but {shapes}")
+    if heads and (not k.shape[1] or heads % k.shape[1]):
+        raise ctm.LaunchError(f"the heads of `k` must divide those of `q`, but {shapes}")
+    if size % _SIZE_UNIT or not 0 < size <= TILE_SIZES[-1]:
+        raise ctm.LaunchError(f"the head size of `q` must be a multiple of {_SIZE_UNIT} up to 128, not {size}")
+
+
+def _reach(causal: bool, window: Any) -> tuple[Any, Any]:
+    """How far behind and ahead of its position a query sees."""
+    sides = (window - 1,) * 2 if isinstance(window, numbers.Integral) else (None, None) if window is None else window
+    is_pair = isinstance(sides, tuple | list) and len(sides) == 2 and not isinstance(window, bool)
+    if not is_pair or not all(side is None or (isinstance(side, numbers.Integral) and side >= 0) for side in sides):
+        raise ctm.LaunchError(
+            f"`window` is a positive number of keys, or (behind, ahead) with each 0 or more or None, not {window!r}"
+        )
+    behind, ahead = (None if side is None else min(int(side), MOST_TOKENS) for side in sides)
+    return behind, 0 if causal else ahead
+
+
+def _unmodified(score: Any, *_: Any) -> Any:
+    return score
+
+
+def checked_scoring(size: int, causal: Any, scale: Any, window: Any, score_mod: Any, score_inputs: Any) -> Scoring:
+    """From the arguments of these names."""
+    if causal not in (False, True):
+        raise ctm.LaunchError(f"`causal` is True or False, not {causal!r}")
+    scale = size**-0.5 if scale is None else scale
+    if not isinstance(scale, numbers.Real) or not abs(float(scale)) < 1e38:
+        raise ctm.LaunchError(f"`scale` must be a finite number, not {scale!r}")
+    if not isinstance(score_inputs, tuple | list):
+        raise ctm.LaunchError("`score_inputs` must be a tuple of tensors")
+    if not callable(score_mod) and (score_mod is not None or score_inputs):
+        raise ctm.LaunchError("`score_mod` must be a function of (score, batch, head, query, key, *score_inputs)")
+    inputs: Any = tuple(ctm.as_array_view(item, f"score_inputs[{at}]") for at, item in enumerate(score_inputs))
+    factor: Any = float(scale)
+    # Otherwise the largest score is found before scaling, which needs a positive normal f32.
+    modify = _unmodified if score_mod is None and factor < 1e-37 else score_mod
+    return Scoring(factor, *_reach(causal, window), modify, inputs)
+
+
+def _result(name: str, given: Any, shape: tuple[int, ...], dtype: Any) -> ctm.ArrayView:
+    view = ctm.as_array_view(given, name)
+    if (view.shape, view.dtype) != (shape, dtype):
+        wanted, found = f"{shape} of {dtype.short_name}", f"{view.shape} of {view.dtype.short_name}"
+        raise ctm.LaunchError(f"`{name}` must be {wanted}, but it is {found}")
+    if not view.writable or view.overlaps_itself():
+        raise ctm.LaunchError(f"`{name}` must be writable, with a place of its own for each element")
+    return view
+
+
+@ctm.replayed
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    window: int | tuple[int | None, int | None] | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    score_inputs: tuple[Any, ...] = (),
+    return_lse: bool = False,
+    out: Any = None,
+    lse: Any = None,
+    mma: str | None = None,
+    config: AttentionConfig | None = None,
+    **options: Any,
+) -> Any:
+    """`softmax(scale * q @ kᵀ) @ v` on (batch, heads, tokens, head size), where k and v may have fewer heads.
+
+    The last query has the position of the last key. `causal` hides later keys, and `window` those that are so many
+    positions away or more. A query that sees no key gives zeros. Each scaled score goes through
+    `score_mod(score, batch, head, query, key, *score_inputs)`. With `return_lse`, or an `lse` to write to, the result
+    is (out, each query's log-sum-exp). `mma` picks the kernel: "wgmma", "tcgen05" or "mma.sync". `options` are those
+    of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
+    """
+    operands = [ctm.as_array_view(tensor, name) for name, tensor in zip("qkv", (q, k, v), strict=True)]
+    _check_operands(*operands)
+    shape, dtype = operands[0].shape, operands[0].dtype
+    scoring = checked_scoring(shape[3], causal, scale, window, score_mod, score_inputs)
+    out = ctm.empty(shape, dtype, like=operands[0]) if out is None else out
+    lse = ctm.empty(shape[:3], ctm.Float32, like=operands[0]) if lse is None and return_lse else lse
+    results = [_result("out", out, shape, dtype)]
+    if lse is not None:
+        results.append(_result("lse", lse, shape[:3], ctm.Float32))
+        if results[1].may_overlap(results[0]):
+            raise ctm.LaunchError("`lse` overlaps `out`")
+    target, _ = ctm.placement(*operands, *results, *scoring.inputs, **options)
+    kernel, default, size = choose_attention(target, shape[3], mma)
+
+    if not results[0].size or not operands[1].size:
+        for result, constant in zip(results, (lambda _: 0.0, lambda _: -math.inf), strict=False):
+            elementwise(constant, result, out=result, **options)
+    else:
+        operands = [loadable(view, options, rows_only=True) for view in operands]
+        read: list[Any] = [*operands, *scoring.inputs]
+        direct = [not any(map(result.may_overlap, read)) for result in results]
+        direct[0] &= has_tma_rows(with_tidy_strides(results[0]))
+        written = [
+            result if fits else ctm.as_array_view(ctm.empty(result.shape, result.dtype, like=result))
+            for result, fits in zip(results, direct, strict=True)
+        ]
+        sums = with_tidy_strides(written[0])
+        kernel.launch(*operands, sums, scoring, *written[1:], size=size, config=config or default, **options)
+        for result, scratch in zip(results, written, strict=True):
+            if scratch is not result:
+                copy_into(result, scratch, options)
+    return out if lse is None else (out, lse)

@@ -1,0 +1,182 @@
+"""What every target's prefill attention shares: the contract, the order of the work, and each step's tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ctm_py as ctm
+import cute_py as cute
+
+from .attention_softmax import KeyMask, OnlineSoftmax, Scoring
+
+MOST_TOKENS = 1 << 29  # so that a position plus a window fits 32 bits
+_MOST_TILES = 1 << 30
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """`tile` is (queries, keys). `slack` is that of `OnlineSoftmax`: more of it corrects the sums less often."""
+
+    tile: tuple[int, int] = (128, 128)
+    stages: int = 2
+    slack: float = 0
+    cluster: int = 1  # on sm_90a, so many blocks take neighbouring queries and share their loads of K and V
+    q_in_registers: bool = False  # on sm_90a
+    x: str = ""
+
+
+class Work(NamedTuple):
+    """One block's tile of queries, and the tiles of keys that it goes through."""
+
+    batch: Any
+    head: Any
+    kv_head: Any
+    query_tile: Any
+    first_key_tile: Any
+    last_key_tile: Any
+
+    def key_tiles(self, skip: int = 0) -> ctm.Range:
+        """From the last to the first, since scores near the diagonal tend to be the largest."""
+        return ctm.runtime_range(self.last_key_tile - skip, self.first_key_tile - 1, -1, unroll=1)
+
+
+class _Rounds:
+    """Deals `tiles` query tiles of each of `heads` heads to persistent workers, one each per round.
+
+    Under a causal mask a late tile takes longer. So two heads' tiles are listed longest first, and a worker takes one
+    from each end of the list in two rounds: equal work, and few heads in the L2 cache at once. The heads that remain
+    for the last rounds form one such list, which is dealt back and forth, so that all end on short tiles.
+    """
+
+    def __init__(self, heads: Any, tiles: Any, workers: Any, uneven: bool) -> None:
+        self.heads, self.tiles, self.workers, self.uneven = heads, max(tiles, 1), workers, uneven
+        self.whole, self.left_over = map(ctm.on_host, divmod(max(heads * tiles, 0), workers))
+        self.paired = ctm.on_host(max(self.whole // 2 - 1, 0))
+        self.last_list = ctm.on_host(max(self.paired * workers, 0) // self.tiles)
+
+    def _seat(self, worker: Any, number: Any) -> Any:
+        return ctm.where(number % 2, self.workers - 1 - worker, worker) if self.uneven else worker
+
+    def count(self, worker: Any) -> Any:
+        return self.whole + (self._seat(worker, self.whole) < self.left_over)
+
+    def item(self, worker: Any, number: Any) -> tuple[Any, Any]:
+        """The head and the tile of a worker's round."""
+        if not self.uneven:
+            head, tile = divmod(max(number * self.workers + worker, 0), self.tiles)
+            return head, tile
+        is_paired = number // 2 < self.paired
+        place = ctm.where(
+            is_paired,
+            number // 2 * self.workers + worker,
+            (number - self.paired) * self.workers + self._seat(worker, number),
+        )
+        which = min(max(place, 0) // self.tiles, self.last_list)
+        heads = max(ctm.where(which < self.last_list, 2, self.heads - 2 * self.last_list), 1)
+        rank = place - which * self.tiles
+        rank = ctm.where(is_paired & (number % 2 == 1), heads * self.tiles - 1 - rank, rank)
+        from_end, head = divmod(max(rank, 0), heads)
+        return 2 * which + head, self.tiles - 1 - from_end
+
+
+class AttentionProblem:
+    """All are (batch, heads, tokens, head size), but `lse` has no head size. `for work in problem` is a block's."""
+
+    def __init__(
+        self,
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        out: cute.TensorMut,
+        lse: cute.TensorMut | None,
+        scoring: Scoring,
+        size: int,
+        config: AttentionConfig,
+    ) -> None:
+        self.q, self.k, self.v, self.out, self.lse = q, k, v, out, lse
+        self.scoring, self.size, self.config = scoring, size, config
+        self._state_contract()
+        batches, self.heads, self.queries, self.keys = (
+            ctm.on_host(ctm.Int32(min(extent, _MOST_TILES))) for extent in (*q.shape[:3], k.shape[2])
+        )
+        self.group = ctm.on_host(self.heads // max(ctm.Int32(k.shape[1]), 1))
+        self.mask = KeyMask(scoring, self.queries, self.keys)
+        tiles = ctm.on_host(cute.ceil_div(self.queries, config.tile[0] * config.cluster))
+        ctm.require(ctm.Int64(batches) * self.heads * tiles <= _MOST_TILES, f"there are over {_MOST_TILES} tiles")
+        workers = max(ctm.resident_blocks() // config.cluster, 1)
+        self.grid = min(batches * self.heads * tiles, workers) * config.cluster
+        self.rounds = _Rounds(batches * self.heads, tiles, workers, uneven=scoring.ahead is not None)
+
+    def _state_contract(self) -> None:
+        q, k, v, out = tensors = self.q, self.k, self.v, self.out
+        if any(tensor.rank != 4 or tensor.dtype is not q.dtype for tensor in tensors):
+            raise ctm.KernelError("q, k, v and out are (batch, heads, tokens, head size), and of one type")
+
+        def same(a: cute.Tensor, b: cute.Tensor) -> bool:
+            return all(own == other for own, other in zip(a.shape, b.shape, strict=False))
+
+        ctm.require(same(q, out) and same(k, v), "`out` must have the shape of `q`, and `v` that of `k`")
+        ctm.require(q.shape[3] == k.shape[3] and q.shape[3] <= self.size, f"need one head size of up to {self.size}")
+        ctm.require(q.shape[0] == k.shape[0], "`q` and `k` must have the same batches")
+        ctm.require(k.shape[1] > 0 and q.shape[1] % max(k.shape[1], 1) == 0, "the heads of `k` must divide those of `q`")
+        ctm.require(k.shape[2] > 0, "there must be a key")
+        for count in (q.shape[2], k.shape[2], self.scoring.behind, self.scoring.ahead):
+            if count is not None:
+                ctm.require(0 <= count <= MOST_TOKENS, f"lengths and windows are from 0 to {MOST_TOKENS}")
+        if self.lse is not None:
+            ctm.require(self.lse.rank == 3 and same(self.lse, q), "`lse` must be (batch, heads, queries)")
+
+    def _worker(self) -> Any:
+        return ctm.block.index() // self.config.cluster
+
+    def work_at(self, number: Any) -> Work:
+        """Of this block's round. Every block has the round 0."""
+        (rows, columns), blocks = self.config.tile, self.config.cluster
+        flat_head, tile = self.rounds.item(self._worker(), number)
+        batch, head = divmod(max(flat_head, 0), max(self.heads, 1))
+        key_tiles = self.mask.key_tiles(tile * blocks * rows, blocks * rows, columns)
+        return Work(batch, head, head // max(self.group, 1), tile * blocks + ctm.block.index() % blocks, *key_tiles)
+
+    def __iter__(self) -> ctm.Range:
+        return ctm.runtime_range(self.rounds.count(self._worker()), unroll=1).map(self.work_at)
+
+    def _rows_of(self, tensor: Any, batch: Any, head: Any, rows: int, tile: Any) -> Any:
+        return tensor[batch, head, :, :].local_tile((rows, self.size), (tile, 0))
+
+    def q_tile(self, work: Work) -> Any:
+        return self._rows_of(self.q, work.batch, work.head, self.config.tile[0], work.query_tile)
+
+    def out_tile(self, work: Work) -> Any:
+        return self._rows_of(self.out, work.batch, work.head, self.config.tile[0], work.query_tile)
+
+    def k_tile(self, work: Work, key_tile: Any) -> Any:
+        return self._rows_of(self.k, work.batch, work.kv_head, self.config.tile[1], key_tile)
+
+    def v_tile(self, work: Work, key_tile: Any) -> Any:
+        return self._rows_of(self.v, work.batch, work.kv_head, self.config.tile[1], key_tile)
+
+    def weigh(
+        self, softmax: OnlineSoftmax, products: cute.Fragment, work: Work, key_tile: Any
+    ) -> tuple[cute.Fragment, cute.Fragment]:
+        """As `OnlineSoftmax.weigh`, from a tile of q · k. Only a tile on an edge of the mask pays for it."""
+        rows, columns = self.config.tile
+        first_query, first_key = work.query_tile * rows, key_tile * columns
+        down, across = softmax.holder.coordinates((rows, columns))
+        queries, keys = down + first_query, across + first_key
+        # A function that looks its indices up in a table gets none beyond the ends.
+        inside = ctm.math.minimum(queries, self.queries - 1), ctm.math.minimum(keys, self.keys - 1)
+        scores, factor = self.scoring.in_base_two(products, work.batch, work.head, *inside)
+        if self.mask.hides_any(first_query, rows, first_key, columns):
+            scores = self.mask.apply(scores, queries, keys)
+        return softmax.weigh(scores, factor)
+
+    def finish(self, softmax: OnlineSoftmax, work: Work, leads_rows: Any) -> cute.Fragment:
+        """Writes the log-sum-exp if it is wanted, and returns what each row of the sums is multiplied by."""
+        factors, log_sums = softmax.finish()
+        if self.lse is not None:
+            queries = softmax.holder.coordinates(self.config.tile)[0] + work.query_tile * self.config.tile[0]
+            for query, log_sum in zip(queries, log_sums, strict=True):
+                if leads_rows & (query < self.queries):
+                    self.lse[work.batch, work.head, query] = log_sum
+        return factors
