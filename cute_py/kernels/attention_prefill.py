@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 import ctm_py as ctm
 
+from . import gemm_sm100
+from .attention_mma_sync import mma_sync_attention
 from .attention_problem import MOST_TOKENS, AttentionConfig
 from .attention_sm90 import hopper_attention
+from .attention_sm100 import blackwell_attention
 from .attention_softmax import Scoring
 from .gemm_operands import TMA_BYTES, has_tma_rows, loadable, with_tidy_strides
 from .pointwise import copy_into, elementwise
@@ -30,6 +33,14 @@ class _Method(NamedTuple):
 METHODS = {  # the first that the target has is the default
     "wgmma": _Method(
         hopper_attention, lambda target: target.name == "sm_90a", (AttentionConfig((192, 128)), AttentionConfig())
+    ),
+    "tcgen05": _Method(
+        blackwell_attention,
+        lambda target: target.name in gemm_sm100.TARGETS,
+        (AttentionConfig((256, 64), stages=4, slack=8),) * 2,
+    ),
+    "mma.sync": _Method(
+        mma_sync_attention, lambda target: target.number >= 80, (AttentionConfig((128, 64), q_in_registers=True),) * 2
     ),
 }
 

@@ -12,6 +12,7 @@ from .attention_softmax import KeyMask, OnlineSoftmax, Scoring
 
 MOST_TOKENS = 1 << 29  # so that a position plus a window fits 32 bits
 _MOST_TILES = 1 << 30
+_MOST_SLACK = 15
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,17 @@ class AttentionConfig:
     stages: int = 2
     slack: float = 0
     cluster: int = 1  # on sm_90a, so many blocks take neighbouring queries and share their loads of K and V
-    q_in_registers: bool = False  # on sm_90a
-    x: str = ""
+    q_in_registers: bool = False  # with wgmma and mma.sync
+
+    def check(self, rows: tuple[int, ...], clusters: tuple[int, ...] = (1,)) -> None:
+        """Against what a kernel takes."""
+        if self.tile[0] not in rows or self.tile[1] not in range(16, 257, 16) or self.cluster not in clusters:
+            raise ctm.KernelError(
+                f"this attention cannot take tiles of {self.tile} in clusters of {self.cluster}",
+                remedy=f"Choose queries from {rows}, a multiple of 16 keys up to 256, and a cluster from {clusters}.",
+            )
+        if not 0 <= self.slack <= _MOST_SLACK:
+            raise ctm.KernelError(f"`slack` is from 0 to {_MOST_SLACK}, so that weights fit f16, not {self.slack}")
 
 
 class Work(NamedTuple):
@@ -119,7 +129,7 @@ class AttentionProblem:
         ctm.require(same(q, out) and same(k, v), "`out` must have the shape of `q`, and `v` that of `k`")
         ctm.require(q.shape[3] == k.shape[3] and q.shape[3] <= self.size, f"need one head size of up to {self.size}")
         ctm.require(q.shape[0] == k.shape[0], "`q` and `k` must have the same batches")
-        ctm.require(k.shape[1] > 0 and q.shape[1] % max(k.shape[1], 1) == 0, "the heads of `k` must divide those of `q`")
+        ctm.require((k.shape[1] > 0) & (q.shape[1] % max(k.shape[1], 1) == 0), "the heads of `k` must divide those of `q`")
         ctm.require(k.shape[2] > 0, "there must be a key")
         for count in (q.shape[2], k.shape[2], self.scoring.behind, self.scoring.ahead):
             if count is not None:

@@ -15,8 +15,8 @@ from .attention_problem import AttentionConfig, AttentionProblem, Work
 from .attention_softmax import OnlineSoftmax, Scoring, correct
 from .overlap import start_with_barriers_ready
 
-REGISTERS = {2: (24, 240), 3: (32, 160), 4: (24, 112)}  # of a producer's and a consumer's thread, by the number of consumers
-ROWS, STORED_COLUMNS = 64, 64  # of a warpgroup
+REGISTERS = {2: (24, 240), 3: (32, 160)}  # of a producer's and a consumer's thread, by the number of consumers
+ROWS = 64  # of a warpgroup
 
 
 @ctm.kernel
@@ -32,6 +32,7 @@ def hopper_attention(
 ) -> None:
     """out = softmax(scores of q and k) @ v, for head sizes of up to `size`."""
     (rows, columns), dtype = config.tile, q.dtype
+    config.check(rows=(64, 128, 192), clusters=(1, 2))
     consumers = rows // ROWS
     groups = (consumers, 1)
     readers = cute.TiledMma(cute.WgmmaAtom(dtype, columns), groups)
@@ -44,89 +45,79 @@ def hopper_attention(
     queries = cute.TmaPipeline(1 if config.q_in_registers else 2, qk, q=q_tile)
     keys = cute.TmaPipeline(config.stages, readers, k=kv_tile)
     values = cute.TmaPipeline(config.stages, readers, v=kv_tile)
-    stores = cute.TmaStorePipeline(dtype, cute.operand_layout(dtype, (ROWS, STORED_COLUMNS)), size // STORED_COLUMNS, consumers)
+    stores = cute.TmaStorePipeline(dtype, cute.operand_layout(dtype, (ROWS, size)), 1, consumers)
     start_with_barriers_ready()
 
     def produce() -> None:
+        """V runs one step behind K. The steps before the first and after the last get tiles that do not count."""
         shared = cute.Multicast.along((config.cluster,), 0)
-        behind, behind_tile = problem.work_at(0), 0  # the very first step has no weights yet, so any values will do
+        behind = problem.work_at(0), 0
 
-        def load_values() -> None:
+        def load(place: tuple[Work, Any]) -> None:
+            with keys.fill() as stage:
+                keys.load(problem.k_tile(*place), stage.k, shared)
             with values.fill() as stage:
-                values.load(problem.v_tile(behind, behind_tile), stage.v, shared)
+                values.load(problem.v_tile(*behind), stage.v, shared)
 
         for work in problem:
             with queries.fill() as stage:
                 queries.load(problem.q_tile(work), stage.q)
             for key_tile in work.key_tiles():
-                with keys.fill() as stage:
-                    keys.load(problem.k_tile(work, key_tile), stage.k, shared)
-                load_values()
-                behind, behind_tile = work, key_tile
-        load_values()
+                load((work, key_tile))
+                behind = work, key_tile
+        load(behind)
         for pipeline in (queries, keys, values):
             pipeline.drain()
 
+    def store(sums: cute.TensorMut, softmax: OnlineSoftmax, work: Work) -> None:
+        factors = problem.finish(softmax, work, pv.leads_rows())
+        (piece,) = pv.pieces(sums, size)
+        with stores.send(piece.of(problem.out_tile(work))) as buffer:
+            piece.store(sums.load() * factors, buffer)
+
     def consume() -> None:
-        turns = cute.WarpgroupTurns(1 if "n" in config.x else consumers)
-        sums = pv.accumulator((rows, size), initial=0)
+        turns = cute.WarpgroupTurns(consumers)
+        sums, has_sums = pv.accumulator((rows, size), initial=0), False
         weights = pv.as_a(qk.accumulator(config.tile, initial=0).load())
+        key = keys.wait().k
 
-        def fix(correction: Any) -> None:
-            if "a" in config.x:
-                sums.store(sums.load() * correction)
-            else:
-                correct(sums, correction)
-
-        def step(query: cute.Tensor, softmax: OnlineSoftmax, work: Work, key_tile: Any) -> tuple[Any, Any]:
-            products, key = qk.accumulator(config.tile), keys.wait().k
+        def step(query: cute.Tensor, softmax: OnlineSoftmax, work: Work, key_tile: Any) -> cute.Fragment:
+            nonlocal key
+            products = qk.accumulator(config.tile)
             with turns:
                 qk.multiply(products, query, key, accumulate=False)
-                if "l" in config.x:
-                    fix(pending)
-                pv.multiply(sums, weights, values.wait().v.T)
+                pv.multiply(sums, weights, values.wait().v.T, has_sums)
             qk.wait(pending=1)
             keys.release()
             new_weights, correction = problem.weigh(softmax, products.load(), work, key_tile)
-            products.store(new_weights)
+            key = keys.wait().k  # ptxas would lift the next wait above the softmax, but it cannot pass this one
             pv.wait()
             values.release()
-            return products.load(), correction
+            weights.store(pv.as_a(new_weights).load())
+            return correction
 
-        def store(softmax: OnlineSoftmax, work: Work) -> None:
-            sums.store(sums.load() * problem.finish(softmax, work, pv.leads_rows()))
-            for piece in pv.pieces(sums, STORED_COLUMNS):
-                with stores.send(piece.of(problem.out_tile(work))) as buffer:
-                    piece.store(piece.registers.load(), buffer)
-
-        pending = qk.per_row(rows, 1.0)
         started, last_work, last_softmax = False, problem.work_at(0), OnlineSoftmax(qk, rows, config.slack)
         for work in problem:
             query, softmax = queries.wait().q, OnlineSoftmax(qk, rows, config.slack)
             if config.q_in_registers:
                 query = qk.load_a(query)
                 queries.release()
-            new_weights, _ = step(query, softmax, work, work.last_key_tile)
-            weights.store(pv.as_a(new_weights).load())
+            step(query, softmax, work, work.last_key_tile)
             if started:
-                store(last_softmax, last_work)
-            sums.store(0)
-            pending = qk.per_row(rows, 1.0)
+                store(sums, last_softmax, last_work)
+            has_sums = False
             for key_tile in work.key_tiles(skip=1):
-                new_weights, pending = step(query, softmax, work, key_tile)
-                weights.store(pv.as_a(new_weights).load())
-                if "l" not in config.x:
-                    fix(pending)
+                correct(sums, step(query, softmax, work, key_tile))
+                has_sums = True
             if not config.q_in_registers:
                 queries.release()
             started, last_work, last_softmax.shift, last_softmax.total = True, work, softmax.shift, softmax.total
         turns.finish()
-        if "l" in config.x:
-            fix(pending)
-        pv.multiply(sums, weights, values.wait().v.T)
+        keys.release()
+        pv.multiply(sums, weights, values.wait().v.T, has_sums)
         pv.wait()
         values.release()
-        store(last_softmax, last_work)
+        store(sums, last_softmax, last_work)
         stores.drain()
 
     if ctm.warpgroup.index() == consumers:

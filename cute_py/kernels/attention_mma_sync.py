@@ -1,0 +1,76 @@
+"""Attention by mma.sync, for sm_120a and every other target since sm_80. Each warp has whole rows of the scores.
+
+V arrives by cp.async while the scores are multiplied, and the next K while they are weighed and multiplied by V.
+"""
+
+from __future__ import annotations
+
+import ctm_py as ctm
+import cute_py as cute
+
+from .attention_problem import AttentionConfig, AttentionProblem
+from .attention_softmax import OnlineSoftmax, Scoring, correct
+from .overlap import follow_previous_kernel
+
+ROWS = 16  # of a warp
+
+
+def _start_loading(source: cute.Tensor, destination: cute.TensorMut) -> None:
+    if source.is_full():
+        cute.cooperative_copy(source, destination, asynchronous=True, clip=False)
+    else:
+        cute.cooperative_copy(source, destination, asynchronous=True)
+    cute.cp_async_commit_group()
+
+
+def _finish_loading() -> None:
+    """After it, the tile that was last read is free, too."""
+    cute.cp_async_wait_group()
+    ctm.block.sync()
+
+
+@ctm.kernel
+def mma_sync_attention(
+    q: cute.Tensor,
+    k: cute.Tensor,
+    v: cute.Tensor,
+    out: cute.TensorMut,
+    scoring: Scoring,
+    lse: cute.TensorMut | None = None,
+    size: ctm.Const[int] = 128,
+    config: ctm.Const[AttentionConfig] = AttentionConfig((128, 64)),
+) -> None:
+    """out = softmax(scores of q and k) @ v, for head sizes of up to `size`."""
+    (rows, columns), dtype = config.tile, q.dtype
+    config.check(rows=(16, 32, 64, 128, 256))
+    mma = cute.TiledMma(cute.MmaSyncAtom(dtype), groups=(rows // ROWS, 1))
+    problem = AttentionProblem(q, k, v, out, lse, scoring, size, config)
+    ctm.launch_with(block=mma.threads, grid=problem.grid)
+    queries = cute.shared_tensor(dtype, cute.operand_layout(dtype, (rows, size)))
+    keys = cute.shared_tensor(dtype, cute.operand_layout(dtype, (columns, size)))
+    values = cute.shared_tensor(dtype, cute.operand_layout(dtype, (columns, size)))
+    follow_previous_kernel()
+
+    for work in problem:
+        _start_loading(problem.q_tile(work), queries)
+        _start_loading(problem.k_tile(work, work.last_key_tile), keys)
+        _finish_loading()
+        query = mma.load_a(queries) if config.q_in_registers else queries
+        softmax, sums = OnlineSoftmax(mma, rows, config.slack), mma.accumulator((rows, size), initial=0)
+        for key_tile in work.key_tiles():
+            _start_loading(problem.v_tile(work, key_tile), values)
+            products = mma.accumulator(config.tile)
+            mma.multiply(products, query, keys, accumulate=False)
+            _finish_loading()
+            if key_tile > work.first_key_tile:
+                _start_loading(problem.k_tile(work, key_tile - 1), keys)
+            weights, correction = problem.weigh(softmax, products.load(), work, key_tile)
+            correct(sums, correction)
+            mma.multiply(sums, mma.as_a(weights), values.T)
+            _finish_loading()
+
+        # By way of shared memory, so that the stores are whole rows.
+        mma.store_c(sums.load() * problem.finish(softmax, work, mma.leads_rows()), queries)
+        ctm.block.sync()
+        cute.cooperative_copy(queries, problem.out_tile(work))
+        ctm.block.sync()

@@ -1,0 +1,178 @@
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from arrays import BF16, aligned, normal, poisoned
+
+import ctm_py as ctm
+from cute_py.cli.attention import exact_attention
+from cute_py.kernels import AttentionConfig, attention
+
+METHODS = {"wgmma": "sm_90a", "tcgen05": "sm_100a", "mma.sync": "sm_120a"}
+
+
+def options_of(run, mma):
+    """On a GPU, mma.sync is built for that GPU."""
+    return {**run.options(None if (run.device, mma) == ("gpu", "mma.sync") else METHODS[mma]), "mma": mma}
+
+
+@pytest.fixture(params=METHODS)
+def mma(request):
+    return request.param
+
+
+@pytest.fixture
+def options(run_llvm, mma):
+    return options_of(run_llvm, mma)
+
+
+@pytest.fixture
+def host_options(run_llvm):
+    """The host's logic is the same for every kernel, so these tests take one."""
+    return options_of(run_llvm, "wgmma")
+
+
+def operands(queries, keys, size=64, dtype=BF16, batch=1, heads=1, kv_heads=1):
+    shapes = (batch, heads, queries, size), *[(batch, kv_heads, keys, size)] * 2
+    return [normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+
+
+def assert_close(got, wanted):
+    """Row by row, to within the rounding of the weights and of the result. A row of zeros must be exact."""
+    error = np.linalg.norm(got.astype(np.float64) - wanted, axis=-1)
+    np.testing.assert_array_less(error, ml_dtypes.finfo(got.dtype).eps * np.linalg.norm(wanted, axis=-1) + 1e-300)
+
+
+def assert_both_close(got, wanted):
+    assert_close(got[0], wanted[0])
+    np.testing.assert_allclose(got[1], wanted[1], rtol=1e-5, atol=2e-3)
+
+
+def test_ragged_lengths_and_grouped_heads(run, mma):
+    q, k, v = operands(130, 270, 128, np.float16, heads=2)
+    out = poisoned(q.shape, q.dtype)
+    assert attention(q, k, v, out=out, **options_of(run, mma)) is out
+    assert_close(out, exact_attention(q, k, v)[0])
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_no_spills(backend, mma, size):
+    (kernel,) = ctm.kernels_of(attention, *operands(8, 8, size), True, arch=METHODS[mma], backend=backend)
+    assert (kernel.resources.spill_bytes, kernel.resources.stack_bytes, kernel.warnings) == (0, 0, ())
+    assert {"wgmma": "HGMMA", "tcgen05": "UTCHMMA", "mma.sync": " HMMA"}[mma] in kernel.sass
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (400, 400), (3, 257), (420, 130)])
+def test_causal_queries_end_where_the_keys_end(options, queries, keys):
+    q, k, v = operands(queries, keys)
+    got = attention(q, k, v, causal=True, return_lse=True, **options)
+    assert_both_close(got, exact_attention(q, k, v, ahead=0))
+    assert np.isneginf(got[1]).sum() == max(queries - keys, 0)
+
+
+def test_blocks_go_through_several_tiles(options):
+    q, k, v = operands(260, 260, batch=2, heads=2)
+    got = attention(q, k, v, causal=True, return_lse=True, simulator={"multiprocessors": 1}, **options)
+    assert_both_close(got, exact_attention(q, k, v, ahead=0))
+
+
+@pytest.mark.parametrize(
+    ("window", "causal", "reach"), [(1, True, (0, 0)), (150, True, (149, 0)), ((20, 140), False, (20, 140))]
+)
+def test_windows(options, window, causal, reach):
+    q, k, v = operands(270, 450)
+    assert_close(attention(q, k, v, causal, window=window, **options), exact_attention(q, k, v, *reach)[0])
+
+
+def test_scores_that_keep_growing_or_shrinking(options):
+    q, k, v = operands(40, 400)
+    q[..., 0], k[..., 0] = np.linspace(-30, 30, 40), np.linspace(-50, 50, 400)
+    assert_both_close(attention(q, k, v, True, return_lse=True, **options), exact_attention(q, k, v, ahead=0))
+
+
+def test_a_score_function_with_tables(options):
+    def capped_and_biased(score, batch, head, query, key, slopes, bias):
+        return 3 * ctm.math.tanh(score / 3) + slopes[head] * (key - query) + bias[batch, query, key]
+
+    q, k, v = operands(20, 150, batch=2, heads=2)
+    slopes, bias = aligned([0.01, -0.02], np.float32), normal((2, 20, 150))
+    bias[0, 3], bias[1, :, 100:] = -math.inf, -1e9
+    got = attention(q, k, v, scale=0.3, score_mod=capped_and_biased, score_inputs=(slopes, bias), **options)
+    wanted = exact_attention(q, k, v, scale=0.3, modify=lambda *places: capped_and_biased(*places, slopes, bias))
+    assert_close(got, wanted[0])
+
+
+def test_transposed_views_and_a_padded_head_size(options):
+    def tokens_first(array):
+        return aligned(array.swapaxes(1, 2)).swapaxes(1, 2)
+
+    q, k, v = map(tokens_first, operands(30, 70, 40, heads=4, kv_heads=2))
+    whole = tokens_first(poisoned((1, 4, 30, 48), BF16))
+    attention(q, k, v, True, out=whole[..., :40], lse=poisoned((1, 4, 30), np.float32), **options)
+    assert_close(whole[..., :40], exact_attention(q, k, v, ahead=0)[0])
+    assert np.isnan(whole[..., 40:]).all()
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.2])
+def test_a_scale_that_is_not_positive(host_options, scale):
+    q, k, v = operands(20, 30)
+    assert_close(attention(q, k, v, True, scale=scale, **host_options), exact_attention(q, k, v, None, 0, scale)[0])
+
+
+def test_operands_that_tma_cannot_take_and_a_result_in_place(host_options):
+    q, k, v = operands(20, 30, heads=2, kv_heads=2)
+    wanted = exact_attention(q, k[:, :, ::-1], v[:, :1].repeat(2, axis=1), ahead=0)[0]
+    by_columns = aligned(q.swapaxes(2, 3)).swapaxes(2, 3)
+    attention(by_columns, k[:, :, ::-1], np.broadcast_to(v[:, :1], v.shape), True, out=by_columns, **host_options)
+    assert_close(by_columns, wanted)
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(1, 5, 0), (1, 0, 5), (0, 5, 5)])
+def test_nothing_to_attend_to(host_options, batch, queries, keys):
+    q, k, v = operands(queries, keys, batch=batch)
+    out, lse = attention(q, k, v, out=poisoned(q.shape, BF16), return_lse=True, **host_options)
+    assert (out.shape, lse.shape) == (q.shape, q.shape[:3])
+    assert (out == 0).all() and np.isneginf(lse).all()
+
+
+@pytest.mark.parametrize(
+    "config", [AttentionConfig((64, 48), stages=3), AttentionConfig((128, 64), cluster=2, q_in_registers=True)], ids=str
+)
+def test_hopper_configurations(host_options, config):
+    q, k, v = operands(300, 200)
+    assert_close(attention(q, k, v, True, config=config, **host_options), exact_attention(q, k, v, ahead=0)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "tokens"), [(37, 1000), (150, 300), (9, 2100)])
+def test_more_tiles_than_a_gpu_has_blocks(heads, tokens):
+    q, k, v = operands(tokens, tokens + 50, 128, heads=heads)
+    got = attention(q, k, v, True, out=poisoned(q.shape, BF16), device="gpu")
+    assert_close(got, exact_attention(q, k, v, ahead=0)[0])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"q": normal((2, 8, 64), BF16)}, r"`q` must be \(batch, heads"),
+        ({"q": normal((1, 2, 8, 64))}, "`q` must hold f16 or bf16, not f32"),
+        ({"v": normal((1, 2, 8, 64), np.float16)}, "`v` holds f16, but `q` holds bf16"),
+        ({"v": normal((1, 2, 9, 64), BF16)}, "`v` must have the shape of `k`"),
+        ({"q": normal((2, 2, 8, 64), BF16)}, "the batches and the head sizes must agree"),
+        ({"q": normal((1, 3, 8, 64), BF16)}, "the heads of `k` must divide"),
+        (dict.fromkeys("qkv", normal((1, 1, 8, 256), BF16)), "up to 128, not 256"),
+        ({"out": normal((1, 2, 8, 64))}, "`out` must be .* of bf16"),
+        ({"out": np.broadcast_to(BF16(0), (1, 2, 8, 64))}, "`out` must be writable"),
+        ({"lse": normal((1, 2, 9))}, r"`lse` must be \(1, 2, 8\)"),
+        ({"causal": "yes"}, "`causal`"),
+        ({"window": 0}, "`window`"),
+        ({"window": (-1, 3)}, "`window`"),
+        ({"scale": math.nan}, "`scale`"),
+        ({"score_mod": 30.0}, "`score_mod`"),
+        ({"mma": "wgmma"}, "on sm_120a, `mma` is 'mma.sync'"),
+    ],
+)
+def test_refusals(changes, message):
+    with pytest.raises(ctm.LaunchError, match=message):
+        attention(**dict(zip("qkv", operands(8, 8, heads=2, kv_heads=2), strict=True)) | changes)
