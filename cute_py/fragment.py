@@ -152,6 +152,12 @@ class Fragment(Immutable):
             groups[at].append(value)
         return Fragment((fold(callee(function), group) for group in groups), shape)
 
+    def any(self) -> Any:
+        return (self != 0).reduce(operator.or_)
+
+    def all(self) -> Any:
+        return (self != 0).reduce(operator.and_)
+
     def map(self, function: Callable[[Any], Any]) -> Fragment:
         return apply(function, self)
 

@@ -18,6 +18,7 @@ from .. import kernels
 from ..kernels.blockscaled_matmul import choose_blockscaled_gemm
 from ..kernels.blockscaled_tensor import BLOCK_FORMATS, chunk_counts
 from ..kernels.gemm_choice import GemmShape, choose_gemm
+from .attention import attention
 from .jobs import Job, RandomInput, UsageError, aligned_zeros
 from .row_recipes import ROW_RECIPES
 
@@ -108,7 +109,7 @@ def blockscaled_gemm(
     return Job("blockscaled_gemm", call, lambda: exact_a @ exact_b.T)
 
 
-_RECIPES: tuple[Callable[..., Job], ...] = (elementwise, gemm, blockscaled_gemm, *ROW_RECIPES)
+_RECIPES: tuple[Callable[..., Job], ...] = (elementwise, gemm, blockscaled_gemm, attention, *ROW_RECIPES)
 LIBRARY = {recipe.__name__: recipe for recipe in _RECIPES}
 
 

@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import ctm_py as ctm
 
 from . import gemm_sm100
@@ -79,9 +81,11 @@ def _check_operands(q: ctm.ArrayView, k: ctm.ArrayView, v: ctm.ArrayView) -> Non
 
 def _reach(causal: bool, window: Any) -> tuple[Any, Any]:
     """How far behind and ahead of its position a query sees."""
-    sides = (window - 1,) * 2 if isinstance(window, numbers.Integral) else (None, None) if window is None else window
+    sides: Any = (None, None) if window is None else window
+    if isinstance(window, int | np.integer):
+        sides = (window - 1,) * 2
     is_pair = isinstance(sides, tuple | list) and len(sides) == 2 and not isinstance(window, bool)
-    if not is_pair or not all(side is None or (isinstance(side, numbers.Integral) and side >= 0) for side in sides):
+    if not is_pair or not all(side is None or (isinstance(side, int | np.integer) and side >= 0) for side in sides):
         raise ctm.LaunchError(
             f"`window` is a positive number of keys, or (behind, ahead) with each 0 or more or None, not {window!r}"
         )

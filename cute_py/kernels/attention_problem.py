@@ -129,7 +129,9 @@ class AttentionProblem:
         ctm.require(same(q, out) and same(k, v), "`out` must have the shape of `q`, and `v` that of `k`")
         ctm.require(q.shape[3] == k.shape[3] and q.shape[3] <= self.size, f"need one head size of up to {self.size}")
         ctm.require(q.shape[0] == k.shape[0], "`q` and `k` must have the same batches")
-        ctm.require((k.shape[1] > 0) & (q.shape[1] % max(k.shape[1], 1) == 0), "the heads of `k` must divide those of `q`")
+        ctm.require(
+            (k.shape[1] > 0) & (q.shape[1] % max(k.shape[1], 1) == 0), "the heads of `k` must divide those of `q`"
+        )
         ctm.require(k.shape[2] > 0, "there must be a key")
         for count in (q.shape[2], k.shape[2], self.scoring.behind, self.scoring.ahead):
             if count is not None:

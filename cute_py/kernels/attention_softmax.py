@@ -11,7 +11,6 @@ the `total` of its weights 2^(score - shift). When the shift grows, what was sum
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -64,7 +63,7 @@ class OnlineSoftmax:
 
 def correct(sums: cute.TensorMut, correction: cute.Fragment) -> None:
     """Multiplies each row of the sums by its correction, unless no row of this warp has any."""
-    if ctm.warp.any((correction != 1).reduce(operator.or_)):
+    if ctm.warp.any(any(correction != 1)):
         sums.store(sums.load() * correction)
 
 
