@@ -92,7 +92,7 @@ def fma64(a: Array, b: Array, c: Array, mode: str) -> Array:
     product, product_error = _two_product(a, b)
     total, total_error = _two_sum(c, product)
     fused = total + _to_odd(*_two_sum(total_error, product_error))
-    safe = (np.abs(np.frexp([a, b, c])[1]) < 400).all(axis=0) & (mode == "rn")
+    safe: Array = np.asarray(np.abs(np.frexp([a, b, c])[1]).max(axis=0) < 400) & (mode == "rn")
     plain = np.where(np.isinf(c) & np.isfinite(a) & np.isfinite(b), c, -(-product - c) if mode == "rm" else product + c)
     result = np.where(safe & (np.abs(fused) > 0), fused, plain)
     return by_fractions(lambda x, y, z: x * y + z, mode, result, ~safe, a, b, c)

@@ -75,7 +75,8 @@ def _values(form: Format) -> Array:
 
 def to_values(bits: Array, form: Format) -> Array:
     if form.bits <= 16:
-        return _values(form).take(bits)
+        values: Array = _values(form).take(bits)
+        return values
     return bits.view(np.float32 if form is F32 else np.float64).astype(np.float64)
 
 

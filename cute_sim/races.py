@@ -84,7 +84,7 @@ class Races:
         size, count = values.itemsize, values.shape[1]
 
         def unchanged() -> Array:
-            return np.all(region.load(offsets, size, count) == values, axis=1)
+            return np.asarray((region.load(offsets, size, count) == values).all(axis=1))
 
         def is_repeat(epochs: Array) -> Array:
             parts, statement_at = len(epochs) // len(ids), self.clocks.statement_at

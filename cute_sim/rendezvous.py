@@ -40,7 +40,8 @@ class Rendezvous(Unit):
 
     def _team(self, ids: Array, width: int) -> Array:
         """The first thread of each thread's warp or warpgroup."""
-        return ids - self.machine.threads.in_block[ids] % width
+        firsts: Array = ids - self.machine.threads.in_block[ids] % width
+        return firsts
 
     def is_split(self) -> bool:
         """Whether a deadlock comes from a team whose threads wait at different collectives."""

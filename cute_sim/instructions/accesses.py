@@ -26,7 +26,7 @@ class Access(NamedTuple):
     space: str
     semantics: str
     scope: str
-    count: int
+    items: int
     address: Reader
 
 

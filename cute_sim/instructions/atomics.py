@@ -10,7 +10,6 @@ import numpy as np
 from ..decoding import FLOATS, INTEGERS, Decoder, dtype_of, instruction
 from ..formats import F32, flush, to_bits, to_values, unpack
 from ..machine import Step
-from ..memory import Region
 from ..program import Array
 from ..threads import Group
 from .accesses import read_access
@@ -54,16 +53,12 @@ def combiner(operation: str, name: str, flushes: bool) -> Function:
     return on_floats
 
 
-def update(region: Region, offsets: Array, function: Function, operands: list[Array], order: Array) -> Array:
-    """Applies the updates, those to one place in the given order, and returns what each found."""
+def _turns(offsets: Array, order: Array) -> list[Array]:
+    """Batches of positions, in which no place comes twice. Updates of one place follow the given order."""
     order = order[np.argsort(offsets[order], kind="stable")]
     places, positions = offsets[order], np.arange(len(order))
     turn = positions - np.maximum.accumulate(np.where(np.diff(places, prepend=-1) != 0, positions, 0))
-    found = np.empty_like(operands[0])
-    for batch in np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1]):
-        old = found[batch] = region.load(offsets[batch], found.itemsize, found.shape[1])
-        region.store(offsets[batch], function(old, *(operand[batch] for operand in operands)))
-    return found
+    return np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1])
 
 
 @instruction("atom", "red")
@@ -89,12 +84,19 @@ def _atomic(decoder: Decoder) -> Step:
             if machine.check and operation != "exch" and region.space == "shared":
                 races.require_written(region, region.shadow.cells(offsets, size), ids)
             races.access("atomic write", region, offsets, size, ids)
-            flags.release(region, offsets, ids, semantics, scope)
             mine = [operand[part] for operand in operands]
-            found = update(region, offsets, functions[region.space], mine, machine.shuffled(len(ids)))
+            found = np.empty_like(mine[0])
+            for turn in _turns(offsets, machine.shuffled(len(ids))):
+                places = offsets[turn]
+                old = found[turn] = region.load(places, found.itemsize, count)
+                region.store(places, functions[region.space](old, *(operand[turn] for operand in mine)))
+                if machine.clocks.grid_wide:
+                    in_order = np.sort(turn)
+                    flags.release(region, offsets[in_order], ids[in_order], semantics, scope)
+                    if returns:
+                        flags.acquire(region, offsets[in_order], ids[in_order], semantics, scope)
             machine.progress += bool((region.load(offsets, found.itemsize, count) != found).any())
             if write is not None:
-                flags.acquire(region, offsets, ids, semantics, scope)
                 write(ids, found)
         return returns and machine.poll(pc, group, addresses)
 

@@ -30,7 +30,7 @@ _RELEASES, _ACQUIRES = ("release", "acq_rel", "sc"), ("acquire", "acq_rel", "sc"
 
 def _limited_to(row: Array, plane: int) -> Array:
     """Of all that a row knows, the part that is also in `plane`."""
-    return np.minimum(row, row[plane])  # type: ignore[no-any-return]
+    return np.asarray(np.minimum(row, row[plane]))
 
 
 class Flags(Unit):
@@ -50,7 +50,9 @@ class Flags(Unit):
         if not (self.machine.check and clocks.grid_wide):
             return
         if not strong:
-            fenced = clocks.table[:, FENCED_NEAR].any(axis=1)[clocks.view[ids]] | (clocks.own[FENCED_NEAR, ids] > 0)
+            fenced = (clocks.table[:, FENCED_NEAR].max(axis=1)[clocks.view[ids]] > 0) | (
+                clocks.own[FENCED_NEAR, ids] > 0
+            )
             offsets, ids = offsets[fenced], ids[fenced]
         for key, part in split_by(offsets * threads.slots + threads.slot[ids]):
             offset, slot = divmod(key, threads.slots)

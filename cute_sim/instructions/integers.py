@@ -33,21 +33,21 @@ def _high_product(a: Array, b: Array) -> Array:
     x, y, low = _unsigned(a), _unsigned(b), 0xFFFFFFFF
     middle = (x >> 32) * (y & low) + ((x & low) * (y & low) >> 32)
     high: Array = (x >> 32) * (y >> 32) + (middle >> 32) + ((x & low) * (y >> 32) + (middle & low) >> 32)
-    return (high - y * (a < 0) - x * (b < 0)).view(a.dtype)  # type: ignore[no-any-return]
+    return (high - y * (a < 0) - x * (b < 0)).view(a.dtype)
 
 
 def _bit_length(values: Array) -> Array:
     smeared = _unsigned(values)
     for shift in (1, 2, 4, 8, 16, 32):
         smeared = smeared | smeared >> shift
-    return np.bitwise_count(smeared).astype(np.int64)  # type: ignore[no-any-return]
+    return np.asarray(np.bitwise_count(smeared), np.int64)
 
 
 def _reverse(values: Array) -> Array:
     return np.packbits(np.unpackbits(values.byteswap().view(np.uint8)), bitorder="little").view(values.dtype)
 
 
-def _low_bits(count: Array) -> Array:
+def _low_bits(count: Array) -> Any:
     return (np.uint64(1) << count.astype(np.uint64)) - np.uint64(1)
 
 
@@ -56,7 +56,7 @@ def _extract(a: Array, position: Array, length: Array) -> Array:
     wide = a.astype(f"{a.dtype.kind}8")
     shifted, mask = _unsigned(wide >> position.astype(wide.dtype)), _low_bits(length)
     if a.dtype.kind == "u":
-        return shifted & mask
+        return np.asarray(shifted & mask)
     negative = (wide >> np.maximum(position + length - 1, 0) & 1 == 1) & (length > 0)
     return np.where(negative, shifted | ~mask, shifted & mask)
 
@@ -64,10 +64,10 @@ def _extract(a: Array, position: Array, length: Array) -> Array:
 def _insert(field: Array, base: Array, position: Array, length: Array) -> Array:
     shift = (position & 0xFF).astype(np.uint64)
     mask = _low_bits(length & 0xFF) << shift
-    return base & ~mask | field.astype(np.uint64) << shift & mask
+    return np.asarray(base & ~mask | field.astype(np.uint64) << shift & mask)
 
 
-def _join(low: Array, high: Array) -> Array:
+def _join(low: Array, high: Array) -> Any:
     return high.astype(np.uint64) << 32 | low
 
 
@@ -98,6 +98,7 @@ _BINARY: dict[str, Function] = {
     "div": _divide,
     "rem": lambda a, b: np.where(b == 0, ~np.zeros_like(a), np.fmod(a, b)),
 }
+_PRODUCTS: dict[str, Function] = {"lo": np.multiply, "hi": _high_product}
 _PERMUTE_MODES = {
     "f4e": (0x3210, 0x4321, 0x5432, 0x6543),
     "b4e": (0x5670, 0x6701, 0x7012, 0x0123),
@@ -120,7 +121,7 @@ def _with_carry(decoder: Decoder) -> Step | None:
     if not (sets or uses):
         return None
     name, flags = decoder.need(*INTEGERS), decoder.machine.unit(Carry).flags
-    multiply = {"lo": np.multiply, "hi": _high_product, "": None}[decoder.take("lo", "hi")]
+    multiply = _PRODUCTS.get(decoder.take("lo", "hi"))
     target = decoder.target(decoder.operands[0], "u64")
     sources = [decoder.source(operand, name) for operand in decoder.operands[1:]]
 
@@ -146,13 +147,12 @@ def _elementary(decoder: Decoder) -> Step | None:
         return None
     if decoder.name in _UNARY:
         return decoder.compute(_UNARY[decoder.name], name, [name])
-    plain = function = _BINARY[decoder.name]
+    plain = _BINARY[decoder.name]
     if name == "s32" and decoder.flag("sat"):
         return decoder.compute(
             lambda a, b: np.clip(plain(a.astype(np.int64), b), -(2**31), 2**31 - 1), name, [name] * 2
         )
-    if decoder.flag("relu"):
-        function = lambda a, b: np.maximum(plain(a, b), 0)  # noqa: E731
+    function: Function = (lambda a, b: np.maximum(plain(a, b), 0)) if decoder.flag("relu") else plain
     if name.endswith("x2"):
         half = dtype_of(name[:3])
         return decoder.compute(
@@ -261,7 +261,7 @@ def _by_width(decoder: Decoder) -> Step:
     clamp, name = decoder.need("clamp", "wrap") == "clamp", decoder.need("b32", "u32", "s32")
 
     def limit(count: Array) -> Array:
-        return np.minimum(count, 32) if clamp else count & 31  # type: ignore[no-any-return]
+        return np.minimum(count, 32) if clamp else count & 31
 
     if decoder.name == "bmsk":
         return decoder.compute(lambda start, width: _low_bits(limit(width)) << limit(start), name, ["u32", "u32"])

@@ -31,7 +31,7 @@ def _ballot(machine: Machine, ids: Array, flags: Array | bool) -> Array:
     """For each thread, the mask of its warp's lanes that are in `ids` and have their flag set."""
     spread = np.zeros(machine.threads.count, np.bool_)
     spread[ids] = flags
-    return lane_bits(spread)[ids // WARP]
+    return np.asarray(lane_bits(spread)[ids // WARP])
 
 
 def _results(decoder: Decoder, name: str) -> tuple[Array, Array]:

@@ -226,3 +226,5 @@ _VARIANTS = [
 for _build, *_arguments in _VARIANTS:
     _name = " ".join(getattr(each, "__name__", str(each)) for each in (_build, *_arguments))
     CASES[_name] = lambda build=_build, arguments=_arguments: build(*arguments)
+CASES["ragged store"] = ragged_store
+CASES["ragged store of floats"] = lambda: tensor_copy((4, 16), (4, 16), (0, 0), columns=9, dtype=np.float32)
