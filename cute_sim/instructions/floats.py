@@ -122,8 +122,24 @@ def _upper_word(function: Function) -> Function:
     return gross
 
 
+def _mixed_precision(decoder: Decoder) -> Step:
+    """`add.f32.f16` and its like: the last operand and the result are f32, and the others are 16-bit."""
+    decoder.need("f32")
+    types = [*[decoder.need("f16", "bf16")] * (len(decoder.operands) - 2), "f32"]
+    mode, clamp = decoder.take(*MODES) or "rn", saturate if decoder.flag("sat") else np.asarray
+    function = _NARROW[decoder.name]
+
+    def mixed(*bits: Array) -> Array:
+        values = (to_values(each, FORMATS[name]) for each, name in zip(bits, types, strict=True))
+        return to_bits(clamp(function(mode, *values)), F32, mode)
+
+    return decoder.compute(mixed, "f32", types)
+
+
 @instruction(*_NARROW, "mad")
 def _arithmetic(decoder: Decoder) -> Step | None:
+    if decoder.name in ("add", "sub", "fma") and "f32" in decoder.modifiers and {"f16", "bf16"} & {*decoder.modifiers}:
+        return _mixed_precision(decoder)
     name = decoder.take(*FLOATS)
     if not name:
         return None
