@@ -137,6 +137,14 @@ def track_copies(barrier: ctm.Mbarrier) -> None:
     copies.ASYNC_TRACK(barrier.pointer)
 
 
+def _mark(team: tensor_ops.Team, destination: Tensor, clip: bool) -> None:
+    """For the verifier. What overhangs a row is not written, so it does not race with the next row."""
+    layout = destination.layout
+    if clip and destination.space == "global" and cl.is_static(layout) and destination.is_full() is not True:
+        destination = destination._regrouped(lambda _: cl.make_layout_like(layout))
+    tensor_ops.team_copy(team, destination._view)
+
+
 def _thread_among(threads: int) -> Any:
     if type(threads) is not int or not 0 < threads <= ctm.block.size():
         raise ctm.KernelError(f"a block of {ctm.block.size()} threads cannot make a copy with {threads!r}")
@@ -167,7 +175,7 @@ class TiledCopy:
 
     def copy(self, source: Tensor, destination: TensorMut, *, asynchronous: bool = False, clip: bool = True) -> None:
         check_same_shape(source, destination)
-        tensor_ops.team_copy(tensor_ops.Team(self.threads, self.holders, cl.size(self.tile)), destination._view)
+        _mark(tensor_ops.Team(self.threads, self.holders, cl.size(self.tile)), destination, clip)
         (copy_async if asynchronous else copy)(self.partition(source), self.partition(destination), clip=clip)
 
 
@@ -202,7 +210,7 @@ def cooperative_copy(
 
     dealt, repeats = _take(vectors[1], threads)
     holders = cl.make_layout(dealt, cl.make_layout(vectors[0], repeats))
-    tensor_ops.team_copy(tensor_ops.Team(threads, holders, lead.size), destination._view)
+    _mark(tensor_ops.Team(threads, holders, lead.size), destination, clip)
     if cl.size(dealt) == threads:
         return move(holders, (thread, None))
     for first in range(0, lead.size // width, threads):

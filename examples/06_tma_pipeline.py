@@ -1,6 +1,7 @@
 """A persistent, warp-specialised kernel: one warp loads tiles by TMA, and a warpgroup computes and stores them.
 
-The pipelines derive their barriers' counts, bytes and phases. Leave out `loads.release()`, and the kernel is refused.
+The pipelines derive their barriers' counts, bytes and phases. Leave out `loads.release()`, and the simulator reports
+the deadlock with the line that waits.
 """
 
 import numpy as np

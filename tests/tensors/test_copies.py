@@ -185,3 +185,17 @@ def test_an_extent_that_is_a_known_multiple_needs_no_scalar_tail(run):
     assert not re.search(r"(ld|st)\.global\.[a-z]16", ptx)
     with pytest.raises(ctm.LaunchError, match="axis 0 of `x` must be a multiple of 8"):
         run(whole_vectors, x[:39], y, grid=1)
+
+
+@ctm.kernel(block=8)
+def into_fixed_shape(x: cute.Tensor, y: cute.TensorMut, strides: ctm.Const):
+    fixed = cute.make_tensor(y.pointer, Layout((3, 5), strides))
+    cute.cooperative_copy(x.local_tile((4, 8), (0, 0)), fixed.local_tile((4, 8), (0, 0)))
+
+
+def test_an_overhang_that_lies_on_the_next_row_is_no_race(run):
+    x, y = numbered((4, 8), np.int32), np.zeros(15, np.int32)
+    run(into_fixed_shape, x, y, (5, 1), grid=1)
+    np.testing.assert_array_equal(y, x[:3, :5].ravel())
+    with pytest.raises(ctm.KernelError, match="twice"):
+        run(into_fixed_shape, x, y, (0, 1), grid=1)

@@ -62,7 +62,9 @@ MISTAKES = {
     "was recast": [lambda x, y: tile(x).recast(ctm.Uint8).is_full()],
     "not known to be aligned for Uint32": [lambda x, y: tile(x.domain_offset((0, 1))).recast(ctm.Uint32)],
     "differ in shape": [lambda x, y: cute.cooperative_copy(tile(x, 8, 32), shared())],
-    "would race": [lambda x, y: cute.cooperative_copy(tile(x), cute.shared_tensor(F16, Layout((16, 16), (8, 1))))],
+    "one element of .* twice": [
+        lambda x, y: cute.cooperative_copy(tile(x), cute.shared_tensor(F16, Layout((16, 16), (8, 1))))
+    ],
     "not a multiple of this copy's": [lambda x, y: cute.TiledCopy((4, 8), (1, 4)).partition(tile(x))],
     "cannot make a copy with 256": [lambda x, y: cute.cooperative_copy(tile(x), shared(), 256)],
     "from global to shared": [lambda x, y: cute.copy_async(tile(x), tile(y))],
