@@ -20,6 +20,7 @@ from .memory import code_of, from_code, reinterpret
 
 _F32_MANTISSA_BITS, _F32_BIAS = 23, 127
 _FP8_NAN, _E8M0_NAN = 0x7F, 0xFF
+_F16_PAIR_OF_2_TO_14 = 0x7400_7400
 _E8M0_LEAST = 0x0040_0000  # 2^-127, which is subnormal in f32
 
 
@@ -94,9 +95,20 @@ def encode(values: Sequence[Any], dtype: DType) -> list[Scalar]:
     return _in_pairs(wide, pair)
 
 
+def _decode_fp4_word(word: Any) -> list[Scalar]:
+    """Eight at once. Without `cvt`, codes 16 bits apart move into a pair of f16, whose bias a product then corrects."""
+    if builder().module.target in floats.WIDEN_FP4_WORD.targets:
+        return reinterpret(floats.WIDEN_FP4_WORD(word), Float16)
+    tiny = [(codes & 0x0007_0007) << 9 | (codes & 0x0008_0008) << 12 for codes in (word >> 4 * at for at in range(4))]
+    halves = reinterpret([floats.packed("mul.rn", Float16, 2)(pair, _F16_PAIR_OF_2_TO_14) for pair in tiny], Float16)
+    return halves[::2] + halves[1::2]
+
+
 def decode(values: Sequence[Scalar]) -> list[Scalar]:
     """Narrow floats of one type, exactly, as floats of 16 or 32 bits."""
     dtype = type(values[0])
+    if dtype.bits == 4 and len(values) % 8 == 0:
+        return [value for word in reinterpret(values, Uint32) for value in _decode_fp4_word(word)]
     instruction, spacing = floats.widen_pair(dtype), _spacing(dtype)
     if builder().module.target not in instruction.targets:
         return list(map(_decode_by_hand, values))

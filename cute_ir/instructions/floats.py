@@ -59,6 +59,18 @@ def widen_pair(dtype: DType) -> Instruction:
     return Instruction(f"cvt.{form}", ptx, (Uint32,), (Uint16,), targets, Effects.PURE)
 
 
+WIDEN_FP4_WORD = Instruction(  # the hardware picks each byte out of the word for free
+    "cvt.e2m1x2",
+    "{ .reg .b8 p0, p1, p2, p3; mov.b32 {p0, p1, p2, p3}, $4; "
+    + "".join(f"cvt.rn.f16x2.e2m1x2 ${at}, p{at}; " for at in range(4))
+    + "}",
+    (Uint32,) * 4,
+    (Uint32,),
+    _NARROWEST_FLOATS,
+    Effects.PURE,
+)
+
+
 def truncate(source: DType, result: DType) -> Instruction:
     ptx = f"cvt.rzi.{ptx_type(result)}.{ptx_type(source)} $0, $1;"
     return Instruction("cvt.rzi", ptx, (result,), (source,), effects=Effects.PURE)
