@@ -6,13 +6,14 @@ A thread-value layout maps (thread, value) to an index into the atom's tile, fir
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from cute_layout import Layout
 
-from .dtypes import DType, Float16, Float32, Int32, as_dtype
+from .dtypes import DType, Float8E4M3, Float8E8M0, Float16, Float32, Int32, as_dtype
 from .errors import KernelError
-from .targets import HOPPER_ONLY, SINCE_SM75, SINCE_SM80, SINCE_SM90, Availability
+from .targets import HOPPER_ONLY, SINCE_SM75, SINCE_SM80, SINCE_SM90, TARGETS, Availability
+from .tcgen05_atoms import Scaling
 
 
 class MmaAtom(Protocol):
@@ -61,6 +62,16 @@ MMA_KINDS = (
     MmaKind({"i8": "s8", "u8": "u8"}, (Int32,), {32: 80, 16: 80}),
 )
 
+# Only sm_12x has these. Elements narrower than 8 bits take a byte each in the first, and are packed in the second.
+_F8F6F4 = MmaKind(
+    {"e4m3": "e4m3", "e5m2": "e5m2", "e3m2": "e3m2", "e2m3": "e2m3", "e2m1_unpacked": "e2m1"},
+    (Float32, Float16),
+    {32: 120},
+)
+_PACKED_FP4 = MmaKind({"e2m1": "e2m1"}, (Float32,), {64: 120})
+_SM120_FAMILY = Availability(only=tuple(name for name, t in TARGETS.items() if t.suffix and t.number // 10 == 12))
+_MX, _NVFP4 = Scaling(Float8E8M0, 32), Scaling(Float8E4M3, 16)
+
 
 def _layout(threads: list[tuple[int, int]], values: list[tuple[int, int]]) -> Layout:
     """From (extent, stride) pairs. Values of extent 1 are left out, as CuTe does."""
@@ -83,6 +94,7 @@ class _TypedProduct:
     accumulator: DType
 
     name = "MMA"
+    kinds: ClassVar[tuple[MmaKind, ...]] = MMA_KINDS
 
     def _set(self, **fields: Any) -> None:
         for field, value in fields.items():
@@ -99,10 +111,10 @@ class _TypedProduct:
 
     @property
     def kind(self) -> MmaKind:
-        for kind in MMA_KINDS:
+        for kind in self.kinds:
             if self.dtype.short_name in kind.operands and self.b_dtype.short_name in kind.operands:
                 return kind
-        kinds = ", ".join(" or ".join(kind.operands) for kind in MMA_KINDS)
+        kinds = ", ".join(" or ".join(kind.operands) for kind in self.kinds)
         raise KernelError(
             f"{self.name} cannot multiply {self.dtype} by {self.b_dtype}", remedy=f"Take both from one of: {kinds}."
         )
@@ -114,24 +126,72 @@ class _TypedProduct:
 
 @dataclass(frozen=True)
 class MmaSyncAtom(_TypedProduct):
-    """A warp's 16 × 8 × k product of registers. Float32 operands are read as tf32, which drops their low 13 bits."""
+    """A warp's 16 × 8 × k product of registers. Float32 operands are read as tf32, which drops their low 13 bits.
+
+    With `scaling`, each block of a row of A or B is first multiplied by a scale, which is in registers too.
+    """
 
     k: int
+    scaling: Scaling | None
 
     name = "mma.sync"
+    kinds = (*MMA_KINDS, _F8F6F4, _PACKED_FP4)
     threads = 32
     a_in_registers = b_in_registers = True
 
-    def __init__(self, dtype: Any, accumulator: Any = None, *, b_dtype: Any = None, k: int | None = None) -> None:
+    def __init__(
+        self,
+        dtype: Any,
+        accumulator: Any = None,
+        *,
+        b_dtype: Any = None,
+        k: int | None = None,
+        scaling: Scaling | None = None,
+    ) -> None:
         self._set_types(dtype, b_dtype, accumulator)
         depths = self.kind.depths
         self._set(k=next(iter(depths)) if k is None else k)
         if self.k not in depths:
             raise KernelError(f"mma.sync's K for {self.dtype} is {' or '.join(map(str, depths))}, not {k}")
+        self._set(scaling=scaling and Scaling(as_dtype(scaling[0]), scaling[1]))
+        self._check_scaling()
+
+    def _check_scaling(self) -> None:
+        if self.kind is _PACKED_FP4:
+            allowed: tuple[Scaling | None, ...] = (_MX, _NVFP4)
+        else:
+            allowed = (None, _MX) if self.dtype.is_narrow and self.accumulator is Float32 else (None,)
+        if self.scaling not in allowed:
+            how = f"one {self.scaling.dtype} for each {self.scaling.block}" if self.scaling else "no scales"
+            raise KernelError(
+                f"mma.sync cannot sum {self.dtype} in {self.accumulator} with {how}",
+                remedy="Scaled sums are f32. Each 32 narrow floats may share an e8m0. Float4E2M1 needs that, or an "
+                "e4m3 for each 16; without scales, take Float4E2M1Unpacked.",
+            )
 
     @property
     def targets(self) -> Availability:
-        return Availability(self.kind.depths[self.k])
+        since = self.kind.depths[self.k]
+        return _SM120_FAMILY if self.scaling or since == 120 else Availability(since)
+
+    @property
+    def ptx_kind(self) -> str | None:
+        if self.scaling:
+            return "mxf4nvf4" if self.kind is _PACKED_FP4 else "mxf8f6f4"
+        return "f8f6f4" if self.kind is _F8F6F4 else None
+
+    @property
+    def scales_per_row(self) -> int:
+        return self.k // self.scaling.block if self.scaling else 0
+
+    @property
+    def a_scales_layout(self) -> Layout:
+        """Into (16, scales_per_row). A quad's first two lanes have its two rows, and the others repeat them."""
+        return Layout(((2, 2, 8), self.scales_per_row), ((8, 0, 1), 16))
+
+    @property
+    def b_scales_layout(self) -> Layout:
+        return Layout(((4, 8), self.scales_per_row), ((0, 1), 8))
 
     @property
     def shape_mnk(self) -> tuple[int, int, int]:

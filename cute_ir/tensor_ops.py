@@ -9,14 +9,14 @@ from typing import Any
 import cute_layout as cl
 
 from .arithmetic import convert
-from .atoms import AsyncCopyAtom, BulkCopyAtom, MatrixCopyAtom, MmaAtom
+from .atoms import AsyncCopyAtom, BulkCopyAtom, MatrixCopyAtom, MmaAtom, MmaSyncAtom
 from .core import emit
 from .descriptors import describe_operand
-from .dtypes import Bool, Int32, storage_bits
+from .dtypes import Bool, Int32, Uint8, storage_bits
 from .errors import KernelError
 from .memory import Pointer, Space
 from .vectors import leading_width
-from .views import View
+from .views import View, make_view
 
 
 def has_matrix_rows(shared: View) -> bool:
@@ -78,8 +78,38 @@ def _check_shared_operand(atom: MmaAtom, role: str, view: View) -> None:
         raise KernelError(f"each instruction's part of {role} must start at a multiple of 16 bytes")
 
 
-def gemm(atom: MmaAtom, c: View, a: View, b: View, accumulate: Any) -> None:
-    """c (V, M, N) gets a (V, M, K) times b (V, N, K), added to its old value if `accumulate`."""
+def _check_scales(atom: MmaAtom, operands: Sequence[View], scales: Sequence[View]) -> None:
+    if not isinstance(atom, MmaSyncAtom) or not atom.scaling:
+        if scales:
+            raise KernelError(f"this {atom.name} takes no scales", remedy="Make an MmaSyncAtom with `scaling`.")
+        return
+    if len(scales) != 2:
+        raise KernelError(f"this {atom.name} is block-scaled", remedy="Pass scales=(those of A, those of B).")
+    for role, operand, view in zip("AB", operands, scales, strict=True):
+        wanted = atom.scales_per_row, *(cl.size(mode) for mode in list(operand.layout)[1:])
+        found = tuple(cl.size(mode) for mode in view.layout)
+        if (view.space, view.dtype, found) != (Space.REGISTER, atom.scaling.dtype, wanted):
+            raise KernelError(
+                f"{atom.name} needs the scales of {role} as {cl.tuple_text(wanted)} {atom.scaling.dtype} in registers, "
+                f"not {cl.tuple_text(found)} {view.dtype} in {view.space} memory"
+            )
+
+
+def _in_whole_bytes(view: View) -> View:
+    if view.dtype.bits != 4:
+        return view
+    layout = cl.recast(view.layout, 4, 8)
+    if 2 * cl.size(layout[0]) != cl.size(view.layout[0]):
+        raise KernelError(f"4-bit operands must be packed along K, but these are laid out as {view.layout}")
+    first: Any = view.pointer + view.offset
+    return make_view(first.recast(Uint8), layout)
+
+
+def gemm(atom: MmaAtom, c: View, a: View, b: View, accumulate: Any, scales: Sequence[View] = ()) -> None:
+    """c (V, M, N) gets a (V, M, K) times b (V, N, K), added to its old value if `accumulate`.
+
+    `scales` are (V, M, K) and (V, N, K). The op has 4-bit operands as their bytes.
+    """
     expected = (
         ("A", a, Space.REGISTER if atom.a_in_registers else Space.SHARED, atom.dtype, atom.a_layout),
         ("B", b, Space.REGISTER if atom.b_in_registers else Space.SHARED, atom.b_dtype, atom.b_layout),
@@ -99,7 +129,8 @@ def gemm(atom: MmaAtom, c: View, a: View, b: View, accumulate: Any) -> None:
     (_, m, n), (_, a_m, a_k), (_, b_n, b_k) = ([cl.size(mode) for mode in view.layout] for view in (c, a, b))
     if (m, n, a_k) != (a_m, b_n, b_k):
         raise KernelError(f"in units of the MMA, A is {a_m} × {a_k}, B is {b_n} × {b_k} and the accumulator {m} × {n}")
-    emit("gemm", (c, a, b, convert(accumulate, Bool)), atom=atom)
+    _check_scales(atom, (a, b), scales)
+    emit("gemm", (c, _in_whole_bytes(a), _in_whole_bytes(b), convert(accumulate, Bool), *scales), atom=atom)
 
 
 def wgmma_fence() -> None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, TypeVar
 
 import ctm_py as ctm
 import cute_layout as cl
 from cute_ir import tensor_ops
-from cute_ir.atoms import MmaAtom
+from cute_ir.atoms import MmaAtom, MmaSyncAtom
 from cute_layout import Layout
 
 from .allocation import in_registers, register_tensor
@@ -179,6 +181,27 @@ class TiledMma:
         self._check_in_registers("B", self.atom.b_in_registers)
         return self._load(tile, _B, self.atom.b_dtype)
 
+    def load_a_scales(self, tile: Tensor) -> TensorMut:
+        """An (M, K / block) tile of scales in registers, as (values, M steps, K steps)."""
+        return self._load_scales(tile, _A)
+
+    def load_b_scales(self, tile: Tensor) -> TensorMut:
+        """An (N, K / block) tile of scales in registers."""
+        return self._load_scales(tile, _B)
+
+    def _load_scales(self, tile: Tensor, modes: tuple[int, int]) -> TensorMut:
+        atom, sizes = self.atom, mode_sizes(tile.shape)
+        if not isinstance(atom, MmaSyncAtom) or not atom.scaling or tile.dtype is not atom.scaling.dtype:
+            raise ctm.KernelError(f"this {atom.name} takes no scales of {tile.dtype}")
+        if len(sizes) != 2:
+            raise ctm.KernelError(f"this takes a tile of two modes, not {cl.tuple_text(tile.shape)}")
+        repeats = self._repeats((sizes[0], sizes[1] * atom.scaling.block), modes)
+        layout, step = atom.a_scales_layout if modes == _A else atom.b_scales_layout, atom.shape_mnk[modes[0]]
+        holders = _holders(layout, (step, atom.scales_per_row), self.groups, modes, Layout(sizes))
+        part = held_part(tile, holders, self._member())
+        values = part.load(part.in_bounds() if tile.space == "global" else None)
+        return in_registers(values.reshape((atom.scales_per_row, *repeats)))
+
     def load_c(self, tile: Tensor) -> Fragment:
         """This thread's values of an (M, N) tile, in the accumulator's shape."""
         return self._load(tile, _C, tile.dtype).load()
@@ -203,10 +226,12 @@ class TiledMma:
             )
         return in_registers(accumulator_as_a(values, self.atom))
 
-    def multiply(self, sums: TensorMut, a: Tensor | Fragment, b: Tensor, accumulate: Any = True) -> None:
+    def multiply(
+        self, sums: TensorMut, a: Tensor | Fragment, b: Tensor, accumulate: Any = True, *, scales: Sequence[Tensor] = ()
+    ) -> None:
         """Starts sums (+)= a × bᵀ; see `wait`. It takes (M, K) and (N, K) tiles, or what `load_a` and `load_b` give.
 
-        A fragment for `a` goes through `as_a`.
+        A fragment for `a` goes through `as_a`. A block-scaled atom needs A's and B's `scales`, in either form too.
         """
         a = self.as_a(a) if isinstance(a, Fragment) else a
         if self.atom.name == "wgmma":
@@ -214,20 +239,28 @@ class TiledMma:
                 a = self.load_a(a) if self.atom.a_in_registers else self.partition_a(a)
             b = self.partition_b(b)
             ctm.warpgroup.mma_fence()
-            gemm(self, sums, a, b, accumulate)
+            gemm(self, sums, a, b, accumulate, scales=scales)
             return ctm.warpgroup.mma_commit()
         depths = [t.shape[2] if t.space == "register" else self._repeats(t.shape, m)[1] for t, m in ((a, _A), (b, _B))]
         if depths[0] != depths[1]:
             raise ctm.KernelError(
                 f"A and B differ along K: they are {cl.tuple_text(a.shape)} and {cl.tuple_text(b.shape)}"
             )
+        factors = [t if t.space == "register" else self._load_scales(t, m) for t, m in zip(scales, cycle((_A, _B)))]
+        if any(t.rank != 3 or cl.size(t.shape[2]) != depths[0] for t in factors):
+            raise ctm.KernelError(f"the scales must span as much of K as A does, which is {depths[0]} instructions")
         for k in range(depths[0]):  # step by step, so that few operands are in registers at once
             steps = self._step_of(a, k, self.load_a), self._step_of(b, k, self.load_b)
-            gemm(self, sums, *steps, True if k else accumulate)
+            gemm(self, sums, *steps, True if k else accumulate, scales=[self.step_along_k(t, k) for t in factors])
+
+    @staticmethod
+    def step_along_k(registers: TiledT, k: int) -> TiledT:
+        """Of an operand or its scales in registers, the part that the k-th instruction along K takes."""
+        return registers.slice((None, None, k)).unsqueeze(2)
 
     def _step_of(self, operand: Tensor, k: int, load: Any) -> Tensor:
         if operand.space == "register":
-            return operand.slice((None, None, k)).unsqueeze(2)
+            return self.step_along_k(operand, k)
         step: Tensor = load(operand.local_tile((cl.size(operand.shape[0]), self.atom.shape_mnk[2]), (0, k)))
         return step
 
@@ -333,13 +366,15 @@ class TiledMma:
         ]
 
 
-def gemm(mma: TiledMma, c: TensorMut, a: Tensor, b: Tensor, accumulate: Any = True) -> None:
+def gemm(
+    mma: TiledMma, c: TensorMut, a: Tensor, b: Tensor, accumulate: Any = True, *, scales: Sequence[Tensor] = ()
+) -> None:
     """c = a × bᵀ on partitioned operands, plus c's old value if `accumulate`.
 
     A wgmma only starts here: put `ctm.warpgroup.mma_fence` before it, and `mma_commit` and `mma_wait` after it.
     """
     if not isinstance(mma, TiledMma):
         raise ctm.KernelError(f"gemm takes a TiledMma, not {type(mma).__name__}", remedy="On sm_100a, call mma.gemm.")
-    if not all(isinstance(operand, Tensor) for operand in (c, a, b)):
+    if not all(isinstance(operand, Tensor) for operand in (c, a, b, *scales)):
         raise ctm.KernelError("gemm takes tensors", remedy="Put a fragment in one with mma.as_a or cute.in_registers.")
-    tensor_ops.gemm(mma.atom, c._accessed(), a._accessed(), b._accessed(), accumulate)
+    tensor_ops.gemm(mma.atom, c._accessed(), a._accessed(), b._accessed(), accumulate, [t._accessed() for t in scales])

@@ -237,7 +237,7 @@ ATOMS: dict[tuple[str, type], AtomEntry] = {
     # The dialect's atom reads all of a vector or none, so a copy that may be cut short at an edge is lowered.
     ("copy_async", AsyncCopyAtom): AtomEntry(lambda _, op: len(op.operands) == 2, _print_async_copy, ("size_bytes",)),
     ("gemm", MmaSyncAtom): AtomEntry(
-        mma.accepts_mma_sync, mma.print_mma_sync, ("dtype", "b_dtype", "accumulator", "k")
+        mma.accepts_mma_sync, mma.print_mma_sync, ("dtype", "b_dtype", "accumulator", "k", "scaling")
     ),
     ("copy", MatrixCopyAtom): AtomEntry(_accepts_matrix_copy, _print_matrix_copy, ("store", "count", "transpose")),
     ("gemm", WgmmaAtom): AtomEntry(

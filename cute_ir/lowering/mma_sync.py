@@ -10,7 +10,7 @@ import cute_layout as cl
 
 from ..arithmetic import select
 from ..core import Op
-from ..dtypes import DType, Scalar, Uint32
+from ..dtypes import DType, Float4E2M1Unpacked, Scalar, Uint8, Uint32, integer_type
 from ..instructions import mma_sync
 from ..memory import reinterpret
 from ..views import View
@@ -48,10 +48,27 @@ def serpentine(c: View, a: View) -> Iterator[tuple[int, int, int]]:
         yield rows - 1 - m if n % 2 else m, n, k
 
 
+def _operand_words(view: View) -> Steps:
+    """An fp4 value that has a byte to itself must stand in the middle of it."""
+    words = read_steps(view, Uint32)
+    if view.dtype is Float4E2M1Unpacked:
+        return {step: [word << 2 for word in part] for step, part in words.items()}
+    return words
+
+
+def _scale_words(view: View) -> Steps:
+    def word(codes: list[Scalar]) -> Scalar:
+        return Uint32(reinterpret(codes, integer_type(8 * len(codes), False))[0])
+
+    return {step: [word(codes)] for step, codes in read_steps(view, Uint8).items()}
+
+
 def lower_gemm(op: Op) -> None:
-    c, a, b, accumulate = op.operands
+    c, a, b, accumulate, *scales = op.operands
     instruction = mma_sync.mma(op.attrs["atom"])
-    a_words, b_words, sums = read_steps(a, Uint32), read_steps(b, Uint32), initial_sums(c, accumulate)
+    a_words, b_words, sums = _operand_words(a), _operand_words(b), initial_sums(c, accumulate)
+    scale_words = list(map(_scale_words, scales))
     for m, n, k in serpentine(c, a):
-        sums[m, n] = instruction(*a_words[m, k], *b_words[n, k], *sums[m, n])
+        factors = (words[row, k][0] for words, row in zip(scale_words, (m, n), strict=False))
+        sums[m, n] = instruction(*a_words[m, k], *b_words[n, k], *sums[m, n], *factors)
     write_steps(c, sums)
