@@ -109,7 +109,22 @@ def blockscaled_gemm(
     return Job("blockscaled_gemm", call, lambda: exact_a @ exact_b.T)
 
 
-_RECIPES: tuple[Callable[..., Job], ...] = (elementwise, gemm, blockscaled_gemm, attention, *ROW_RECIPES)
+def gemv(target: ctm.Target, *, format: str = "nvfp4", x: str = "bf16", n: int = 392, k: int = 2336) -> Job:
+    """y = a @ x for a block-scaled a; x is a float type, or a format with scales like a's"""
+    _one_of("format", format, BLOCK_FORMATS)
+    _one_of("x", x, ("f16", "bf16", "f32", *BLOCK_FORMATS))
+    random = RandomInput()
+    a, exact_a = _random_block_scaled(random, (n, k), format)
+    vector, exact = _random_block_scaled(random, (1, k), x) if x in BLOCK_FORMATS else (random(k, x),) * 2
+    return Job(
+        "gemv",
+        functools.partial(kernels.gemv, a, vector),
+        lambda: exact_a @ exact.astype(np.float64).ravel(),
+        roundings=8 if x == "f32" else 2,
+    )
+
+
+_RECIPES: tuple[Callable[..., Job], ...] = (elementwise, gemm, blockscaled_gemm, gemv, attention, *ROW_RECIPES)
 LIBRARY = {recipe.__name__: recipe for recipe in _RECIPES}
 
 

@@ -4,6 +4,7 @@ from .activations import gelu, silu
 from .attention_prefill import attention
 from .attention_problem import AttentionConfig
 from .blockscaled_convert import dequantize, from_row_scales, quantize, row_scales
+from .blockscaled_gemv import gemv
 from .blockscaled_matmul import blockscaled_gemm
 from .blockscaled_tensor import BlockScaled
 from .gating import swiglu
@@ -26,6 +27,7 @@ __all__ = [
     "from_row_scales",
     "gelu",
     "gemm",
+    "gemv",
     "layernorm",
     "quantize",
     "reduce",

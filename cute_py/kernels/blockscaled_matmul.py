@@ -9,7 +9,7 @@ from typing import Any
 
 import ctm_py as ctm
 
-from . import blockscaled_sm100
+from . import blockscaled_sm100, blockscaled_sm120
 from .blockscaled_tensor import BlockScaled
 from .gemm_operands import TMA_BYTES, has_tma_rows, loadable, padded_matrices, transposed, with_tidy_strides
 from .gemm_problem import Fusion, GemmConfig
@@ -20,6 +20,9 @@ from .pointwise import copy_into, elementwise, identity
 # By target: the kernel, and its default configuration for a result of so many rows and columns.
 _KERNELS: dict[str, tuple[ctm.Kernel, Callable[[int, int], GemmConfig]]] = {
     **dict.fromkeys(SM100_TARGETS, (blockscaled_sm100.blackwell_blockscaled_gemm, blockscaled_sm100.choose_config)),
+    **dict.fromkeys(
+        blockscaled_sm120.TARGETS, (blockscaled_sm120.mma_sync_blockscaled_gemm, blockscaled_sm120.choose_config)
+    ),
 }
 
 
@@ -53,7 +56,7 @@ def _aligned_chunks(x: BlockScaled, options: dict[str, Any]) -> ctm.ArrayView:
     return moved
 
 
-def _scaled_first(epilogue: Callable[..., Any] | None, factors: int) -> Callable[..., Any] | None:
+def scaled_first(epilogue: Callable[..., Any] | None, factors: int) -> Callable[..., Any] | None:
     """The epilogue, after a product with the first `factors` inputs."""
     if not factors:
         return epilogue
@@ -86,7 +89,7 @@ def blockscaled_gemm(
         raise ctm.LaunchError(f"`out` is {c.shape} of {c.dtype}, but the result is {shape} of {out_dtype or c.dtype}")
     factors = [view.with_layout(shape, (0, 0)) for x in (a, b) if (view := x.tensor_scale_view()) is not None]
     extras = [*factors, *(broadcast_input(index, tensor, shape) for index, tensor in enumerate(inputs))]
-    function = _scaled_first(epilogue, len(factors))
+    function = scaled_first(epilogue, len(factors))
     target, _ = ctm.placement(left, right, a.scale_chunks(), b.scale_chunks(), c, *extras, **options)
     kernel, chosen = choose_blockscaled_gemm(target, *shape)
     if not c.size or not a.shape[1]:

@@ -9,7 +9,7 @@ from typing import Any
 import ctm_py as ctm
 import cute_py as cute
 
-from .gemm_problem import Fusion, GemmConfig, matrix_of, padded_columns
+from .gemm_problem import TMA_UNIT_BITS, Fusion, GemmConfig, matrix_of, padded_columns
 
 ROW_BITS = 1024  # the widest swizzle
 STAGES = 2
@@ -48,6 +48,8 @@ class Epilogue:
         by_tma: bool = True,
     ) -> None:
         self.c, self.fusion, self.inputs, self.tile_shape = c, fusion, inputs, config.tile[:2]
+        if not by_tma:
+            self.c = c.require_multiple(TMA_UNIT_BITS // c.dtype.bits)
         for tensor, varies in zip(inputs, fusion.varies, strict=True):
             *leading, columns = tensor.shape
             same = all(own == wanted for own, wanted in zip(leading, c.shape[:-1], strict=True))

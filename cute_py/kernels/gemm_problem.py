@@ -102,8 +102,11 @@ class GemmProblem:
         tiles = zip(("a", "b", "gate"), (self.a_tile((0, 0, 0), 0), *self.b_tiles((0, 0, 0), 0)), strict=False)
         return {name: (t.dtype, cute.operand_layout(t.dtype, t.shape, cute.contiguous_mode(t))) for name, t in tiles}
 
-    def stages(self, other_bytes: int) -> int:
-        """As configured, or as many as fit beside `other_bytes` of shared memory and their own barriers."""
+    def stages(self, other_bytes: int, scale_bytes: int = 0) -> int:
+        """As configured, or as many as fit beside `other_bytes` of shared memory and their own barriers.
+
+        Each row of a stage has `scale_bytes` of scales.
+        """
         tile_m, tile_n, tile_k = self.config.tile
-        stage_bytes = (tile_m + tile_n * len(self.bs)) * tile_k * self.a.dtype.bits // 8
+        stage_bytes = (tile_m + tile_n * len(self.bs)) * (tile_k * self.a.dtype.bits // 8 + scale_bytes)
         return self.config.stages or min((ctm.target().max_shared_bytes - other_bytes - 256) // stage_bytes, 12)
