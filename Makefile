@@ -20,5 +20,5 @@ bench: .venv/installed
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[cutlass,sass,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[cutlass,link,sass,dev]'
 	touch $@

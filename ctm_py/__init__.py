@@ -27,11 +27,12 @@ from cute_ir.dtypes import (
 )
 from cute_ir.memory import Pointer
 
-from . import atomic, block, cluster, fence, grid, math, thread, tma, tmem, warp, warpgroup
+from . import atomic, block, cluster, fence, grid, lazy, math, thread, tma, tmem, warp, warpgroup
 from . import numpy_functions as numpy_functions
 from .block import NamedBarrier
 from .disjoint import DisjointSlice, ThreadIndex
 from .errors import BundleError, LaunchError
+from .external import external_function
 from .inline import inline_ptx
 from .kernel import Kernel, kernel
 from .launch import launch_with, multiprocessors, on_host, require, require_tensor, resident_blocks, target
@@ -48,6 +49,7 @@ from .runtime.replay import replayed
 from .signature import Const
 from .simd import Simd, Strip, strips
 from .tmem import TmemGuard
+from .torch_op import torch_op
 from .tracing.ranges import Range, runtime_range, static_range
 from .tracing.reporting import static_print
 from .tuning import TunedKernel, Tuning, autotune
@@ -107,6 +109,7 @@ __all__ = [
     "block",
     "cluster",
     "empty",
+    "external_function",
     "fence",
     "gpu_target",
     "grid",
@@ -114,6 +117,7 @@ __all__ = [
     "kernel",
     "kernels_of",
     "launch_with",
+    "lazy",
     "load",
     "math",
     "multiprocessors",
@@ -134,6 +138,7 @@ __all__ = [
     "thread",
     "tma",
     "tmem",
+    "torch_op",
     "warp",
     "warpgroup",
     "where",

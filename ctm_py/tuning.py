@@ -17,8 +17,8 @@ from cute_ir import KernelError
 
 from .errors import LaunchError
 from .kernel import Kernel
-from .runtime.arrays import ArrayView, current_stream
-from .runtime.compiled import CompiledKernel, stream_handle
+from .runtime.arrays import ArrayView, current_stream, stream_handle
+from .runtime.compiled import CompiledKernel
 from .runtime.constants import constant_key
 from .runtime.contract import TensorType
 from .runtime.digests import loose_digest

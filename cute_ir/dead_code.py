@@ -14,7 +14,7 @@ def is_pure(op: Op) -> bool:
     """Whether the op matters only through its results."""
     if op.name == "instruction":
         return op.attrs["instruction"].effects is Effects.PURE
-    return bool(op.results) and not op.attrs.get("has_effects")
+    return bool(op.results) and "library" not in op.attrs and not op.attrs.get("has_effects")
 
 
 def values_used(op: Op) -> list[Any]:

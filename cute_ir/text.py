@@ -55,7 +55,7 @@ class _Printer:
 
     def op_text(self, op: Op) -> str:
         results = ", ".join(map(self.name, op.results))
-        attrs = dict(op.attrs)
+        attrs = {key: value for key, value in op.attrs.items() if key != "library"}
         title = attrs.pop("operation", None) or attrs.pop("instruction", None) or op.name
         operands = op.operands[:1] if op.name in _VIEW_OPS else op.operands
         text = ", ".join([*map(self.name, operands), *(f"{key}={self.name(value)}" for key, value in attrs.items())])

@@ -7,9 +7,12 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
+from . import linking
 from .backend import Binary, Resources
+from .core import Module, walk
 from .errors import KernelError
 from .source import SourceLine
 from .targets import Target
@@ -51,7 +54,10 @@ def libdevice() -> bytes:
         ) from None
 
 
-def assemble(ptx: str, target: Target, stages: dict[str, str]) -> Binary:
+def assemble(ptx: str, target: Target, stages: dict[str, str], libraries: Sequence[bytes] = ()) -> Binary:
+    if libraries:
+        cubin, log = linking.link(ptx, libraries, target)
+        return _binary(linking.with_definitions(ptx, libraries), cubin, log, stages)
     ptxas = find_tool("ptxas")
     if ptxas is None:
         return Binary(ptx, None, stages=stages, why_no_cubin=_missing("ptxas"))
@@ -63,15 +69,31 @@ def assemble(ptx: str, target: Target, stages: dict[str, str]) -> Binary:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
             raise _refusal(ptx, done.stderr)
-        cubin = Path(folder, "kernel.cubin").read_bytes()
+        return _binary(ptx, Path(folder, "kernel.cubin").read_bytes(), done.stderr, stages)
 
+
+def external_code(module: Module) -> list[bytes]:
+    """The external code that the kernel calls."""
+    ops = list(walk(module.body))
+    libraries = list(dict.fromkeys(op.attrs["library"] for op in ops if "library" in op.attrs))
+    for op in ops if libraries else ():
+        if op.name == "instruction" and op.attrs["instruction"].name == "setmaxnreg":
+            raise KernelError(
+                "a kernel that calls external code cannot reallocate registers, since nvJitLink drops setmaxnreg",
+                op.source,
+                "Remove shrink_registers and grow_registers, or write the function in Python.",
+            )
+    return libraries
+
+
+def _binary(ptx: str, cubin: bytes, log: str, stages: dict[str, str]) -> Binary:
     def total(pattern: str) -> int:
-        return sum(map(int, re.findall(pattern, done.stderr)))
+        return max(map(int, re.findall(pattern, log)), default=0)
 
     resources = Resources(
-        total(r"Used (\d+) registers"), total(r"(\d+) bytes stack frame"), total(r"(\d+) bytes spill stores")
+        total(r"[Uu]sed (\d+) registers"), total(r"(\d+) bytes stack frame"), total(r"(\d+) bytes spill stores")
     )
-    warnings = re.findall(r"(?:warning\s*: |info\s*: (?=\(C\d+\)))(.*)", done.stderr)
+    warnings = re.findall(r"(?:warning\s*: |info\s*: (?=\(C\d+\)))(.*)", log)
     return Binary(ptx, cubin, resources, tuple(warnings), stages)
 
 

@@ -26,7 +26,9 @@ def _build(printer: AtomPrinter) -> Binary:
             source_of(refusal.line, printer.sources) or module.source,
             'Check any inline PTX, or build with backend="llvm".',
         ) from refusal
-    return toolchain.assemble(with_python_lines(ptx, printer.sources), module.target, {"mlir": text})
+    return toolchain.assemble(
+        with_python_lines(ptx, printer.sources), module.target, {"mlir": text}, toolchain.external_code(module)
+    )
 
 
 class CutlassBackend:

@@ -73,4 +73,4 @@ class LlvmBackend:
         text = f'target triple = "{_TRIPLE}"\n{LlvmPrinter(lower(module)).text()}'
         with _lock:
             ptx = _to_ptx(text, module.target)
-        return toolchain.assemble(ptx, module.target, {"ll": text})
+        return toolchain.assemble(ptx, module.target, {"ll": text}, toolchain.external_code(module))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
 import sys
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -16,6 +19,10 @@ from cute_ir.errors import KernelError
 from ..errors import LaunchError
 from . import dlpack
 from .recording import current_recorder
+
+_ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
+# JAX's arrays are immutable. Those that `empty` made are the exception, since kernels have yet to fill them.
+_unpublished: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class ArrayView(NamedTuple):
@@ -149,7 +156,7 @@ def _read(array: Any) -> ArrayView:
     if hasattr(array, "__dlpack__") and framework_of(array) != "cupy":
         exported = dlpack.export(array)
         strides = exported.strides or row_major_strides(exported.shape)
-        writable = exported.writable and framework_of(array) != "jax"
+        writable = (exported.writable and framework_of(array) != "jax") or id(array) in _unpublished
         owner = dlpack.Borrowed(array, exported.capsule)
         return ArrayView(
             exported.address, _element_type(exported.dtype), exported.shape, strides, exported.device, writable, owner
@@ -173,6 +180,14 @@ def as_array_view(array: Any, name: str = "the array") -> ArrayView:
         raise LaunchError(f"`{name}` cannot be a tensor: {error}") from None
 
 
+def is_array(value: Any) -> bool:
+    """Of an instance or a class. NumPy's scalars count as numbers."""
+    cls = value if isinstance(value, type) else type(value)
+    return cls is ArrayView or (
+        not issubclass(cls, np.generic) and any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS)
+    )
+
+
 def framework_of(array: Any) -> str:
     if isinstance(array, dlpack.Borrowed):
         array = array.array
@@ -190,6 +205,29 @@ def current_stream(view: ArrayView) -> int:
     return int(getattr(view.owner, "__cuda_array_interface__", {}).get("stream") or 0)
 
 
+def stream_handle(stream: Any) -> int:
+    for attribute in ("cuda_stream", "ptr"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    try:
+        return int(stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else stream)
+    except (TypeError, ValueError):
+        raise LaunchError(f"`stream` must be a CUDA stream or its handle, not {type(stream).__name__}") from None
+
+
+def made_current(stream: Any, arguments: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Makes the stream the framework's current one, so that its allocator knows where new arrays are used."""
+    view = next((as_array_view(value) for value in arguments if is_array(value)), None)
+    framework = framework_of(view.owner) if view and view.device is not None else ""
+    manager: Any = contextlib.nullcontext()
+    if view and framework == "torch":
+        cuda, handle = sys.modules["torch"].cuda, stream_handle(stream)
+        manager = cuda.stream(cuda.ExternalStream(handle, view.device) if handle else cuda.default_stream(view.device))
+    elif framework == "cupy":
+        manager = sys.modules["cupy"].cuda.ExternalStream(stream_handle(stream))
+    return cast(contextlib.AbstractContextManager[Any], manager)
+
+
 def empty(shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
     """A new row-major array, of the framework and on the device of `like`."""
     array = _allocate(shape, as_dtype(dtype), as_array_view(like))
@@ -202,6 +240,10 @@ def _allocate(shape: tuple[int, ...], element: DType, view: ArrayView) -> Any:
     framework = framework_of(view.owner)
     if framework == "torch":
         return view.owner.new_empty(shape, dtype=getattr(sys.modules["torch"], element.numpy.name))
+    if framework == "jax":
+        array = sys.modules["jax"].numpy.zeros(shape, element.numpy, device=view.owner.array.device).block_until_ready()
+        _unpublished[id(array)] = array
+        return array
     if view.device is None:
         return np.empty(shape, element.numpy)
     if framework == "cupy":

@@ -12,9 +12,10 @@ from cute_ir import Binary, KernelError, Resources, toolchain
 
 from ..errors import LaunchError
 from . import bundle
-from .arrays import ArrayView, as_array_view, current_stream
+from .arrays import ArrayView, as_array_view, current_stream, stream_handle
 from .contract import scalar_argument
-from .driver import Device
+from .dlpack import Borrowed
+from .driver import Device, call
 from .gpu import LoadedKernel
 from .header import c_header
 from .manifest import Manifest
@@ -153,19 +154,15 @@ class CompiledKernel:
         loaded = self._on(gpu)
         first = next((view for view in arguments if type(view) is ArrayView), None)
         if first is not None and first.device is not None:
-            return loaded.launch(arguments, grid, current_stream(first) if stream is None else stream_handle(stream))
+            handle = current_stream(first) if stream is None else stream_handle(stream)
+            loaded.launch(arguments, grid, handle)
+            # DLPack has no way to tell the producer of pending work, so it is finished before the producer goes on.
+            if any(type(view) is ArrayView and type(view.owner) is Borrowed for view in arguments):
+                with gpu.current():
+                    call("cuStreamSynchronize", handle)
+            return
         with on_device(self.manifest.arguments, arguments, gpu) as staged:
             loaded.launch(staged, grid, 0)
-
-
-def stream_handle(stream: Any) -> int:
-    for attribute in ("cuda_stream", "ptr"):
-        if hasattr(stream, attribute):
-            return int(getattr(stream, attribute))
-    try:
-        return int(stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else stream)
-    except (TypeError, ValueError):
-        raise LaunchError(f"`stream` must be a CUDA stream or its handle, not {type(stream).__name__}") from None
 
 
 def load(path: str | os.PathLike[str], name: str | None = None) -> CompiledKernel:

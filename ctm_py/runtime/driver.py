@@ -42,6 +42,16 @@ def failure(function: str, status: Any) -> LaunchError:
     return LaunchError(f"{function} failed with {status.name}: {cuda().cuGetErrorString(status)[1].decode()}")
 
 
+@contextlib.contextmanager
+def owned(make: str, destroy: str, *arguments: Any) -> Iterator[Any]:
+    """A handle from one driver function, given back to another."""
+    handle = call(make, *arguments)
+    try:
+        yield handle
+    finally:
+        getattr(cuda(), destroy)(handle)
+
+
 class Device:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal

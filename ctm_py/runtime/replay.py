@@ -14,14 +14,13 @@ from collections.abc import Callable, Hashable, Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
-from .arrays import ArrayView
+from .arrays import ArrayView, is_array, made_current
 from .constants import constant_key
 from .gpu import PreparedLaunch
 from .recording import Recorder, current_recorder, recording
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
-_ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
 _MOST_RECORDINGS = 4096
 _MOST_PLACEMENTS = 256  # of one recording's new tensors
 
@@ -63,7 +62,7 @@ class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
         torch = sys.modules.get("torch")
         if torch is not None and cls in (torch.Tensor, torch.nn.Parameter):
             self[cls] = _tensor_key
-        elif issubclass(cls, ArrayView | dict) or any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS):
+        elif issubclass(cls, dict) or is_array(cls):
             self[cls] = _refuse
         elif issubclass(cls, tuple | list):
             self[cls] = lambda items: (cls, _keys(items))
@@ -172,6 +171,9 @@ def replayed(function: FunctionT) -> FunctionT:
     # Written out in one piece: each Python call here is a twentieth of what torch takes for a whole launch.
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("stream") is not None:
+            with made_current(kwargs["stream"], (*args, *kwargs.values())):
+                return function(*args, **kwargs)
         if "torch" not in sys.modules or current_recorder.get() is not None:
             return function(*args, **kwargs)
         given = (*args, *kwargs.values())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ..errors import LaunchError
 from .arrays import ArrayView
-from .driver import Device, call, cuda
+from .driver import Device, call, cuda, owned
 from .gpu import PreparedLaunch
 
 _ROUNDS = 5
@@ -23,12 +23,12 @@ def _restored(views: Sequence[ArrayView], stream: int) -> Iterator[Callable[[], 
 
     def restore() -> None:
         for start, size, backup in saved:
-            call("cuMemcpyDtoDAsync", start, backup, size, stream)
+            call("cuMemcpyAsync", start, backup, size, stream)
 
     try:
         for start, end in (view.byte_range() for view in views if view.size):
             saved.append((start, end - start, call("cuMemAlloc", end - start)))
-            call("cuMemcpyDtoDAsync", saved[-1][2], start, end - start, stream)
+            call("cuMemcpyAsync", saved[-1][2], start, end - start, stream)
         try:
             yield restore
         finally:
@@ -39,26 +39,17 @@ def _restored(views: Sequence[ArrayView], stream: int) -> Iterator[Callable[[], 
             cuda().cuMemFree(backup)
 
 
-@contextlib.contextmanager
-def _owned(make: str, destroy: str, *arguments: object) -> Iterator[object]:
-    handle = call(make, *arguments)
-    try:
-        yield handle
-    finally:
-        getattr(cuda(), destroy)(handle)
-
-
 def _graph_of(launch: PreparedLaunch, count: int, cleanup: contextlib.ExitStack) -> object:
     """Replaying a graph keeps the host's launch rate out of a short kernel's time."""
-    with _owned("cuStreamCreate", "cuStreamDestroy", int(cuda().CUstream_flags.CU_STREAM_NON_BLOCKING)) as stream:
+    with owned("cuStreamCreate", "cuStreamDestroy", int(cuda().CUstream_flags.CU_STREAM_NON_BLOCKING)) as stream:
         call("cuStreamBeginCapture", stream, cuda().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
             for _ in range(count):
-                launch.enqueue(int(stream))  # type: ignore[call-overload]
+                launch.enqueue(int(stream))
         finally:
             graph = call("cuStreamEndCapture", stream)
     cleanup.callback(cuda().cuGraphDestroy, graph)
-    return cleanup.enter_context(_owned("cuGraphInstantiate", "cuGraphExecDestroy", graph, 0))
+    return cleanup.enter_context(owned("cuGraphInstantiate", "cuGraphExecDestroy", graph, 0))
 
 
 def time_launches(
@@ -68,7 +59,7 @@ def time_launches(
     with gpu.current(), contextlib.ExitStack() as cleanup:
         if int(call("cuStreamIsCapturing", stream)):
             raise LaunchError("a kernel cannot be tuned while a CUDA graph is captured. Launch it once beforehand.")
-        start, end = (cleanup.enter_context(_owned("cuEventCreate", "cuEventDestroy", 0)) for _ in range(2))
+        start, end = (cleanup.enter_context(owned("cuEventCreate", "cuEventDestroy", 0)) for _ in range(2))
         restore = cleanup.enter_context(_restored(written, stream))
 
         def milliseconds(graph: object) -> float:

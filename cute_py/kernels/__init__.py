@@ -14,6 +14,7 @@ from .normalization import layernorm, rmsnorm, softmax
 from .pointwise import elementwise
 from .reduction import reduce
 from .rotary import rope
+from .torch_dispatch import offer_to_torch
 from .transposition import transpose
 
 __all__ = [
@@ -39,3 +40,5 @@ __all__ = [
     "swiglu",
     "transpose",
 ]
+
+offer_to_torch(globals())

@@ -1,0 +1,233 @@
+"""Device operations that are described first and run later: in sequence, side by side, or as a CUDA graph."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from .errors import LaunchError
+from .runtime.arrays import ArrayView, as_array_view, current_stream, is_array, row_major_strides
+from .runtime.driver import Device, call, cuda, default_device, device, owned
+from .runtime.recording import recording
+
+__all__ = ["Graph", "Operation", "copy", "defer", "parallel", "sequence"]
+
+_POOL_STREAMS = 4
+
+
+def _new_stream() -> int:
+    return int(call("cuStreamCreate", int(cuda().CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+
+@functools.cache
+def _pool(gpu: Device) -> Iterator[int]:
+    return itertools.cycle([_new_stream() for _ in range(_POOL_STREAMS)])
+
+
+def _event() -> contextlib.AbstractContextManager[Any]:
+    return owned("cuEventCreate", "cuEventDestroy", int(cuda().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+
+def _order(earlier: int, later: int) -> None:
+    """What `later` gets from now on waits for what `earlier` has now."""
+    with _event() as event:
+        call("cuEventRecord", event, earlier)
+        call("cuStreamWaitEvent", later, event, 0)
+
+
+class Operation(abc.ABC):
+    """Work that has not started. `a >> b` runs b after a, and `a | b` runs them side by side. It can run many times."""
+
+    @abc.abstractmethod
+    def _views(self) -> Iterator[ArrayView]: ...
+
+    @abc.abstractmethod
+    def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
+        """With no stream, every array is on the host and the work is done at once."""
+
+    def __rshift__(self, other: Operation) -> Operation:
+        return sequence(self, other)
+
+    def __or__(self, other: Operation) -> Operation:
+        return parallel(self, other)
+
+    def _gpu(self) -> Device | None:
+        ordinals = {view.device for view in self._views()} - {None}
+        if len(ordinals) > 1:
+            raise LaunchError("one operation runs on one GPU, but its tensors are on several")
+        return device(ordinals.pop()) if ordinals else None
+
+    def _callers_streams(self) -> set[int]:
+        return {current_stream(view) for view in self._views() if view.device is not None}
+
+    def _start(self, gpu: Device) -> tuple[Any, Callable[[], None]]:
+        """The results, and a function that waits until they are ready."""
+        with gpu.current():
+            stream = next(_pool(gpu))
+            for caller in self._callers_streams():
+                _order(caller, stream)
+            results = self._enqueue(stream, _pool(gpu))
+
+        def wait() -> None:
+            with gpu.current():
+                call("cuStreamSynchronize", stream)
+
+        return results, wait
+
+    def sync(self) -> Any:
+        """Runs it after what the caller's streams hold, and waits. A sequence gives its last result, a parallel all."""
+        gpu = self._gpu()
+        if gpu is None:
+            return self._enqueue(None, iter(()))
+        results, wait = self._start(gpu)
+        wait()
+        return results
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """As `sync`, leaving the event loop free meanwhile."""
+        gpu = self._gpu()
+        if gpu is None:
+            return (yield from asyncio.to_thread(self.sync).__await__())
+        results, wait = self._start(gpu)
+        yield from asyncio.to_thread(wait).__await__()
+        return results
+
+    def capture(self) -> Graph:
+        """The whole as a CUDA graph. Nothing runs until it is replayed."""
+        gpu = self._gpu()
+        if gpu is None:
+            default_device()  # a missing driver is the better message
+            raise LaunchError("a CUDA graph needs tensors on a GPU, but these are all on the host")
+        with gpu.current(), recording(dry=False) as recorder:
+            # Streams of its own, since capturing one of the pool's would swallow other threads' work.
+            stream = _new_stream()
+            call("cuStreamBeginCapture", stream, cuda().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                results = self._enqueue(stream, iter(_new_stream, None))
+            finally:
+                graph = call("cuStreamEndCapture", stream)
+            executable = call("cuGraphInstantiate", graph, 0)
+            cuda().cuGraphDestroy(graph)
+        return Graph(self, gpu, executable, results, recorder.allocations)
+
+
+class Graph(Operation):
+    """A captured operation, which is an operation again. Every replay writes the same `results`."""
+
+    def __init__(self, source: Operation, gpu: Device, executable: Any, results: Any, scratch: list[Any]) -> None:
+        self.results = results
+        self._source, self._device, self._executable, self._scratch = source, gpu, executable, scratch
+        weakref.finalize(self, cuda().cuGraphExecDestroy, executable)
+
+    def _views(self) -> Iterator[ArrayView]:
+        return self._source._views()
+
+    def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
+        call("cuGraphLaunch", self._executable, stream)
+        return self.results
+
+    def replay(self) -> Any:
+        """Enqueues it on the framework's current stream, without waiting."""
+        with self._device.current():
+            return self._enqueue(min(self._callers_streams()), iter(()))
+
+
+class _Call(Operation):
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._function, self._args, self._kwargs = function, args, kwargs
+
+    def _views(self) -> Iterator[ArrayView]:
+        def within(value: Any) -> Iterator[ArrayView]:
+            if is_array(value):
+                yield as_array_view(value)
+            elif isinstance(value, tuple | list) or hasattr(value, "__dataclass_fields__"):
+                for part in value if isinstance(value, tuple | list) else vars(value).values():
+                    yield from within(part)
+
+        return within((*self._args, *self._kwargs.values()))
+
+    def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
+        if stream is not None and all(view.device is None for view in self._views()):
+            raise LaunchError("a deferred call on host arrays cannot be ordered among operations on a GPU")
+        return self._function(*self._args, **self._kwargs, stream=stream)
+
+
+class _Copy(Operation):
+    def __init__(self, destination: Any, source: Any) -> None:
+        self._result = destination
+        self._to, self._from = as_array_view(destination, "destination"), as_array_view(source, "source")
+        if self._to[1:3] != self._from[1:3] or not self._to.writable:
+            described = (f"{view.dtype} {view.shape}" for view in (self._from, self._to))
+            raise LaunchError(
+                "a copy needs a writable destination like its source, but got {} into {}".format(*described)
+            )
+        for name, view in (("destination", self._to), ("source", self._from)):
+            if any(
+                n > 1 and own != dense
+                for n, own, dense in zip(view.shape, view.strides, row_major_strides(view.shape), strict=True)
+            ):
+                raise LaunchError(f"`{name}` of a copy must be contiguous. Defer `elementwise` for other strides.")
+
+    def _views(self) -> Iterator[ArrayView]:
+        return iter((self._to, self._from))
+
+    def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
+        if stream is None:
+            self._to.to_numpy()[...] = self._from.to_numpy()
+        elif self._to.size:
+            call("cuMemcpyAsync", self._to.address, self._from.address, self._to.size * self._to.itemsize, stream)
+        return self._result
+
+
+class _Group(Operation):
+    def __init__(self, parts: tuple[Operation, ...], side_by_side: bool) -> None:
+        if not all(isinstance(part, Operation) for part in parts):
+            raise LaunchError("only operations compose. Make one with ctm.lazy.defer(function, ...).")
+        self._side_by_side = side_by_side
+        alike = (
+            part._parts if isinstance(part, _Group) and part._side_by_side == side_by_side else (part,)
+            for part in parts
+        )
+        self._parts: tuple[Operation, ...] = tuple(itertools.chain.from_iterable(alike))
+
+    def _views(self) -> Iterator[ArrayView]:
+        return itertools.chain.from_iterable(part._views() for part in self._parts)
+
+    def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
+        if stream is None or not self._side_by_side:
+            results = tuple(part._enqueue(stream, spare) for part in self._parts)
+        else:
+            branches = [next(spare) for _ in self._parts]
+            for branch in branches:
+                _order(stream, branch)
+            results = tuple(part._enqueue(branch, spare) for part, branch in zip(self._parts, branches, strict=True))
+            for branch in branches:
+                _order(branch, stream)
+        return results if self._side_by_side else results[-1] if results else None
+
+
+def defer(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Operation:
+    """A call of a library kernel or of a kernel's `launch`: of anything that takes `stream=`."""
+    if "stream" in kwargs:
+        raise LaunchError("a deferred call gets its stream when it runs, so it cannot take `stream=`")
+    return _Call(getattr(function, "launch", function), args, kwargs)
+
+
+def copy(destination: Any, source: Any) -> Operation:
+    """Between contiguous arrays of one type and shape, each on the host or the GPU."""
+    return _Copy(destination, source)
+
+
+def sequence(*operations: Operation) -> Operation:
+    return _Group(operations, side_by_side=False)
+
+
+def parallel(*operations: Operation) -> Operation:
+    """None of them may write what another one uses."""
+    return _Group(operations, side_by_side=True)
