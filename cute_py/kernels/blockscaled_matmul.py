@@ -12,9 +12,9 @@ import ctm_py as ctm
 from . import blockscaled_sm100, blockscaled_sm120
 from .blockscaled_tensor import BlockScaled
 from .gemm_operands import TMA_BYTES, has_tma_rows, loadable, padded_matrices, transposed, with_tidy_strides
-from .gemm_problem import Fusion, GemmConfig
+from .gemm_problem import GemmConfig
 from .gemm_sm100 import TARGETS as SM100_TARGETS
-from .matmul import broadcast_input
+from .matmul import broadcast_input, fusion_of
 from .pointwise import copy_into, elementwise, identity
 
 # By target: the kernel, and its default configuration for a result of so many rows and columns.
@@ -102,7 +102,7 @@ def blockscaled_gemm(
     read = [*operands, *(view for view in extras if view[:4] != c[:4])]
     direct = has_tma_rows(c) and shape[1] * c.itemsize % TMA_BYTES == 0 and not any(map(c.may_overlap, read))
     written = c if direct else padded_matrices(shape, c.dtype, like=c)
-    fusion = Fusion(function, tuple(tuple(map(bool, view.strides)) for view in extras))
+    fusion = fusion_of(function, extras, written)
     kernel.launch(
         *operands, written, *extras, forms=(a.form, b.form), fusion=fusion, config=config or chosen, **options
     )

@@ -77,6 +77,9 @@ class Epilogue:
             rectangle = piece.of(matrix.local_tile(self.tile_shape, tile[:2]))
             if rectangle.is_full():
                 return cute.Fragment(piece.partition(rectangle).load())
+            if self.fusion.in_place:  # the nearest element may be another piece's, and so be written by now
+                part = piece.partition(rectangle)
+                return cute.Fragment(part.load(part.in_bounds()))
         places = piece.of(cute.identity_tensor(matrix.shape).local_tile(self.tile_shape, tile[:2]))
         return _gather(matrix, piece.partition(places), by_row, by_column)
 
@@ -97,6 +100,8 @@ class Epilogue:
         """`sums` are the piece's values of a @ b and perhaps a @ gate."""
         early = fetched or {}
         inputs = [early[i] if i in early else self._read(i, piece, tile) for i in ctm.static_range(len(self.inputs))]
+        if self.fusion.in_place and isinstance(self.stores, cute.TmaStorePipeline):
+            ctm.fence.async_global()
         function: Callable[..., Any] | None = self.fusion.function
         values = cute.apply(function, *sums, *inputs) if function else sums[0]
         c_tile = matrix_of(self.c, tile[2]).local_tile(self.tile_shape, tile[:2])

@@ -50,6 +50,7 @@ class Fusion:
 
     function: Callable[..., Any] | None = None
     varies: tuple[tuple[bool, ...], ...] = ()
+    in_place: bool = False  # whether c itself is among the inputs
 
 
 def matrix_of(tensor: cute.Tensor, batch: Any) -> Any:

@@ -63,6 +63,11 @@ def broadcast_input(index: int, tensor: Any, shape: tuple[int, ...]) -> ctm.Arra
         ) from None
 
 
+def fusion_of(function: Callable[..., Any] | None, inputs: list[ctm.ArrayView], c: ctm.ArrayView) -> Fusion:
+    varies = tuple(tuple(map(bool, view.strides)) for view in inputs)
+    return Fusion(function, varies, in_place=any(view[:4] == c[:4] for view in inputs))
+
+
 def _merge_batches(view: ctm.ArrayView) -> ctm.ArrayView:
     return view.with_layout((view.shape[0] * view.shape[1], *view.shape[2:]), view.strides[1:])
 
@@ -106,7 +111,7 @@ def _launch(operands: _Operands, promote: bool, config: GemmConfig | None, optio
     read = [a, b, *gates, *(view for view in operands.inputs if view[:4] != c[:4])]
     direct = has_tma_rows(c) and c.shape[-1] * c.itemsize % TMA_BYTES == 0 and not any(map(c.may_overlap, read))
     written = c if direct else padded_matrices(c.shape, c.dtype, like=c)
-    fusion = Fusion(operands.function, tuple(tuple(map(bool, view.strides)) for view in operands.inputs))
+    fusion = fusion_of(operands.function, operands.inputs, written)
     gate = gates[0] if gates else None
     config = config or chosen
     kernel_for(config, kernel).launch(
