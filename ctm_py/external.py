@@ -44,7 +44,7 @@ def external_function(
 ) -> ExternalFunction:
     """An `extern "C" __device__` function that kernels can call. `code` is its PTX or LTO-IR, or a file that holds it.
 
-    A parameter is a scalar type of 32 or 64 bits, or `ctm.Pointer`. A kernel that calls one cannot reallocate registers.
+    A parameter is a scalar type of 32 or 64 bits, or `ctm.Pointer`. Its caller cannot reallocate registers.
     """
     if isinstance(code, str) and is_ptx(code.encode()):
         code = code.encode()

@@ -46,8 +46,8 @@ def torch_op(
     With `outputs`, a function from the op's arguments to new tensors for the kernel's writable parameters, the op takes
     the other parameters and returns those tensors. Without it, the op writes to its arguments.
 
-    `backward(gradient, arguments, result)` returns a gradient or None for each argument. `grid` may be a function of the
-    op's arguments. `fixed` gives parameters, and options of the launch, that the op does not take.
+    `backward(gradient, arguments, result)` returns a gradient or None for each argument. `grid` may be a function of
+    the op's arguments. `fixed` gives parameters, and options of the launch, that the op does not take.
     """
     import torch
 
@@ -68,7 +68,8 @@ def torch_op(
         return f"{kind.replace('Tensor', f'Tensor(a{index}!)') if key in written else kind} {key}"
 
     returned = ", ".join(["Tensor"] * len(written) if outputs else [])
-    schema = f"({', '.join(declare(*item) for item in enumerate(taken))}) -> {returned if returned == 'Tensor' else f'({returned})'}"
+    parameters = ", ".join(declare(*item) for item in enumerate(taken))
+    schema = f"({parameters}) -> {returned if returned == 'Tensor' else f'({returned})'}"
 
     def run(*arguments: Any) -> Any:
         result = outputs(*arguments) if outputs else None

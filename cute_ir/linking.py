@@ -48,7 +48,7 @@ def _linked(inputs: Sequence[bytes], target: Target, *options: str) -> Iterator[
             log = _fetch(handle, "error_log").decode(errors="replace").strip("\0 \n")
             raise KernelError(
                 f"the external code does not link: {log.splitlines()[0] if log else error}",
-                remedy=f'Declare the function extern "C" __device__, and build it with -rdc=true for {target} or older.',
+                remedy=f'Declare it extern "C" __device__, and build it with -rdc=true for {target} or older.',
             ) from None
         yield handle
     finally:

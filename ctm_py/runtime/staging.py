@@ -1,4 +1,4 @@
-"""Runs a kernel on the GPU over host arrays, in place where it can reach them, and else by copying them there and back."""
+"""Host arrays on the GPU: in place where it can reach them, and else copied there and back."""
 
 from __future__ import annotations
 
