@@ -6,10 +6,11 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from .results import Result as Result
 
 ROUNDS = 12
 _ROUND_SECONDS = 0.004
@@ -18,30 +19,6 @@ _PAUSE_SECONDS = 0.01  # the card's clock sags under a steady load, which would 
 
 Call = Callable[[], Any]
 _capture_stream = functools.cache(torch.cuda.Stream)
-
-
-@dataclass(frozen=True)
-class Result:
-    """Times are seconds per call. `work` is what one call does, in the `unit` per second."""
-
-    name: str
-    peer: str
-    seconds: float
-    peer_seconds: float
-    work: float = 0
-    unit: str = ""
-
-    @property
-    def ratio(self) -> float:
-        """Above 1, ours is faster."""
-        return self.peer_seconds / self.seconds
-
-    def __str__(self) -> str:
-        def figure(seconds: float) -> str:
-            return f"{self.work / seconds:8.4g} {self.unit}" if self.unit else f"{seconds * 1e6:8.1f} µs"
-
-        peer = f"{self.peer:>18} {figure(self.peer_seconds)}"
-        return f"{self.name:50} {figure(self.seconds)}  {peer}  ratio {self.ratio:.3f}"
 
 
 def relative_error(got: torch.Tensor, wanted: torch.Tensor) -> float:
