@@ -1,4 +1,4 @@
-"""`python -m benchmarks.simulator`: the simulator's CPU time and memory with all checks on, at 1 and 10 times the work."""
+"""`python -m benchmarks.simulator`: the simulator's CPU time and memory with checks on, at two sizes."""
 
 from __future__ import annotations
 

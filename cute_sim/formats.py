@@ -77,7 +77,7 @@ def to_values(bits: Array, form: Format) -> Array:
     if form.bits <= 16:
         values: Array = _values(form).take(bits)
         return values
-    return bits.view(np.float32 if form is F32 else np.float64).astype(np.float64)
+    return np.array(bits.view(np.float32 if form is F32 else np.float64), np.float64)
 
 
 def flush(bits: Array, form: Format) -> Array:

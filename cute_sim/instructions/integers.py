@@ -33,7 +33,7 @@ def _high_product(a: Array, b: Array) -> Array:
     x, y, low = _unsigned(a), _unsigned(b), 0xFFFFFFFF
     middle = (x >> 32) * (y & low) + ((x & low) * (y & low) >> 32)
     high: Array = (x >> 32) * (y >> 32) + (middle >> 32) + ((x & low) * (y >> 32) + (middle & low) >> 32)
-    return (high - y * (a < 0) - x * (b < 0)).view(a.dtype)
+    return np.asarray(high - y * (a < 0) - x * (b < 0)).view(a.dtype)
 
 
 def _bit_length(values: Array) -> Array:

@@ -16,7 +16,8 @@ DTYPES = {
     "s32": np.int32,
 }
 BARRIER = "%s+32000"
-START = f"setp.eq.u32 %p7, %t, 0; @%p7 mbarrier.init.shared::cta.b64 [{BARRIER}], 1; fence.mbarrier_init.release.cluster; bar.sync 0;"
+START = f"""setp.eq.u32 %p7, %t, 0; @%p7 mbarrier.init.shared::cta.b64 [{BARRIER}], 1;
+    fence.mbarrier_init.release.cluster; bar.sync 0;"""
 CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
 LOAD = "shared::cluster.global.mbarrier::complete_tx::bytes"
 DRAIN = "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
@@ -140,8 +141,8 @@ def tensor_copy(shape, box, corner, swizzle=0, start=0, columns=None, store="cp.
     body = f"""{START} {copy_words(2, 8192, 32, True)} {moves} {expect(np.prod(box) * source.itemsize)}
         @%p7 cp.async.bulk.tensor.{rank}d.{LOAD} [%s+{start}], [%a3, {registers(0, rank)}], [{BARRIER}];
         {wait(BARRIER)} {copy_words(2, 8192, 32, False)}
-        @%p7 {store}.bulk.tensor.{rank}d.global.shared::cta{operation}.bulk_group [%a4, {registers(rank, rank)}], [%s+{start}];
-        {DRAIN}"""
+        @%p7 {store}.bulk.tensor.{rank}d.global.shared::cta{operation}.bulk_group
+            [%a4, {registers(rank, rank)}], [%s+{start}]; {DRAIN}"""
     maps = [Map(0, box, swizzle, columns), Map(1, box, swizzle, columns)]
     return Kernel(body, [source, np.full(shape, 7, dtype), np.full(2048, 0xABABABAB, np.uint32), *maps])
 
@@ -164,8 +165,8 @@ def wgmma(sums, inputs, swizzle, transposed=0, in_registers=False, start=0, phas
     fields = 1024 >> 4 << 16 | 2048 >> 4 << 32 | phase << 49 | (0, 128, 64, 32).index(swizzle) << 62
     flags = "" if sums == "s32" else ", 1, -1" + f", {transposed}" * (2 - in_registers) * (k == 16)
     body = f"""{copy_words(0, 20480, 128, True)} {load_rows(0, 0, 4, 128)} {load_rows(1, 20, count, 128)}
-        add.u32 %r9, %s, {start}; shr.u32 %r9, %r9, 4; cvt.u64.u32 %d0, %r9; or.b64 %d0, %d0, {fields:#x}; add.u64 %d1, %d0, 64;
-        wgmma.fence.sync.aligned;
+        add.u32 %r9, %s, {start}; shr.u32 %r9, %r9, 4; cvt.u64.u32 %d0, %r9; or.b64 %d0, %d0, {fields:#x};
+        add.u64 %d1, %d0, 64; wgmma.fence.sync.aligned;
         wgmma.mma_async.sync.aligned.m64n32k{k}.{sums}.{inputs}.{inputs} {registers(20, count)},
             {registers(0, 4) if in_registers else "%d0"}, %d1, 1{flags};
         wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; {store_rows(1, 20, count, 128)}"""

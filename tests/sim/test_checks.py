@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-
-from cute_sim import SimulationError
 from sim.collective_cases import BARRIER, CLUSTER_SYNC, DRAIN, LOAD, START, expect
 from sim.harness import Kernel, wait
 
+from cute_sim import SimulationError
+
 MINE = "mad.lo.u32 %r0, %t, 4, %s;"
-PEER = "mov.u32 %r3, %cluster_ctarank; xor.b32 %r3, %r3, 1; mapa.shared::cluster.u32 %r4, %r0, %r3; mapa.shared::cluster.u32 %r5, %s, %r3;"
+PEER = """mov.u32 %r3, %cluster_ctarank; xor.b32 %r3, %r3, 1;
+    mapa.shared::cluster.u32 %r4, %r0, %r3; mapa.shared::cluster.u32 %r5, %s, %r3;"""
 FIRST = "setp.eq.u32 %p7, %t, 0;"
 BEFORE, AFTER = "tcgen05.fence::before_thread_sync;", "tcgen05.fence::after_thread_sync;"
 FILL = f"{MINE} {''.join(f'st.shared.b32 [%r0+{512 * row}], 0;' for row in range(16))} fence.proxy.async; bar.sync 0;"
@@ -57,7 +58,8 @@ SCENARIOS = {
         {("%g, 512", "%g, 256"): "race"},
     ),
     "early return": (
-        "setp.ge.u32 %p0, %t, 16; @%p0 bra OUT; shfl.sync.bfly.b32 %r0, %t, 1, 31, -1; JOIN: st.global.b32 [%o0], %r0; OUT:",
+        """setp.ge.u32 %p0, %t, 16; @%p0 bra OUT; shfl.sync.bfly.b32 %r0, %t, 1, 31, -1;
+        JOIN: st.global.b32 [%o0], %r0; OUT:""",
         {},
         {("bra OUT", "bra JOIN"): "divergence", ("%t, 1, 31", "%t, 16, 31"): "divergence"},
     ),
@@ -116,7 +118,8 @@ SCENARIOS = {
         },
     ),
     "another block's memory": (
-        f"{MINE} {PEER} {CLUSTER_SYNC} st.shared.b32 [%r0], %t; {CLUSTER_SYNC} ld.shared::cluster.b32 %r6, [%r4]; {CLUSTER_SYNC}",
+        f"""{MINE} {PEER} {CLUSTER_SYNC} st.shared.b32 [%r0], %t; {CLUSTER_SYNC}
+        ld.shared::cluster.b32 %r6, [%r4]; {CLUSTER_SYNC}""",
         {"grid": 4, "cluster": 2},
         {
             (f"[%r4]; {CLUSTER_SYNC}", "[%r4];"): "race",

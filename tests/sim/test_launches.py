@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sim.collective_cases import BARRIER, LOAD, START, expect, ragged_store
+from sim.harness import Kernel, aligned, wait
 
 import ctm_py as ctm
 import cute_py as cute
 import cute_sim
 from cute_sim import Names, SimulationError, TensorMap, progress
-from sim.collective_cases import BARRIER, LOAD, START, expect, ragged_store
-from sim.harness import Kernel, aligned, wait
 
 WORDS = np.zeros(256, np.uint32)
 SHARED_CASES = Path(__file__).parents[3] / "shared" / "ptx-cases"
