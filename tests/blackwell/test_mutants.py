@@ -1,0 +1,33 @@
+"""Every wait, fence, barrier and count in the GEMM of sm_100a matters to the simulator, or is known to be spare."""
+
+import pytest
+from arrays import BF16, small_integers
+from mutation import assert_mutants_are_reported, captured_launch
+
+from cute_py.kernels import GemmConfig, gemm
+
+BEFORE, AFTER = "remove tcgen05.fence::before_thread_sync", "remove tcgen05.fence::after_thread_sync"
+HARMLESS = {
+    f"{BEFORE} #0": "tcgen05.alloc is synchronous, and nothing has used tensor memory yet",
+    f"{AFTER} #0": "the same",
+    f"{AFTER} #[12]": "the MMA warp fences after both of its waits, and either fence comes before its first MMA",
+    f"{BEFORE} #2": "every load has been waited for, and fenced when its tile was released",
+    f"{AFTER} #4": "tcgen05.dealloc is synchronous",
+    "remove bar.warp.sync #0": "tcgen05.wait::ld has just gathered the warp",
+    "remove fence.mbarrier_init.release.cluster #0": "the second pipeline's fence, by the same thread, covers both",
+    "remove griddepcontrol.wait #0": "no kernel runs before this one",
+    "* mbarrier.try_wait #[34]": "drain: commits arrive in order, and both blocks wait for the last tile's, which is later",
+}
+HARMLESS_IN_ONE_BLOCK = {
+    "remove fence.mbarrier_init.release.cluster #1": "a block barrier shows the mbarriers to the one block",
+    "remove bar.sync #4": "the warp that frees has met the other readers at the barrier of their last store",
+}
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_mutants_are_reported(blocks):
+    """Four tiles, so that every ring of two wraps."""
+    a, b = small_integers((128 * blocks, 16), BF16), small_integers((64, 16), BF16).T
+    config, simulator = GemmConfig((128, 16, 16), (blocks, 1), stages=2), {"multiprocessors": blocks}
+    launch = captured_launch(lambda: gemm(a, b, config=config, arch="sm_100a", simulator=simulator))
+    assert_mutants_are_reported(launch, HARMLESS | (HARMLESS_IN_ONE_BLOCK if blocks == 1 else {}))
