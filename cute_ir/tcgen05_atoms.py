@@ -107,7 +107,9 @@ class Tcgen05Atom:
         heights = [rows * self.blocks for rows in (64, 128)[only_full:]]
         if self.m not in heights:
             raise KernelError(f"this {self.name} has an M of {' or '.join(map(str, heights))}, not {self.m}")
-        step = 8 * self.blocks * (2 if self.kind == "i8" and (self.n > 32 or self.blocks == 2) else 1)
+        # Where CUTLASS is stricter than the PTX manual, this follows it.
+        coarse = (self.a_in_tmem and self.m > 64) or (self.kind == "i8" and (self.n, self.blocks) != (8, 1))
+        step = (16 if coarse else 8) * self.blocks
         if self.n % step or not 0 < self.n <= 256:
             raise KernelError(f"this {self.name} has an N that is a multiple of {step} up to 256, not {self.n}")
 

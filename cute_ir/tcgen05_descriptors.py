@@ -43,7 +43,8 @@ def describe_tile(tile: Layout, swizzle: Swizzle | None, bits: int) -> TileDescr
     if swizzle == WIDE_UNIT_SWIZZLE and bits == 32:
         return _describe_wide_units(tile)
     found = describe_operand(tile, swizzle, bits)
-    offsets = found.leading_offset << 16 | found.stride_offset << 32
+    single_unit = cl.size(tile[1]) * bits == 128  # then the leading offset is never used, and NVIDIA's compiler puts 1
+    offsets = (1 if single_unit else found.leading_offset) << 16 | found.stride_offset << 32
     return TileDescriptor(found.k_major, offsets | _VERSION | _SWIZZLE_CODES[found.swizzle_bytes] << 61)
 
 

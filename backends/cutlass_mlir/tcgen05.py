@@ -25,8 +25,7 @@ from .spelling import Typed, layout_text, memory_of, stored
 if TYPE_CHECKING:
     from .atoms import AtomPrinter
 
-# The dialect's atoms do not saturate, and have no collector.
-MMA_FIELDS = ("dtype", "m", "n", "accumulator", "blocks", "a_in_tmem", "b_dtype", "scaling")
+MMA_FIELDS = ("dtype", "m", "n", "accumulator", "blocks", "a_in_tmem", "b_dtype", "scaling", "saturate")
 
 _ELEMENTS = {
     "float8_e4m3fn": "f8E4M3FN",
@@ -114,6 +113,8 @@ def _descriptors_type(op: Op, which: int) -> str | None:
 
 
 def accepts_mma(printer: AtomPrinter, op: Op) -> bool:
+    if op.attrs["atom"].kind == "i8" and not op.attrs["atom"].saturate:  # the dialect's atom always saturates
+        return False
     return all(op.operands[1 + which].space is Space.TMEM or _descriptors_type(op, which) for which in (0, 1))
 
 
