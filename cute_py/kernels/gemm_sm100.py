@@ -21,7 +21,8 @@ WIDEST_MMA, MOST_STAGES, BARRIER_BYTES = 256, 8, 256
 
 def tile_mma(config: GemmConfig, dtype: Any, **atom_options: Any) -> cute.Tcgen05Mma:
     """The MMA that covers a block's tile, or a pair's two, with the fewest instructions."""
-    (tile_m, tile_n, _), blocks = config.tile, 2 if config.pair and config.cluster[0] % 2 == 0 else 1
+    tile_m, tile_n, _ = config.tile
+    blocks = 2 if config.pair and config.cluster[0] % 2 == 0 and tile_m >= 128 else 1
     n = tile_n // cute.ceil_div(tile_n, WIDEST_MMA)
     return cute.Tcgen05Mma(cute.Tcgen05Atom(dtype, min(tile_m, 128) * blocks, n, blocks=blocks, **atom_options))
 

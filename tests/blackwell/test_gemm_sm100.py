@@ -37,7 +37,7 @@ def test_a_pair_takes_256_by_352_with_a_bias_for_each_row(run):
 @pytest.mark.parametrize(
     "config",
     [
-        GemmConfig((64, 32, 64), (1, 1), stages=1),
+        GemmConfig((64, 32, 64), (2, 1), stages=1),
         GemmConfig((256, 64, 32), (1, 2)),
         GemmConfig((128, 96, 64), (2, 1), pair=False),
         GemmConfig((128, 64, 64), (2, 2), stages=2),

@@ -16,7 +16,7 @@ HARMLESS = {
     "remove bar.warp.sync #0": "tcgen05.wait::ld has just gathered the warp",
     "remove fence.mbarrier_init.release.cluster #0": "the second pipeline's fence, by the same thread, covers both",
     "remove griddepcontrol.wait #0": "no kernel runs before this one",
-    "* mbarrier.try_wait #[34]": "drain: commits arrive in order, and both blocks wait for the last tile's, which is later",
+    "* mbarrier.try_wait #[34]": "drain: each block also waits for the last tile's commit, which arrives later",
 }
 HARMLESS_IN_ONE_BLOCK = {
     "remove fence.mbarrier_init.release.cluster #1": "a block barrier shows the mbarriers to the one block",

@@ -3,10 +3,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from arrays import aligned
 
 import ctm_py as ctm
 import cute_py as cute
 from cute_py import Scaling, Tcgen05Atom
+from cute_sim.instructions import tcgen05 as simulated
 
 ARCH = "sm_100a"
 WIDE_UNITS = cute.Swizzle(2, 3, 2)  # on 32-bit elements
@@ -136,12 +138,12 @@ def product_case(atom, repeats, transposed, a_by="copy"):
     if atom.scaling:
         powers = [2.0 ** rng.integers(-1, 3, (rows, k // atom.scaling.block)) for rows in (m, n)]
         exact = [x * np.repeat(power, atom.scaling.block, 1) for x, power in zip(exact, powers, strict=True)]
-        scales = [power.astype(atom.scaling.dtype.numpy) for power in powers]
+        scales = [aligned(power, atom.scaling.dtype.numpy) for power in powers]
     a, b = (
-        np.asarray(stored(factor, atom), order="F" if name in transposed else "C")
+        aligned(stored(factor, atom).T).T if name in transposed else aligned(stored(factor, atom))
         for name, factor in zip("ab", factors, strict=True)
     )
-    c = np.zeros((m, n), atom.accumulator.numpy)
+    c = aligned(np.zeros((m, n)), atom.accumulator.numpy)
     return (a, b, c, atom, (m // atom.blocks, n, a.shape[1]), *scales, a_by), exact[0] @ exact[1].T
 
 
@@ -150,9 +152,48 @@ def test_product(run, name):
     arguments, expected = product_case(*PRODUCTS[name])
     run(product, *arguments, arch=ARCH)
     np.testing.assert_array_equal(arguments[2], expected)
-    if run.backend == "cutlass-mlir" and not arguments[3].saturate:  # NVIDIA's compiler made the descriptors
-        compiled = product.compile(*arguments, arch=ARCH, backend=run.backend)
-        assert not any(f"tcgen05.{op}" in compiled.mlir for op in ("mma", "cp", "ld", "st"))
+
+
+@pytest.mark.cutlass
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_nvidias_compiler_derives_the_same_descriptors(name, monkeypatch):
+    """Bit for bit, as the simulator meets them: the results alone would not show a field that they do not depend on."""
+    (arguments, _), seen = product_case(*PRODUCTS[name]), []
+
+    def record(owner, decoder):
+        decode = getattr(owner, decoder)
+        monkeypatch.setattr(owner, decoder, lambda bits, *rest: seen[-1].append(hex(bits)) or decode(bits, *rest))
+
+    record(simulated.Descriptor, "of_tcgen05")
+    record(simulated, "_shape")
+    for backend in ("llvm", "cutlass-mlir"):
+        seen.append([])
+        product.launch(*arguments, arch=ARCH, backend=backend, simulator={"check": False})
+    assert seen[0] == seen[1] != []
+    mlir = product.compile(*arguments, arch=ARCH, backend="cutlass-mlir").mlir
+    lowered = [op for op in ("mma", "cp", "ld", "st") if f"tcgen05.{op}" in mlir]
+    assert lowered == ["mma"] * (name == "int8")  # the dialect's integer atom cannot wrap
+
+
+@ctm.kernel(block=128)
+def narrowed_in_place(x: cute.Tensor, y: cute.TensorMut):
+    with ctm.TmemGuard() as tmem:
+        ring = cute.tmem_tensor(tmem, F32, cute.Layout((128, 16), (65536, 1)), stages=2)
+        ring[:, :, 0].store(7)
+        wide = ring[:, :, 1 - ctm.block.index()]
+        wide.store(mine(x.local_tile((128, 16), (0, 0)), wide.holders).load())
+        narrow = cute.tmem_tensor(wide, F16, cute.Layout((128, 16), (131072, 1)))
+        narrow.store(wide.load())
+        both = ring.group_modes(1, 3).recast(F16)
+        mine(y.local_tile((128, 64), (0, 0)), both.holders).store(both.load())
+
+
+def test_a_tile_over_another(run):
+    x, y = np.arange(2048, dtype=np.float32).reshape(128, 16), np.zeros((128, 64), np.float16)
+    run(narrowed_in_place, x, y, grid=1, arch=ARCH)
+    np.testing.assert_array_equal(y[:, 32:48], x)
+    np.testing.assert_array_equal(y.view(np.float32)[:, 24:], x[:, 8:])
+    assert (y.view(np.float32)[:, :16] == 7).all()
 
 
 @ctm.kernel(block=128)

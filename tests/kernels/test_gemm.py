@@ -5,7 +5,7 @@ from arrays import BF16, aligned, assert_same, poisoned, small_integers
 import ctm_py as ctm
 from cute_py.kernels import GemmConfig, gemm
 
-ARCHS = ["sm_90a", "sm_120a", "sm_80"]
+ARCHS = ["sm_90a", "sm_100a", "sm_120a", "sm_80"]
 
 
 @pytest.fixture(params=ARCHS)
