@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ctm_py as ctm
 
-SUITES = ("elementwise", "gemm", "rows", "attention", "latency")
+SUITES = ("elementwise", "gemm", "rows", "attention", "decode", "latency")
 
 
 def main() -> None:

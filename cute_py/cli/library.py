@@ -19,6 +19,7 @@ from ..kernels.blockscaled_matmul import choose_blockscaled_gemm
 from ..kernels.blockscaled_tensor import BLOCK_FORMATS, chunk_counts
 from ..kernels.gemm_choice import GemmShape, choose_gemm
 from .attention import attention
+from .decode_recipes import decode_attention
 from .jobs import Job, RandomInput, UsageError, aligned_zeros
 from .row_recipes import ROW_RECIPES
 
@@ -124,7 +125,15 @@ def gemv(target: ctm.Target, *, format: str = "nvfp4", x: str = "bf16", n: int =
     )
 
 
-_RECIPES: tuple[Callable[..., Job], ...] = (elementwise, gemm, blockscaled_gemm, gemv, attention, *ROW_RECIPES)
+_RECIPES: tuple[Callable[..., Job], ...] = (
+    elementwise,
+    gemm,
+    blockscaled_gemm,
+    gemv,
+    attention,
+    decode_attention,
+    *ROW_RECIPES,
+)
 LIBRARY = {recipe.__name__: recipe for recipe in _RECIPES}
 
 

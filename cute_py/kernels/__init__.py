@@ -7,6 +7,9 @@ from .blockscaled_convert import dequantize, from_row_scales, quantize, row_scal
 from .blockscaled_gemv import gemv
 from .blockscaled_matmul import blockscaled_gemm
 from .blockscaled_tensor import BlockScaled
+from .decode import decode_attention
+from .decode_cache import append_to_cache
+from .decode_split import DecodeConfig
 from .gating import swiglu
 from .gemm_problem import GemmConfig
 from .matmul import gemm
@@ -20,9 +23,12 @@ from .transposition import transpose
 __all__ = [
     "AttentionConfig",
     "BlockScaled",
+    "DecodeConfig",
     "GemmConfig",
+    "append_to_cache",
     "attention",
     "blockscaled_gemm",
+    "decode_attention",
     "dequantize",
     "elementwise",
     "from_row_scales",

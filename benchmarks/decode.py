@@ -1,0 +1,147 @@
+"""Decode attention beside a copy of as many bytes, and examples/qwen3.py beside `transformers` on the same weights."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import runpy
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from cute_py import kernels
+
+from .timing import Result, check, gpu_seconds, poisoned
+
+PAGE_SIZE, KV_HEADS, GROUP = 16, 8, 4
+CASES = {  # the lengths and the head size
+    "16 × 8192 keys, head 128": ([8192] * 16, 128),
+    "16 × 8192 keys, head 64": ([8192] * 16, 64),
+    "1 × 65536 keys, head 128": ([65536], 128),
+    "256 × 1024 keys, head 128": ([1024] * 256, 128),
+    "16 × 1024 to 16384 keys, head 128": (range(1024, 16385, 1024), 128),
+}
+QWEN3_0_6B = {
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
+PROMPT_TOKENS, STEPS, ROUNDS = 128, 16, 3
+_LOGITS_TOLERANCE = 0.05  # both sides round to bf16 in each of 28 layers
+# cuDNN's attention would make a new plan at every step of a growing cache.
+_WITHOUT_PLANS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def paged_problem(lengths: Sequence[int], size: int) -> tuple[torch.Tensor, ...]:
+    """The arguments of `decode_attention` in bf16, with shuffled pages."""
+    batches, pages = len(lengths), max(lengths) // PAGE_SIZE
+    random = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+    table = torch.randperm(batches * pages, dtype=torch.int32, device="cuda").view(batches, pages)
+    counts = torch.tensor(lengths, dtype=torch.int32, device="cuda")
+    return (
+        random(batches, KV_HEADS * GROUP, size),
+        *random(2, batches * pages, PAGE_SIZE, KV_HEADS, size),
+        table,
+        counts,
+    )
+
+
+def exact_decode(q: Any, k_cache: Any, v_cache: Any, table: Any, lengths: Any) -> torch.Tensor:
+    def attend(query: Any, pages: Any, length: int) -> Any:
+        k, v = (cache[pages].flatten(0, 1)[:length].transpose(0, 1).float() for cache in (k_cache, v_cache))
+        scores = query.float().unflatten(0, (KV_HEADS, GROUP)) @ k.mT * q.shape[2] ** -0.5
+        return (scores.softmax(-1) @ v).flatten(0, 1)
+
+    return torch.stack([*map(attend, q, table, lengths.tolist())])
+
+
+def _cache_bandwidth(name: str, lengths: Sequence[int], size: int) -> Result:
+    arguments = paged_problem(lengths, size)
+    out, read = poisoned(*arguments[0].shape, dtype=torch.bfloat16), sum(lengths) * 2 * KV_HEADS * size * 2
+    ours = functools.partial(kernels.decode_attention, *arguments, out=out)
+    check(name, ours(), exact_decode(*arguments))
+    source, destination = torch.randn(2, read // 4, dtype=torch.bfloat16, device="cuda")
+    return Result(name, "copy", *gpu_seconds(ours, lambda: torch.neg(source, out=destination)), read / 1e12, "TB/s")
+
+
+def _seconds_per_step(*steps: Callable[[], Any]) -> list[float]:
+    """By the wall clock, since the host's time counts for a model that runs without a graph."""
+    samples: list[list[float]] = [[] for _ in steps]
+    for _ in range(ROUNDS):
+        for times, step in zip(samples, steps, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(STEPS):
+                step()
+            torch.cuda.synchronize()
+            times.append((time.perf_counter() - start) / STEPS)
+    return [*map(statistics.median, samples)]
+
+
+class _Peer:
+    """Greedy steps of a `transformers` model, without the rest of what its `generate` does."""
+
+    def __init__(self, model: Any, prompts: torch.Tensor, cache: Any = None) -> None:
+        self.model, self.tokens = model, torch.empty_like(prompts[:, :1])
+        self.positions = torch.full_like(self.tokens, prompts.shape[1] - 1)
+        self._take(model(prompts, past_key_values=cache, use_cache=True, logits_to_keep=1))
+
+    def _take(self, output: Any) -> None:
+        self.logits, self.cache = output.logits[:, -1], output.past_key_values
+        self.tokens.copy_(self.logits.argmax(-1, keepdim=True))
+        self.positions += 1
+
+    def step(self) -> None:
+        with sdpa_kernel(_WITHOUT_PLANS):
+            self._take(self.model(self.tokens, position_ids=self.positions, past_key_values=self.cache, use_cache=True))
+
+    def captured(self) -> Callable[[], None]:
+        self.step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self.step()
+        return graph.replay
+
+
+def whole_model() -> Iterator[Result]:
+    """Random weights of Qwen3-0.6B's configuration, so that it needs no network."""
+    import transformers
+
+    example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "qwen3.py"))
+    config, new_tokens = transformers.Qwen3Config(**QWEN3_0_6B), ROUNDS * STEPS + 3
+    with torch.device("cuda"):
+        reference = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    reference.eval().requires_grad_(False)
+    with tempfile.TemporaryDirectory() as folder:
+        reference.save_pretrained(folder)
+        model = example["Qwen3"].load(folder, torch_device="cuda")
+    for batch in (1, 16):
+        name, prompts = f"Qwen3-0.6B, batch {batch}", torch.randint(config.vocab_size, (batch, PROMPT_TOKENS)).cuda()
+        texts, eager = example["Generation"](model, prompts.tolist(), new_tokens), _Peer(reference, prompts)
+        static = _Peer(reference, prompts, transformers.StaticCache(config, max_cache_len=PROMPT_TOKENS + new_tokens))
+        ours, *peers = _seconds_per_step(texts.step_and_capture(), eager.step, static.captured())
+        text = texts.text[:, : int(texts.lengths[0]) - 1]
+        check(name, texts.logits, reference(text, logits_to_keep=1).logits[:, -1].float(), _LOGITS_TOLERANCE)
+        for label, seconds in zip(("transformers", "the same, graphed"), peers, strict=True):
+            yield Result(name, label, ours, seconds, batch, "tokens/s")
+
+
+def run() -> Iterator[Result]:
+    for name, case in CASES.items():
+        yield _cache_bandwidth(f"decode, {name}", *case)
+    if importlib.util.find_spec("transformers") is None:
+        print("The whole model is left out, since `transformers` is not installed.")
+    else:
+        yield from whole_model()

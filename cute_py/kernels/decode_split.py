@@ -1,0 +1,212 @@
+"""Decode attention's two kernels. Each warp takes one split of a sequence's keys, and the second merges the splits.
+
+The query heads that share a KV head are the rows of the MMA, so the cache is read once. Lengths are known only on the
+device, so a launch has a fixed number of splits, and each sequence uses as many as it needs. With 3 splits:
+
+    tiles of keys    1      4          9
+    split 0 takes    0      0 1        0 1 2
+    split 1                 2 3        3 4 5
+    split 2                            6 7 8
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ctm_py as ctm
+import cute_py as cute
+
+from .attention_problem import MOST_TOKENS
+from .attention_softmax import KeyMask, OnlineSoftmax, Scoring, correct
+from .decode_cache import VECTOR, PagedCache
+from .overlap import follow_previous_kernel
+
+ROWS = 16  # query heads of one warp
+_MERGING_LANES = 8  # that share the splits of one vector of the result
+_MERGED_VECTOR = 4
+_LOWEST = -3e38  # finite, so that a split with no weight gets no ∞ - ∞
+
+
+@dataclass(frozen=True)
+class DecodeConfig:
+    """A warp has `stages` tiles of `keys` keys in shared memory. No split is planned with fewer than `fewest_tiles`."""
+
+    keys: int = 16
+    stages: int = 3
+    fewest_tiles: int = 2
+
+
+class Splits:
+    """Of one sequence. The first `used` splits have `each` tiles or, for the last, fewer."""
+
+    def __init__(self, length: Any, count: Any, scoring: Scoring, config: DecodeConfig) -> None:
+        self.mask = KeyMask(scoring, 1, ctm.Int32(length))
+        self.first, self.last = self.mask.key_tiles(0, 1, config.keys)
+        tiles = max(self.last + 1 - self.first, 1)
+        self.each = max(cute.ceil_div(tiles, max(ctm.Int32(count), 1)), config.fewest_tiles)
+        self.used = cute.ceil_div(tiles, self.each)
+
+    def tiles_of(self, split: Any) -> tuple[Any, Any]:
+        """The first, and one past the last."""
+        start = self.first + split * self.each
+        return start, min(start + self.each, self.last + 1)
+
+
+def _start_loading(
+    cache: PagedCache, place: tuple[Any, Any], mask: KeyMask, first_key: Any, tiles: list[Any], page_multiple: int
+) -> None:
+    """Of a tile of K and one of V. Keys that the query does not see are not read, and arrive as zeros.
+
+    A lane takes one vector of neighbouring keys, so that it looks up few pages.
+    """
+    (batch, head), (keys, size) = place, (mode.size for mode in (tiles[0][:, 0], tiles[0][0, :]))
+    team, column = divmod(ctm.warp.lane(), size // VECTOR)
+    share = keys * size // VECTOR // ctm.warp.SIZE
+    run = math.gcd(share, page_multiple)
+    start, stop = mask.start(0), cute.where(column * VECTOR < cache.keys.shape[3], mask.stop(0), 0)
+    for part in ctm.static_range(share // run):
+        number = team * (share // run) + part
+        key = first_key + number * run
+        page, slot = cache.locate(batch, key, wanted=(key + run > start) & (key < stop))
+        seen = cute.Fragment([(key + row >= start) & (key + row < stop) for row in ctm.static_range(run)], (run, 1))
+        for pages, tile in zip((cache.keys, cache.values), tiles, strict=True):
+            source = pages[page, :, head, :].local_tile((run, VECTOR), (slot // run, column))
+            cute.copy_async(source, tile.local_tile((run, VECTOR), (number, column)), seen, clip=False)
+
+
+@ctm.kernel(block=ctm.warp.SIZE)
+def decode_kernel(
+    q: cute.Tensor,
+    k_cache: cute.Tensor,
+    v_cache: cute.Tensor,
+    page_table: cute.Tensor,
+    lengths: cute.Tensor,
+    out: cute.TensorMut,
+    lse: cute.TensorMut | None,
+    scoring: Scoring,
+    size: ctm.Const[int],
+    page_multiple: ctm.Const[int],
+    config: ctm.Const[DecodeConfig],
+) -> None:
+    """`q` is (batch, KV heads, group, head size). `out` has the splits before that, and `lse` has no head size.
+
+    The head size is at most `size`, and the page size a multiple of `page_multiple`.
+    """
+    if config.keys not in (16, 32, 64) or config.stages < 2 or config.fewest_tiles < 1:
+        raise ctm.KernelError(f"decode cannot take {config}", remedy="Use 16, 32 or 64 keys, 2 stages or more.")
+    cache, dtype, stages = PagedCache(k_cache, v_cache, page_table), q.dtype, config.stages
+    q, out = q.require_multiple(VECTOR), out.require_multiple(VECTOR)
+    splits, batches, kv_heads, group, _ = out.shape
+    ctm.require_tensor(k_cache, dtype=dtype, shape=(None, None, kv_heads, q.shape[3]))
+    ctm.require_tensor(q, shape=out.shape[1:])
+    ctm.require_tensor(page_table, shape=(batches, None))
+    ctm.require_tensor(lengths, shape=(batches,))
+    if lse is not None:
+        ctm.require_tensor(lse, shape=out.shape[:4])
+    ctm.require(q.shape[3] <= size, f"the head size is at most {size}")
+    ctm.require(k_cache.shape[1] % page_multiple == 0, f"the page size must be a multiple of {page_multiple}")
+    ctm.require(cache.capacity <= MOST_TOKENS, f"a sequence's pages may hold up to {MOST_TOKENS} keys")
+    # Heads come first, since neighbouring blocks then read neighbouring memory.
+    work = tuple(ctm.on_host(ctm.Int32(n)) for n in (cute.ceil_div(group, ROWS), kv_heads, batches, splits))
+    ctm.launch_with(grid=math.prod(map(ctm.Int64, work)))
+
+    mma, shape = cute.TiledMma(cute.MmaSyncAtom(dtype)), (ROWS, config.keys)
+    staged = cute.staged_layout(cute.operand_layout(dtype, (config.keys, size)), stages)
+    queries = cute.shared_tensor(dtype, cute.operand_layout(dtype, (ROWS, size)))
+    keys = cute.shared_tensor(dtype, staged)
+    values = cute.shared_tensor(dtype, staged)
+    row_tile, kv_head, batch, split = cute.idx2crd(ctm.block.index(), work)
+    follow_previous_kernel()
+
+    length = lengths[batch]
+    assert 0 <= length <= cache.capacity, "a length is negative, or more than its row of `page_table` holds"
+    plan = Splits(length, splits, scoring, config)
+    if split >= plan.used:
+        return
+    first, stop = plan.tiles_of(split)
+
+    def start_loading(step: Any) -> None:
+        if first + step < stop:
+            tiles = [ring[:, :, step % stages] for ring in (keys, values)]
+            _start_loading(cache, (batch, kv_head), plan.mask, (first + step) * config.keys, tiles, page_multiple)
+        cute.cp_async_commit_group()
+
+    cute.cooperative_copy(q[batch, kv_head, :, :].local_tile((ROWS, size), (row_tile, 0)), queries, asynchronous=True)
+    cute.cp_async_commit_group()
+    for step in ctm.runtime_range(stages - 1, unroll=1):
+        start_loading(step)
+    cute.cp_async_wait_group(stages - 1)
+    ctm.block.sync()
+    query, softmax, sums = mma.load_a(queries), OnlineSoftmax(mma, ROWS), mma.accumulator((ROWS, size), initial=0)
+    down, across = mma.coordinates(shape)
+    members = down + row_tile * ROWS
+    heads = kv_head * group + ctm.math.minimum(members, group - 1)
+
+    for step in ctm.runtime_range(stop - first, unroll=1):
+        start_loading(step + stages - 1)
+        cute.cp_async_wait_group(stages - 1)
+        ctm.block.sync()
+        products, first_key = mma.accumulator(shape), (first + step) * config.keys
+        mma.multiply(products, query, keys[:, :, step % stages], accumulate=False)
+        last_key = max(plan.mask.keys - 1, 0)  # a function that looks keys up in a table gets none beyond the end
+        scores, factor = scoring.in_base_two(
+            products.load(), batch, heads, 0, ctm.math.minimum(across + first_key, last_key)
+        )
+        if plan.mask.hides_any(0, 1, first_key, config.keys):
+            scores = plan.mask.apply(scores, cute.full(1, 0), across + first_key)
+        weights, correction = softmax.weigh(scores, factor)
+        correct(sums, correction)
+        mma.multiply(sums, weights, values[:, :, step % stages].T)
+        ctm.block.sync()
+
+    factors, log_sums = softmax.finish()
+    mma.store_c(sums.load() * factors, out[split, batch, kv_head, :, :].local_tile((ROWS, size), (row_tile, 0)))
+    if lse is not None:
+        for member, log_sum in zip(members, log_sums, strict=True):
+            if mma.leads_rows() & (member < group):
+                lse[split, batch, kv_head, member] = log_sum
+
+
+@ctm.kernel
+def merge_kernel(
+    parts: cute.Tensor,
+    part_lse: cute.Tensor,
+    lengths: cute.Tensor,
+    out: cute.TensorMut,
+    lse: cute.TensorMut | None,
+    scoring: Scoring,
+    size: ctm.Const[int],
+    config: ctm.Const[DecodeConfig],
+) -> None:
+    """Weighs each used split by its share of the softmax's total. `parts` is (splits, batch, heads, head size)."""
+    splits, batches, heads, columns = parts.shape
+    ctm.require_tensor(part_lse, shape=(splits, batches, heads))
+    ctm.require_tensor(lengths, shape=(batches,))
+    ctm.require_tensor(out, shape=(batches, heads, columns))
+    if lse is not None:
+        ctm.require_tensor(lse, shape=(batches, heads))
+    ctm.require((columns <= size) & (columns % _MERGED_VECTOR == 0), f"need whole vectors, up to {size} columns")
+    ctm.launch_with(block=size // _MERGED_VECTOR * _MERGING_LANES, grid=batches * heads)
+    head, batch = cute.idx2crd(ctm.block.index(), (heads, batches))
+    vector, lane = divmod(ctm.thread.index(), _MERGING_LANES)
+    inside, exp = vector * _MERGED_VECTOR < columns, ctm.math.fast.exp
+    follow_previous_kernel()
+
+    peak, total, sums = ctm.Float32(_LOWEST), ctm.Float32(0), cute.full(_MERGED_VECTOR, 0, ctm.Float32)
+    for split in ctm.runtime_range(lane, Splits(lengths[batch], splits, scoring, config).used, _MERGING_LANES):
+        part = parts[split, batch, head, :].local_tile(_MERGED_VECTOR, cute.where(inside, vector, 0)).load()
+        log_sum = part_lse[split, batch, head]
+        higher = ctm.math.fmax(peak, log_sum)
+        old, new = exp(peak - higher), exp(log_sum - higher)
+        peak, total, sums = higher, total * old + new, sums * old + part.reshape(sums.shape) * new
+
+    highest = cute.warp_reduce(peak, ctm.math.fmax, _MERGING_LANES)
+    share = exp(peak - highest)
+    total, sums = (cute.warp_reduce(own * share, width=_MERGING_LANES) for own in (total, sums))
+    if inside & (lane == 0):
+        factor = cute.where(total == 0, 0.0, ctm.math.fast.reciprocal(total))
+        out[batch, head, :].local_tile(_MERGED_VECTOR, vector).store(sums * factor)
+    if lse is not None and ctm.thread.index() == 0:
+        lse[batch, head] = highest + ctm.math.fast.log2(total) * math.log(2)
