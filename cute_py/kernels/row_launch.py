@@ -23,6 +23,7 @@ _VECTORS = 4
 _SCALARS = 16  # in place of vectors, where a row is not aligned
 _KEPT_BYTES = 32 << 10  # of shared memory in each block, while the cluster can still grow
 _MOST_KEPT_BYTES = 64 << 10
+_MANY_ROWS = 1024
 _FEWEST_ROWS_ACROSS = 4096
 
 
@@ -135,6 +136,10 @@ def choose_streamed(x: ctm.ArrayView, length: int | None = None) -> RowConfig:
 def choose_kept(kept: Sequence[ctm.ArrayView], options: dict[str, Any]) -> RowConfig:
     """For a kernel that reads the rows of these tensors again after a reduction."""
     length, target, config = kept[0].shape[-1], ctm.placement(kept[0], **options).target, choose_streamed(kept[0])
+    # Registers that a row leaves empty cost resident rows, unless the rows are too few to fill the GPU anyway.
+    wasteful = config.width > 1 and config.threads >= _THREADS // 2 and length <= config.piece * 3 // 4
+    if wasteful and kept[0].size >= _MANY_ROWS * length and target.number >= 80:
+        return replace(config, vectors=config.vectors // 2, threads=config.threads // 2, kept=4)
     if length <= config.piece or config.threads == 1:
         return replace(config, kept=int(length <= config.piece))
     capacity, column_bytes = _power_of_two(length), sum(view.itemsize for view in kept)

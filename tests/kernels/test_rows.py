@@ -41,6 +41,15 @@ def test_norms_of_rows_that_one_block_holds(run_llvm, shape, dtype):
     check_norms(normal(shape, dtype), **run_llvm.options())
 
 
+def test_many_rows_that_would_waste_registers_stay_in_shared_memory(run_llvm):
+    x, options = normal((1024, 1100)), run_llvm.options()
+    (kernel,) = ctm.kernels_of(softmax, x, **options)
+    assert kernel.manifest.shared_bytes >= x[0].nbytes
+    out = poisoned((3, 1100), np.float32)
+    kernel.launch(x[:3], out, device=options["device"])
+    assert_close(out, exact.softmax(x[:3]))
+
+
 def test_norms_of_rows_that_a_cluster_holds(run):
     x = normal((2, 33000), np.float32)
     (kernel,) = ctm.kernels_of(softmax, x, arch="sm_90a")
