@@ -82,7 +82,8 @@ def unit_addresses(descriptor: Descriptor, rows: int, units: int, transposed: bo
     across = 16 * unit if swizzle and not transposed else unit // (width // 16) * leading + unit % (width // 16) * 16
     if wide_units:
         addresses: Array = start + row // 4 * stride + row % 4 * width + across
-        return addresses ^ (addresses >> 7 & 3) << 5
+        addresses ^= (addresses >> 7 & 3) << 5
+        return addresses
     return swizzled(start + row // 8 * stride + row % 8 * width + across, swizzle, phase)
 
 
