@@ -51,7 +51,7 @@ class Work(NamedTuple):
         return ctm.runtime_range(self.last_key_tile - skip, self.first_key_tile - 1, -1, unroll=1)
 
 
-class _Rounds:
+class Rounds:
     """Deals `tiles` query tiles of each of `heads` heads to persistent workers, one each per round.
 
     Under a causal mask a late tile takes longer. So two heads' tiles are listed longest first, and a worker takes one
@@ -116,7 +116,10 @@ class AttentionProblem:
         ctm.require(ctm.Int64(batches) * self.heads * tiles <= _MOST_TILES, f"there are over {_MOST_TILES} tiles")
         workers = max(ctm.resident_blocks() // config.cluster, 1)
         self.grid = min(batches * self.heads * tiles, workers) * config.cluster
-        self.rounds = _Rounds(batches * self.heads, tiles, workers, uneven=scoring.ahead is not None)
+        self.rounds = Rounds(batches * self.heads, tiles, workers, uneven=scoring.ahead is not None)
+        # These have no message, since printing one is a call, and ptxas serialises the wgmmas of a kernel with a call.
+        assert ctm.grid.size() == self.grid
+        assert scoring.modify is not None or scoring.scale > 0
 
     def _state_contract(self) -> None:
         q, k, v, out = tensors = self.q, self.k, self.v, self.out

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import ml_dtypes
@@ -8,6 +9,7 @@ from arrays import BF16, aligned, normal, poisoned
 import ctm_py as ctm
 from cute_py.cli.attention import exact_attention
 from cute_py.kernels import AttentionConfig, attention
+from cute_py.kernels.attention_problem import Rounds
 
 METHODS = {"wgmma": "sm_90a", "tcgen05": "sm_100a", "mma.sync": "sm_120a"}
 
@@ -38,6 +40,11 @@ def operands(queries, keys, size=64, dtype=BF16, batch=1, heads=1, kv_heads=1):
     return [normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]
 
 
+def lse_for(q):
+    """Its strides are the same for every length, and so is the kernel that writes it."""
+    return poisoned((*q.shape[:2], 512), np.float32)[..., : q.shape[2]]
+
+
 def assert_close(got, wanted):
     """Row by row, to within the rounding of the weights and of the result. A row of zeros must be exact."""
     error = np.linalg.norm(got.astype(np.float64) - wanted, axis=-1)
@@ -56,9 +63,11 @@ def test_ragged_lengths_and_grouped_heads(run, mma):
     assert_close(out, exact_attention(q, k, v)[0])
 
 
-@pytest.mark.parametrize("size", [64, 128])
-def test_no_spills(backend, mma, size):
-    (kernel,) = ctm.kernels_of(attention, *operands(8, 8, size), True, arch=METHODS[mma], backend=backend)
+@pytest.mark.parametrize(("size", "dtype", "causal"), [(64, BF16, True), (128, np.float16, False)])
+def test_no_spills(backend, mma, size, dtype, causal):
+    q, k, v = operands(8, 8, size, dtype)
+    lse = lse_for(q) if causal else None
+    (kernel,) = ctm.kernels_of(attention, q, k, v, causal, lse=lse, arch=METHODS[mma], backend=backend)
     assert (kernel.resources.spill_bytes, kernel.resources.stack_bytes, kernel.warnings) == (0, 0, ())
     assert {"wgmma": "HGMMA", "tcgen05": "UTCHMMA", "mma.sync": " HMMA"}[mma] in kernel.sass
 
@@ -66,14 +75,14 @@ def test_no_spills(backend, mma, size):
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (400, 400), (3, 257), (420, 130)])
 def test_causal_queries_end_where_the_keys_end(options, queries, keys):
     q, k, v = operands(queries, keys)
-    got = attention(q, k, v, causal=True, return_lse=True, **options)
+    got = attention(q, k, v, causal=True, lse=lse_for(q), **options)
     assert_both_close(got, exact_attention(q, k, v, ahead=0))
     assert np.isneginf(got[1]).sum() == max(queries - keys, 0)
 
 
 def test_blocks_go_through_several_tiles(options):
     q, k, v = operands(260, 260, batch=2, heads=2)
-    got = attention(q, k, v, causal=True, return_lse=True, simulator={"multiprocessors": 1}, **options)
+    got = attention(q, k, v, causal=True, lse=lse_for(q), simulator={"multiprocessors": 1}, **options)
     assert_both_close(got, exact_attention(q, k, v, ahead=0))
 
 
@@ -88,12 +97,12 @@ def test_windows(options, window, causal, reach):
 def test_scores_that_keep_growing_or_shrinking(options):
     q, k, v = operands(40, 400)
     q[..., 0], k[..., 0] = np.linspace(-30, 30, 40), np.linspace(-50, 50, 400)
-    assert_both_close(attention(q, k, v, True, return_lse=True, **options), exact_attention(q, k, v, ahead=0))
+    assert_both_close(attention(q, k, v, True, lse=lse_for(q), **options), exact_attention(q, k, v, ahead=0))
 
 
 def test_a_score_function_with_tables(options):
     def capped_and_biased(score, batch, head, query, key, slopes, bias):
-        return 3 * ctm.math.tanh(score / 3) + slopes[head] * (key - query) + bias[batch, query, key]
+        return 3 * ctm.math.fast.tanh(score / 3) + slopes[head] * (key - query) + bias[batch, query, key]
 
     q, k, v = operands(20, 150, batch=2, heads=2)
     slopes, bias = aligned([0.01, -0.02], np.float32), normal((2, 20, 150))
@@ -109,7 +118,7 @@ def test_transposed_views_and_a_padded_head_size(options):
 
     q, k, v = map(tokens_first, operands(30, 70, 40, heads=4, kv_heads=2))
     whole = tokens_first(poisoned((1, 4, 30, 48), BF16))
-    attention(q, k, v, True, out=whole[..., :40], lse=poisoned((1, 4, 30), np.float32), **options)
+    attention(q, k, v, True, out=whole[..., :40], lse=lse_for(q), **options)
     assert_close(whole[..., :40], exact_attention(q, k, v, ahead=0)[0])
     assert np.isnan(whole[..., 40:]).all()
 
@@ -124,7 +133,8 @@ def test_operands_that_tma_cannot_take_and_a_result_in_place(host_options):
     q, k, v = operands(20, 30, heads=2, kv_heads=2)
     wanted = exact_attention(q, k[:, :, ::-1], v[:, :1].repeat(2, axis=1), ahead=0)[0]
     by_columns = aligned(q.swapaxes(2, 3)).swapaxes(2, 3)
-    attention(by_columns, k[:, :, ::-1], np.broadcast_to(v[:, :1], v.shape), True, out=by_columns, **host_options)
+    shared = np.broadcast_to(v[:, :1], v.shape)
+    attention(by_columns, k[:, :, ::-1], shared, True, out=by_columns, lse=lse_for(q), **host_options)
     assert_close(by_columns, wanted)
 
 
@@ -136,8 +146,23 @@ def test_nothing_to_attend_to(host_options, batch, queries, keys):
     assert (out == 0).all() and np.isneginf(lse).all()
 
 
+@pytest.mark.parametrize("uneven", [False, True])
+def test_rounds_deal_every_tile_once(uneven):
+    for heads, tiles, workers in itertools.product((1, 2, 5, 12, 31), (1, 2, 7, 16), (1, 3, 4, 13)):
+        rounds = Rounds(heads, tiles, workers, uneven)
+        dealt = [rounds.item(worker, number) for worker in range(workers) for number in range(rounds.count(worker))]
+        assert sorted(dealt) == list(itertools.product(range(heads), range(tiles)))
+
+
+@pytest.mark.parametrize(("heads", "tiles"), [(64, 32), (64, 22), (32, 64), (40, 24), (256, 8)])
+def test_rounds_even_out_causal_work(heads, tiles):
+    rounds = Rounds(heads, tiles, 132, uneven=True)
+    steps = [sum(rounds.item(worker, number)[1] + 1 for number in range(rounds.count(worker))) for worker in range(132)]
+    assert np.mean(steps) > 0.95 * max(steps)
+
+
 @pytest.mark.parametrize(
-    "config", [AttentionConfig((64, 48), stages=3), AttentionConfig((128, 64), cluster=2, q_in_registers=True)], ids=str
+    "config", [AttentionConfig((64, 48), stages=3), AttentionConfig((128, 32), cluster=2, q_in_registers=True)], ids=str
 )
 def test_hopper_configurations(host_options, config):
     q, k, v = operands(300, 200)
