@@ -93,17 +93,22 @@ class TiledMma:
         """This thread's position in its group."""
         return ctm.thread.index() % self.atom.threads
 
-    def _member(self) -> Any:
+    def _position(self) -> Any:
+        """A number that is this thread's place among the MMA's, modulo their count."""
         if self.first_thread + self.threads > ctm.block.size():
             raise ctm.KernelError(
                 f"this MMA runs on {self.threads} threads from {self.first_thread} on, "
                 f"but the block has {ctm.block.size()}"
             )
-        return (ctm.thread.index() + -self.first_thread % self.threads) % self.threads
+        return ctm.thread.index() + -self.first_thread % self.threads
+
+    def _member(self) -> Any:
+        return self._position() % self.threads
 
     def group(self) -> Any:
         """The position of this thread's group."""
-        return ctm.warp.uniform(self._member() // self.atom.threads)
+        # In this order ptxas sees that the lanes agree, and leaves no shuffle in a loop.
+        return ctm.warp.uniform(self._position() // self.atom.threads) % cl.size(self.groups)
 
     def sync(self) -> None:
         """A barrier among its threads."""
