@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EVIDENCE := build/evidence
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint matrix bench frameworks
 
 demo: .venv/installed
 	$(BIN)/cute-build elementwise --arch sm_120a --run -o build/demo
 
 test: .venv/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	rm -rf $(EVIDENCE)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal --evidence $(EVIDENCE)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -15,8 +17,16 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed
+matrix: frameworks
+	$(MAKE) test
+	$(BIN)/python tests/support/matrix.py $(EVIDENCE)
+
+bench: frameworks
 	$(BIN)/python -m benchmarks
+
+# The tests that need PyTorch, JAX or transformers skip without them.
+frameworks: .venv/installed
+	$(BIN)/python -m pip install --quiet torch==2.13.0 jax --editable '.[models]'
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
