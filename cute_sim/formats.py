@@ -66,11 +66,12 @@ def _values(form: Format) -> Array:
     magnitude = codes & (form.sign - 1)
     exponent, fraction = magnitude >> form.mantissa, magnitude & ((1 << form.mantissa) - 1)
     significand = np.where(exponent > 0, fraction + (1 << form.mantissa), fraction).astype(np.float64)
-    values = np.ldexp(significand, np.maximum(exponent, 1) - 1 + form.min_exponent - form.mantissa)
+    values: Array = np.ldexp(significand, np.maximum(exponent, 1) - 1 + form.min_exponent - form.mantissa)
     values[magnitude > form.largest] = np.nan
     if form.specials == "ieee":
         values[magnitude == form.infinity] = np.inf
-    return np.where(codes & form.sign, -values, values)
+    values[codes & form.sign != 0] *= -1
+    return values
 
 
 def to_values(bits: Array, form: Format) -> Array:

@@ -58,7 +58,7 @@ def _extract(a: Array, position: Array, length: Array) -> Array:
     if a.dtype.kind == "u":
         return np.asarray(shifted & mask)
     negative = (wide >> np.maximum(position + length - 1, 0) & 1 == 1) & (length > 0)
-    return np.where(negative, shifted | ~mask, shifted & mask)
+    return np.asarray(np.where(negative, shifted | ~mask, shifted & mask))
 
 
 def _insert(field: Array, base: Array, position: Array, length: Array) -> Array:

@@ -14,17 +14,11 @@ from ..machine import Machine, Step
 from ..program import WARP, Array, Pair
 from ..rendezvous import lane_bits
 from ..threads import Group
+from .atomics import OPERATIONS
 from .floats import extreme
 
 _LANES = np.arange(WARP, dtype=np.uint32)
-_REDUCTIONS: dict[str, Any] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
+_REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 
 
 def _ballot(machine: Machine, ids: Array, flags: Array | bool) -> Array:
@@ -118,13 +112,14 @@ def _match(decoder: Decoder) -> Step:
 def _reduce(decoder: Decoder) -> Step:
     operation, name = decoder.need(*_REDUCTIONS), decoder.need("u32", "s32", "b32", "f32")
     target, source = decoder.target(decoder.operands[0], name), decoder.source(decoder.operands[1], name)
+    combine: Any = OPERATIONS[operation]
     absolute, keeps_nan = decoder.flag("abs"), decoder.flag("NaN")
 
     def exchange(group: Group, members: Array) -> None:
         values, counted = _by_lane(source, group, members)
         values = np.where(counted, values, 0 if operation in ("add", "xor") else source[group.at][:, None])
         if name != "f32":
-            target[group.at] = _REDUCTIONS[operation].reduce(values, axis=1)
+            target[group.at] = combine.reduce(values, axis=1)
             return
         numbers = np.abs(to_values(values, F32)) if absolute else to_values(values, F32)
         while numbers.shape[1] > 1:
