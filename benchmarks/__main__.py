@@ -31,14 +31,14 @@ def main() -> None:
     print(f"{card}, torch {torch.__version__}. A ratio above 1 means that ours is faster.")
     runs = [importlib.import_module(f".{suite}", __package__).run() for suite in options.suites or SUITES]
     if options.bundle:
-        runs.append(importlib.import_module(".gemm", __package__).against_bundle(options.bundle))
+        runs.insert(0, importlib.import_module(".gemm", __package__).against_bundle(options.bundle))
     results = []
     for run in runs:
         for result in run:
             print(result, flush=True)
             results.append(dataclasses.asdict(result))
-    if options.json:
-        options.json.write_text(json.dumps({"card": card, "results": results}, indent=1) + "\n")
+            if options.json:  # after each, so that an interrupted run keeps what it measured
+                options.json.write_text(json.dumps({"card": card, "results": results}, indent=1) + "\n")
 
 
 main()
