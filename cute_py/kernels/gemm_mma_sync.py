@@ -112,7 +112,8 @@ def mma_sync_gemm(
     start_with_barriers_ready()
 
     def load() -> None:
-        same_rows, same_columns = ([cute.Multicast.along(config.cluster, mode)] if by_tma else [] for mode in (1, 0))
+        shares = blocks > 1 and ctm.target().number < 120  # sm_12x multicasts only through a function call
+        same_rows, same_columns = ([cute.Multicast.along(config.cluster, mode)] if shares else [] for mode in (1, 0))
         for tile in problem.tiles:
             for step in ctm.runtime_range(problem.steps, unroll=1):
                 with loads.fill() as stage:

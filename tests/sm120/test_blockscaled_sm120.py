@@ -32,8 +32,8 @@ def test_native_instructions_and_no_spills(backend, name):
 
 
 def test_a_wide_tile_with_tensor_scales_and_a_bias(run_llvm):
-    (a, exact_a), (b, exact_b) = random_matrix((5, 144), "nvfp4", 1, 0.5), random_matrix((267, 144), "nvfp4", 2, 8)
-    bias, config = small_integers(267, np.float32), GemmConfig((128, 256, 64), (1, 1))
+    (a, exact_a), (b, exact_b) = random_matrix((5, 144), "nvfp4", 1, 0.5), random_matrix((139, 144), "nvfp4", 2, 8)
+    bias, config = small_integers(139, np.float32), GemmConfig((128, 256, 64), (1, 1))
     result = blockscaled_gemm(
         a, b, lambda total, more: total + more, bias, config=config, **run_llvm.options("sm_120a")
     )

@@ -41,7 +41,7 @@ def test_on_hopper_with_transposed_operands_and_every_fusion(run_llvm, config):
 @pytest.mark.parametrize(
     ("arch", "dtype", "config"),
     [
-        ("sm_120a", E4M3, None),
+        ("sm_120a", E4M3, GemmConfig((32, 64, 64), (2, 1))),
         ("sm_89", E4M3, None),
         ("sm_90", E4M3, GemmConfig((64, 64, 64), (1, 1), promote=True, cp_async=True)),
         ("sm_90a", BF16, GemmConfig(mma_sync=True)),

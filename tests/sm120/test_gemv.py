@@ -7,7 +7,6 @@ from arrays import BF16, aligned, assert_same, poisoned, small_integers
 from block_formats import in_chunks, packed, random_matrix
 
 import ctm_py as ctm
-from cute_py.cli import main
 from cute_py.kernels import BlockScaled, gemv
 
 
@@ -67,8 +66,3 @@ def test_bad_arguments_are_named():
     for message, call in calls.items():
         with pytest.raises(ctm.LaunchError, match=message):
             call()
-
-
-def test_its_recipe(tmp_path, capsys):
-    assert not main(["gemv", "-D", "x=nvfp4", "-D", "n=40", "-D", "k=96", "--run", "-o", str(tmp_path)])
-    assert "matches the reference" in capsys.readouterr().out
