@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ctm_py as ctm
 
-SUITES = ("elementwise", "gemm", "rows", "attention", "decode", "latency")
+SUITES = ("elementwise", "gemm", "blockscaled", "rows", "attention", "decode", "latency")
 
 
 def main() -> None:

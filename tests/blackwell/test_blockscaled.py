@@ -9,7 +9,7 @@ from block_formats import FORMATS, in_chunks, packed, random_matrix
 import ctm_py as ctm
 from cute_py.kernels import BlockScaled, GemmConfig, blockscaled_gemm, dequantize, from_row_scales, quantize, row_scales
 
-ARCHS = ["sm_100a"]
+ARCHS = ["sm_100a", "sm_120a"]
 
 
 @pytest.fixture(params=ARCHS)

@@ -25,7 +25,7 @@ def product(a, b):
 
 def test_sm120_with_ragged_edges_and_more_tiles_than_blocks(run):
     a, b = operands(264, 136, 104)
-    assert_same(gemm(a, b, out=poisoned((264, 136), BF16), config=BY_TMA, **run.options("sm_120a")), product(a, b))
+    assert_same(gemm(a, b, out=poisoned((264, 136), BF16), **run.options("sm_120a")), product(a, b))
 
 
 @pytest.mark.parametrize("config", [BY_TMA, BY_CP_ASYNC], ids=["TMA", "cp.async"])
@@ -44,7 +44,7 @@ def test_on_hopper_with_transposed_operands_and_every_fusion(run_llvm, config):
         ("sm_120a", E4M3, GemmConfig((32, 64, 64), (2, 1))),
         ("sm_89", E4M3, None),
         ("sm_90", E4M3, GemmConfig((64, 64, 64), (1, 1), promote=True, cp_async=True)),
-        ("sm_90a", BF16, GemmConfig(mma_sync=True)),
+        ("sm_90a", BF16, GemmConfig((32, 64, 64), (2, 2), mma_sync=True)),
         ("sm_90", BF16, GemmConfig((16, 64, 16), (1, 1), stages=1)),
     ],
     ids=["fp8", "fp8 on Ada", "promoted", "multicast", "one stage of one slice"],

@@ -37,6 +37,14 @@ def test_the_largest_and_the_smallest_products_add_exactly(run_llvm):
     assert gemv(a, a, out_dtype="f32", **run_llvm.options()).tolist() == [1080.5]
 
 
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_120a"])
+def test_every_code_in_every_place_of_a_word(run_llvm, arch):
+    values = (np.add.outer(np.arange(16), np.arange(32)) % 16).astype(np.uint8).view(ml_dtypes.float4_e2m1fn)
+    a = BlockScaled(packed(values), in_chunks(np.ones((16, 1), ml_dtypes.float8_e8m0fnu)), "mxfp4")
+    x = aligned([*4 ** np.arange(8), *[0] * 24], np.float32)
+    assert_same(gemv(a, x, **run_llvm.options(arch)), values.astype(np.float64) @ x)
+
+
 def test_fp8_by_fp4(run_llvm):
     (a, exact_a), (x, exact_x) = random_matrix((9, 96), "mxfp8", 1), random_matrix((1, 96), "mxfp4", 2)
     assert_same(gemv(a, x, **run_llvm.options()), exact_a @ exact_x[0])
