@@ -97,11 +97,13 @@ class ArrayView(NamedTuple):
         return np.unique(offsets).size < self.size
 
     def to_numpy(self) -> np.ndarray[Any, Any]:
-        """A NumPy view of the same host memory, valid as long as `owner` is."""
+        """A NumPy view of the same host memory, which keeps `owner` alive."""
         start, end = self.byte_range()
         if start == end:
             return np.empty(self.shape, self.dtype.numpy)
-        memory = memoryview((ctypes.c_char * (end - start)).from_address(start))
+        buffer: Any = (ctypes.c_char * (end - start)).from_address(start)
+        buffer.owner = self.owner
+        memory = memoryview(buffer)
         strides = tuple(stride * self.itemsize for stride in self.strides)
         return np.ndarray(self.shape, self.dtype.numpy, memory, self.address - start, strides)
 

@@ -42,7 +42,7 @@ def elementwise_kernel(fn: ctm.Const[Callable[..., Any]], *inputs: cute.Tensor, 
 
 
 @functools.lru_cache(maxsize=1024)
-def _fewest_axes(
+def fewest_axes(
     shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...]
 ) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
     """The same elements in the order of the last tensor's memory, with axes merged where every tensor allows."""
@@ -58,7 +58,7 @@ def _fewest_axes(
 
 
 def _launch(fn: Callable[..., Any], views: list[ctm.ArrayView], options: dict[str, Any]) -> None:
-    shape, strides = _fewest_axes(views[-1].shape, tuple(view.strides for view in views))
+    shape, strides = fewest_axes(views[-1].shape, tuple(view.strides for view in views))
     *inputs, out = (view.with_layout(shape, own) for view, own in zip(views, strides, strict=True))
     elementwise_kernel.launch(fn, *inputs, out=out, **options)
 

@@ -12,7 +12,7 @@ from typing import Any
 import ctm_py as ctm
 import cute_py as cute
 
-from .pointwise import _fewest_axes, copy_into
+from .pointwise import fewest_axes, copy_into
 from .row import RowConfig
 
 VECTOR_BYTES = 16
@@ -100,7 +100,7 @@ def written_safely(
 def with_fewest_axes(*views: Any, whole: int = 1) -> list[Any]:
     """Merges the axes before the last `whole` into as few as all allow, in the first view's order. None stays None."""
     given = [view for view in reversed(views) if view is not None]
-    leading, strides = _fewest_axes(views[0].shape[:-whole], tuple(view.strides[:-whole] for view in given))
+    leading, strides = fewest_axes(views[0].shape[:-whole], tuple(view.strides[:-whole] for view in given))
     steps = iter([(0,)] * len(given) if leading == (1,) else strides[::-1])  # a lone row's stride hides no alignment
     return [
         view and view.with_layout((*leading, *view.shape[-whole:]), (*next(steps), *view.strides[-whole:]))
