@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import inspect
 import runpy
 import statistics
 import tempfile
@@ -93,19 +94,22 @@ def _seconds_per_step(*steps: Callable[[], Any]) -> list[float]:
 class _Peer:
     """Greedy steps of a `transformers` model, without the rest of what its `generate` does."""
 
-    def __init__(self, model: Any, prompts: torch.Tensor, cache: Any = None) -> None:
-        self.model, self.tokens = model, torch.empty_like(prompts[:, :1])
+    def __init__(self, model: Any, prompts: torch.Tensor, cache: Any) -> None:
+        self.tokens = torch.empty_like(prompts[:, :1])
         self.positions = torch.full_like(self.tokens, prompts.shape[1] - 1)
-        self._take(model(prompts, past_key_values=cache, use_cache=True, logits_to_keep=1))
+        keyword = (
+            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        )  # its old name
+        self.forward = functools.partial(model, use_cache=True, logits_to_keep=1, **{keyword: cache})
+        self._take(self.forward(prompts))
 
     def _take(self, output: Any) -> None:
-        self.logits, self.cache = output.logits[:, -1], output.past_key_values
-        self.tokens.copy_(self.logits.argmax(-1, keepdim=True))
+        self.tokens.copy_(output.logits.argmax(-1))
         self.positions += 1
 
     def step(self) -> None:
         with sdpa_kernel(_WITHOUT_PLANS):
-            self._take(self.model(self.tokens, position_ids=self.positions, past_key_values=self.cache, use_cache=True))
+            self._take(self.forward(self.tokens, position_ids=self.positions))
 
     def captured(self) -> Callable[[], None]:
         self.step()
@@ -115,7 +119,7 @@ class _Peer:
         return graph.replay
 
 
-def whole_model() -> Iterator[Result]:
+def whole_model(batches: Sequence[int] = (1, 16)) -> Iterator[Result]:
     """Random weights of Qwen3-0.6B's configuration, so that it needs no network."""
     import transformers
 
@@ -127,9 +131,10 @@ def whole_model() -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         reference.save_pretrained(folder)
         model = example["Qwen3"].load(folder, torch_device="cuda")
-    for batch in (1, 16):
+    for batch in batches:
         name, prompts = f"Qwen3-0.6B, batch {batch}", torch.randint(config.vocab_size, (batch, PROMPT_TOKENS)).cuda()
-        texts, eager = example["Generation"](model, prompts.tolist(), new_tokens), _Peer(reference, prompts)
+        texts = example["Generation"](model, prompts.tolist(), new_tokens)
+        eager = _Peer(reference, prompts, transformers.DynamicCache(config=config))
         static = _Peer(reference, prompts, transformers.StaticCache(config, max_cache_len=PROMPT_TOKENS + new_tokens))
         ours, *peers = _seconds_per_step(texts.step_and_capture(), eager.step, static.captured())
         text = texts.text[:, : int(texts.lengths[0]) - 1]

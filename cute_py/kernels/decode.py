@@ -16,14 +16,19 @@ from .decode_cache import cache_views, index_view, without_idle_strides
 from .decode_split import ROWS, DecodeConfig, decode_kernel, merge_kernel
 from .row_launch import output, require_one_device, written_safely
 
-_WARPS = 24  # for each multiprocessor: several rounds of them, so that unequal lengths even out
-_MOST_SPLITS = 128
+_RESIDENT_WARPS = 4  # of each multiprocessor, which fill its shared memory
+_ROUNDS = 3  # of resident warps, so that unequal lengths even out
+_CHEAP_SPLITS, _MOST_SPLITS = 64, 128
+_LARGE_SHARED_BYTES = 128 << 10
 
 
 def choose_splits(teams: int, keys: int, multiprocessors: int, config: DecodeConfig) -> int:
     """For so many warps per split, and sequences of up to so many keys."""
-    worthwhile = ceil_div(keys, config.keys * config.fewest_tiles)
-    return max(min(_WARPS * multiprocessors // max(teams, 1), int(worthwhile), _MOST_SPLITS), 1)
+    resident, teams = _RESIDENT_WARPS * multiprocessors, max(teams, 1)
+    wanted = _ROUNDS * resident // teams
+    if wanted > _CHEAP_SPLITS:  # the merge would cost more than further rounds gain
+        wanted = resident // teams
+    return max(min(wanted, int(ceil_div(keys, config.keys * config.fewest_tiles)), _MOST_SPLITS), 1)
 
 
 def _check_query(q: ctm.ArrayView, keys: ctm.ArrayView) -> None:
@@ -86,7 +91,7 @@ def decode_attention(
     scoring = checked_scoring(size, False, scale, window, score_mod, score_inputs)
     if splits is not None and not (isinstance(splits, numbers.Integral) and 1 <= splits <= _MOST_SPLITS):
         raise ctm.LaunchError(f"`splits` is a whole number from 1 to {_MOST_SPLITS}, not {splits!r}")
-    if not isinstance(config := config or DecodeConfig(), DecodeConfig):
+    if not isinstance(config, DecodeConfig | None):
         raise ctm.LaunchError(f"`config` must be a DecodeConfig, not {config!r}")
     out, result = _result(out, "out", query.shape, query.dtype, query)
     log_sums = None
@@ -101,6 +106,7 @@ def decode_attention(
     if target.number < 80:
         raise ctm.KernelError(f"there is no decode attention for {target}", remedy="Build it for sm_80 or newer.")
 
+    config = config or DecodeConfig(keys=32 if target.max_shared_bytes > _LARGE_SHARED_BYTES else 16)
     teams, capacity = batches * kv_heads * ceil_div(heads // kv_heads, ROWS), table.shape[1] * page_size
     visible = capacity if scoring.behind is None else min(capacity, int(scoring.behind) + 1)
     splits = int(splits or choose_splits(teams, visible, multiprocessors, config))

@@ -37,6 +37,10 @@ class DecodeConfig:
     stages: int = 3
     fewest_tiles: int = 2
 
+    def __post_init__(self) -> None:
+        if self.keys not in (16, 32, 64) or self.stages < 2 or self.fewest_tiles < 1:
+            raise ctm.LaunchError(f"decode needs 16, 32 or 64 keys, 2 or more stages and 1 or more tiles, not {self}")
+
 
 class Splits:
     """Of one sequence. The first `used` splits have `each` tiles or, for the last, fewer."""
@@ -94,8 +98,6 @@ def decode_kernel(
 
     The head size is at most `size`, and the page size a multiple of `page_multiple`.
     """
-    if config.keys not in (16, 32, 64) or config.stages < 2 or config.fewest_tiles < 1:
-        raise ctm.KernelError(f"decode cannot take {config}", remedy="Use 16, 32 or 64 keys, 2 stages or more.")
     cache, dtype, stages = PagedCache(k_cache, v_cache, page_table), q.dtype, config.stages
     q, out = q.require_multiple(VECTOR), out.require_multiple(VECTOR)
     splits, batches, kv_heads, group, _ = out.shape
