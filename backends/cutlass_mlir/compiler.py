@@ -154,4 +154,10 @@ def to_ptx(text: str, target: Target) -> str:
         f"cubin-format=isa cubin-chip={target} ptx-version=+ptx{''.join(map(str, target.ptx_version))} opt-level=3 "
         "preserve-line-info=true nvvm-options='-fma=0'"  # a kernel rounds after each multiplication
     )
-    return str(connection.call("compile", text, options))
+    try:
+        return str(connection.call("compile", text, options))
+    except Refusal as refusal:
+        if "NVVM_ERROR_INVALID_OPTION" in refusal.cause:
+            cause = "this version of nvidia-cutlass-dsl refuses an option that the backend needs; use 4.7 or 4.8"
+            raise KernelError(cause, None, _INSTALL) from None
+        raise
