@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import secrets
+import time
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,8 +66,7 @@ class Store:
             return None
         if (data.get("version"), data.get("key")) != (self.version, key):
             return None
-        with contextlib.suppress(OSError):
-            os.utime(path)
+        _mark_used(path)
         return data
 
     def write(self, key: str, record: dict[str, Any]) -> None:
@@ -78,6 +78,7 @@ class Store:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps({**data, "checksum": checksum(data)}))
+            _mark_used(draft)
             os.replace(draft, path)
             _trim(path.parent, limit)
         except OSError as error:
@@ -86,6 +87,13 @@ class Store:
         finally:
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+
+def _mark_used(path: Path) -> None:
+    """The file system's own clock ticks too seldom to order a hit after a write, but only an owner may set another."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
+        os.utime(path, ns=(time.time_ns(),) * 2)
 
 
 def _trim(folder: Path, limit: int) -> None:
