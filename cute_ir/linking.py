@@ -15,27 +15,27 @@ def is_ptx(code: bytes) -> bool:
     return re.search(rb"^\s*\.version\s+\d", code, re.MULTILINE) is not None
 
 
-def _nvjitlink() -> Any:
+def nvjitlink() -> Any:
     try:
-        from cuda.bindings import nvjitlink
+        from cuda.bindings import nvjitlink as api
 
-        nvjitlink.version()
+        api.version()
     except (ImportError, RuntimeError):
         raise KernelError(
             "calling external code needs nvJitLink", remedy="Run `pip install 'cute-py[link]'`."
         ) from None
-    return nvjitlink
+    return api
 
 
 def _fetch(handle: int, what: str) -> bytes:
-    buffer = bytearray(getattr(_nvjitlink(), f"get_{what}_size")(handle))
-    getattr(_nvjitlink(), f"get_{what}")(handle, buffer)
+    buffer = bytearray(getattr(nvjitlink(), f"get_{what}_size")(handle))
+    getattr(nvjitlink(), f"get_{what}")(handle, buffer)
     return bytes(buffer)
 
 
 @contextlib.contextmanager
 def _linked(inputs: Sequence[bytes], target: Target, *options: str) -> Iterator[int]:
-    api = _nvjitlink()
+    api = nvjitlink()
     all_options = [f"-arch={target}", *options, *["-lto"] * (not all(map(is_ptx, inputs)))]
     handle = api.create(len(all_options), all_options)
     try:

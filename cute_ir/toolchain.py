@@ -49,7 +49,7 @@ def libdevice() -> bytes:
         return Path(find_bitcode_lib("device")).read_bytes()
     except (ImportError, RuntimeError):
         raise KernelError(
-            "this kernel calls a math function of NVIDIA's libdevice, which is not installed",
+            "accurate math functions come from NVIDIA's libdevice, which is not installed",
             remedy="Run `pip install cuda-pathfinder nvidia-nvvm` (Linux only).",
         ) from None
 

@@ -12,7 +12,7 @@ import numpy as np
 
 import ctm_py as ctm
 from ctm_py.runtime import driver
-from cute_ir import toolchain
+from cute_ir import linking, toolchain
 
 from .. import kernels
 
@@ -32,6 +32,10 @@ def _tool(name: str) -> str:
 
 def _libdevice() -> str:
     return f"{len(toolchain.libdevice())} bytes"
+
+
+def _linker() -> str:
+    return "{}.{}".format(*linking.nvjitlink().version())
 
 
 def _driver() -> str:
@@ -55,6 +59,7 @@ _CHECKS: list[tuple[str, str, Callable[[], str]]] = [
     ("ptxas", "cubins", functools.partial(_tool, "ptxas")),
     ("libdevice", "accurate math functions", _libdevice),
     ("nvdisasm", "--emit sass", functools.partial(_tool, "nvdisasm")),
+    ("nvJitLink", "ctm.external_function", _linker),
     (
         "cutlass-mlir backend",
         "--backend cutlass-mlir",
@@ -65,6 +70,11 @@ _CHECKS: list[tuple[str, str, Callable[[], str]]] = [
 ]
 
 
+def _one_line(error: Exception) -> str:
+    text = f"{error.cause}. {error.remedy}" if isinstance(error, ctm.KernelError) and error.remedy else str(error)
+    return " ".join(text.split())
+
+
 def doctor() -> bool:
     """Whether kernels can be built and simulated. The other parts are optional."""
     found = []
@@ -73,5 +83,5 @@ def doctor() -> bool:
             print(f"ok       {name}: {check()}")
             found.append(name)
         except (ctm.KernelError, ctm.LaunchError, OSError) as error:
-            print(f"missing  {name}, needed for {purpose}: {' '.join(str(error).split())}")
+            print(f"missing  {name}, needed for {purpose}: {_one_line(error)}")
     return _CHECKS[0][0] in found
