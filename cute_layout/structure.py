@@ -38,7 +38,8 @@ _LARGEST_EXACT_COSIZE = 1 << 16
 
 
 def _shape_of(value: Any, mode: int | Sequence[int]) -> IntTuple:
-    shape = value.shape if isinstance(value, Operations) else as_stride(value)
+    has_shape = isinstance(value, Operations) or isinstance(getattr(value, "layout", None), Operations)
+    shape = value.shape if has_shape else as_stride(value)
     for number in leaves(as_stride(mode)):
         shape = trusted(shape, shape)[number].shape
     return shape

@@ -157,6 +157,8 @@ def plain(layout: Any, operation: str) -> Layout:
     if isinstance(layout, ComposedLayout):
         raise LayoutError(f"{operation} needs a plain layout here, not {layout}; its `.outer` is one")
     hint = "; Layout.parse reads text" if isinstance(layout, str) else ""
+    if isinstance(getattr(layout, "layout", None), Layout):
+        hint = "; pass its `.layout`, or call its own method"
     raise LayoutError(f"{operation} needs a layout, not the {type(layout).__name__} {layout!r:.60}{hint}")
 
 

@@ -93,4 +93,14 @@ def __getattr__(name: str) -> object:
     """`cute.kernels` is imported at first use, since it is written with this package."""
     if name == "kernels":
         return importlib.import_module(".kernels", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}. {_where_to_look(name)}")
+
+
+def _where_to_look(name: str) -> str:
+    """CuTeDSL keeps in one module what is spread over three here."""
+    if not name.startswith("_") and hasattr(Tensor, name):
+        return f"Tensors have it: write tensor.{name}."
+    for package in ("ctm_py", "cute_layout"):
+        if name in importlib.import_module(package).__all__:
+            return f"It is {package}.{name}."
+    return "docs/names.md maps CuTeDSL's names to ours."

@@ -129,7 +129,10 @@ class _Rewriter(ast.NodeTransformer):
     def visit_With(self, node: ast.With) -> ast.stmt:
         self.generic_visit(node)
         for item in node.items:
-            item.context_expr = method_call(RUNTIME, "Managed", item.context_expr)
+            managed = method_call(RUNTIME, "Managed", item.context_expr)
+            managed.lineno = managed.end_lineno = node.lineno
+            managed.col_offset = managed.end_col_offset = node.col_offset
+            item.context_expr = managed
         return node
 
     def visit_Try(self, node: ast.Try) -> ast.stmt:
