@@ -127,6 +127,12 @@ def read_weights(folder):
     return {name: weight for file in files for name, weight in load_file(folder / file).items()}
 
 
+def stop_tokens(folder):
+    files = [file for name in ("config", "generation_config") if (file := folder / f"{name}.json").exists()]
+    listed = (np.ravel(json.loads(file.read_text()).get("eos_token_id")).tolist() for file in files)
+    return {token for tokens in listed for token in tokens} - {None}
+
+
 def rope_base(config):
     """Refuses a configuration whose model this one would not compute."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
@@ -144,7 +150,7 @@ class Qwen3:
     """
 
     def __init__(self, config, weights, torch_device=None, dtype="bf16", **options):
-        self.config, self.torch_device, self.options = config, torch_device, options
+        self.torch_device, self.options = torch_device, options
         self.dtype, self.rope_base = ctm.as_dtype(dtype).numpy, rope_base(config)
         self.heads, self.kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
         self.head_size, self.eps = config["head_dim"], config["rms_norm_eps"]
@@ -316,8 +322,7 @@ def main(arguments=None):
         tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
         model = Qwen3.load(folder, torch_device="cuda" if ctm.gpu_target() else None, dtype=options.dtype)
         prompts = [tokenizer.encode(prompt).ids for prompt in options.prompts]
-        stop = np.ravel(model.config.get("eos_token_id")).tolist()
-        texts = model.generate(prompts, options.tokens, options.temperature, options.seed, stop)
+        texts = model.generate(prompts, options.tokens, options.temperature, options.seed, stop_tokens(folder))
     except (OSError, ValueError) as error:
         parser.exit(1, f"{options.model}: {error}\n")
     for prompt, tokens in zip(prompts, texts, strict=True):

@@ -53,9 +53,13 @@ def test_the_command_continues_a_text_as_transformers_does(tmp_path, capsys):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(50)}, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    qwen3.main(["w4 w9 w2", "--model", str(tmp_path), "--tokens", "3", "--dtype", "f16"])
-    (wanted,) = reference.generate(torch.tensor([[4, 9, 2]]), max_new_tokens=3, do_sample=False).tolist()
+    qwen3.main(["w4 w9 w2", "--model", str(tmp_path), "--tokens", "2", "--dtype", "f16"])
+    (wanted,) = reference.generate(torch.tensor([[4, 9, 2]]), max_new_tokens=2, do_sample=False).tolist()
     assert capsys.readouterr().out.splitlines()[-1] == tokenizer.decode(wanted)
+
+    (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": [{wanted[3]}]}}')
+    qwen3.main(["w4 w9 w2", "--model", str(tmp_path), "--tokens", "9", "--dtype", "f16"])
+    assert capsys.readouterr().out.splitlines()[-1] == "w4 w9 w2"
 
 
 @pytest.mark.gpu
