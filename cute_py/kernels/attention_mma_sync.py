@@ -38,14 +38,15 @@ def mma_sync_attention(
     scoring: Scoring,
     lse: cute.TensorMut | None = None,
     size: ctm.Const[int] = 128,
-    config: ctm.Const[AttentionConfig] = AttentionConfig((128, 64)),
+    config: ctm.Const[AttentionConfig] = AttentionConfig((64, 64)),
 ) -> None:
     """out = softmax(scores of q and k) @ v, for head sizes of up to `size`."""
     (rows, columns), dtype = config.tile, q.dtype
     config.check(rows=(16, 32, 64, 128, 256))
     mma = cute.TiledMma(cute.MmaSyncAtom(dtype), groups=(rows // ROWS, 1))
     problem = AttentionProblem(q, k, v, out, lse, scoring, size, config)
-    ctm.launch_with(block=mma.threads, grid=problem.grid)
+    resident = max((384 if size <= 64 else 256) // mma.threads, 1)  # else ptxas may spill to fit one more block
+    ctm.launch_with(block=mma.threads, grid=problem.grid, min_resident_blocks=resident)
     queries = cute.shared_tensor(dtype, cute.operand_layout(dtype, (rows, size)))
     keys = cute.shared_tensor(dtype, cute.operand_layout(dtype, (columns, size)))
     values = cute.shared_tensor(dtype, cute.operand_layout(dtype, (columns, size)))
@@ -55,7 +56,7 @@ def mma_sync_attention(
         _start_loading(problem.q_tile(work), queries)
         _start_loading(problem.k_tile(work, work.last_key_tile), keys)
         _finish_loading()
-        query = mma.load_a(queries) if config.q_in_registers else queries
+        query = mma.load_a(queries)
         softmax, sums = OnlineSoftmax(mma, rows, config.slack), mma.accumulator((rows, size), initial=0)
         for key_tile in work.key_tiles():
             _start_loading(problem.v_tile(work, key_tile), values)
@@ -64,7 +65,7 @@ def mma_sync_attention(
             _finish_loading()
             if key_tile > work.first_key_tile:
                 _start_loading(problem.k_tile(work, key_tile - 1), keys)
-            weights, correction = problem.weigh(softmax, products.load(), work, key_tile)
+            weights, correction = softmax.weigh(*problem.scores(mma, products.load(), work, key_tile))
             correct(sums, correction)
             mma.multiply(sums, mma.as_a(weights), values.T)
             _finish_loading()

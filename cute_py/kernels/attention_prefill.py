@@ -34,16 +34,16 @@ class _Method(NamedTuple):
 
 METHODS = {  # the first that the target has is the default
     "wgmma": _Method(
-        hopper_attention, lambda target: target.name == "sm_90a", (AttentionConfig((192, 128)), AttentionConfig())
+        hopper_attention,
+        lambda target: target.name == "sm_90a",
+        (AttentionConfig((128, 128), stages=4), AttentionConfig((128, 96))),
     ),
     "tcgen05": _Method(
         blackwell_attention,
         lambda target: target.name in gemm_sm100.TARGETS,
-        (AttentionConfig((256, 64), stages=4, slack=8),) * 2,
+        (AttentionConfig((256, 64), stages=4),) * 2,
     ),
-    "mma.sync": _Method(
-        mma_sync_attention, lambda target: target.number >= 80, (AttentionConfig((128, 64), q_in_registers=True),) * 2
-    ),
+    "mma.sync": _Method(mma_sync_attention, lambda target: target.number >= 80, (AttentionConfig((64, 64)),) * 2),
 }
 
 

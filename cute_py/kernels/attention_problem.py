@@ -8,32 +8,29 @@ from typing import Any, NamedTuple
 import ctm_py as ctm
 import cute_py as cute
 
-from .attention_softmax import KeyMask, OnlineSoftmax, Scoring
+from .attention_softmax import MOST_SLACK, KeyMask, OnlineSoftmax, RowHolder, Scoring
 
 MOST_TOKENS = 1 << 29  # so that a position plus a window fits 32 bits
 _MOST_TILES = 1 << 30
-_MOST_SLACK = 15
 
 
 @dataclass(frozen=True)
 class AttentionConfig:
     """`tile` is (queries, keys). `slack` is that of `OnlineSoftmax`: more of it corrects the sums less often."""
 
-    tile: tuple[int, int] = (128, 128)
+    tile: tuple[int, int]
     stages: int = 2
-    slack: float = 0
-    cluster: int = 1  # on sm_90a, so many blocks take neighbouring queries and share their loads of K and V
-    q_in_registers: bool = False  # with wgmma and mma.sync
+    slack: float = 8
 
-    def check(self, rows: tuple[int, ...], clusters: tuple[int, ...] = (1,)) -> None:
+    def check(self, rows: tuple[int, ...]) -> None:
         """Against what a kernel takes."""
-        if self.tile[0] not in rows or self.tile[1] not in range(16, 257, 16) or self.cluster not in clusters:
+        if self.tile[0] not in rows or self.tile[1] not in range(16, 257, 16):
             raise ctm.KernelError(
-                f"this attention cannot take tiles of {self.tile} in clusters of {self.cluster}",
-                remedy=f"Choose queries from {rows}, a multiple of 16 keys up to 256, and a cluster from {clusters}.",
+                f"this attention cannot take tiles of {self.tile}",
+                remedy=f"Choose queries from {rows}, and a multiple of 16 keys up to 256.",
             )
-        if not 0 <= self.slack <= _MOST_SLACK:
-            raise ctm.KernelError(f"`slack` is from 0 to {_MOST_SLACK}, so that weights fit f16, not {self.slack}")
+        if not 0 <= self.slack <= MOST_SLACK:
+            raise ctm.KernelError(f"`slack` is from 0 to {MOST_SLACK}, so that weights fit f16, not {self.slack}")
 
 
 class Work(NamedTuple):
@@ -112,10 +109,10 @@ class AttentionProblem:
         )
         self.group = ctm.on_host(self.heads // max(ctm.Int32(k.shape[1]), 1))
         self.mask = KeyMask(scoring, self.queries, self.keys)
-        tiles = ctm.on_host(cute.ceil_div(self.queries, config.tile[0] * config.cluster))
+        tiles = ctm.on_host(cute.ceil_div(self.queries, config.tile[0]))
         ctm.require(ctm.Int64(batches) * self.heads * tiles <= _MOST_TILES, f"there are over {_MOST_TILES} tiles")
-        workers = max(ctm.resident_blocks() // config.cluster, 1)
-        self.grid = min(batches * self.heads * tiles, workers) * config.cluster
+        workers = ctm.resident_blocks()
+        self.grid = min(batches * self.heads * tiles, workers)
         self.rounds = Rounds(batches * self.heads, tiles, workers, uneven=scoring.ahead is not None)
         # These have no message, since printing one is a call, and ptxas serialises the wgmmas of a kernel with a call.
         assert ctm.grid.size() == self.grid
@@ -142,19 +139,15 @@ class AttentionProblem:
         if self.lse is not None:
             ctm.require(self.lse.rank == 3 and same(self.lse, q), "`lse` must be (batch, heads, queries)")
 
-    def _worker(self) -> Any:
-        return ctm.block.index() // self.config.cluster
-
     def work_at(self, number: Any) -> Work:
         """Of this block's round. Every block has the round 0."""
-        (rows, columns), blocks = self.config.tile, self.config.cluster
-        flat_head, tile = self.rounds.item(self._worker(), number)
+        rows, columns = self.config.tile
+        flat_head, tile = self.rounds.item(ctm.block.index(), number)
         batch, head = divmod(max(flat_head, 0), max(self.heads, 1))
-        key_tiles = self.mask.key_tiles(tile * blocks * rows, blocks * rows, columns)
-        return Work(batch, head, head // max(self.group, 1), tile * blocks + ctm.block.index() % blocks, *key_tiles)
+        return Work(batch, head, head // max(self.group, 1), tile, *self.mask.key_tiles(tile * rows, rows, columns))
 
     def __iter__(self) -> ctm.Range:
-        return ctm.runtime_range(self.rounds.count(self._worker()), unroll=1).map(self.work_at)
+        return ctm.runtime_range(self.rounds.count(ctm.block.index()), unroll=1).map(self.work_at)
 
     def _rows_of(self, tensor: Any, batch: Any, head: Any, rows: int, tile: Any) -> Any:
         return tensor[batch, head, :, :].local_tile((rows, self.size), (tile, 0))
@@ -171,20 +164,20 @@ class AttentionProblem:
     def v_tile(self, work: Work, key_tile: Any) -> Any:
         return self._rows_of(self.v, work.batch, work.kv_head, self.config.tile[1], key_tile)
 
-    def weigh(
-        self, softmax: OnlineSoftmax, products: cute.Fragment, work: Work, key_tile: Any
-    ) -> tuple[cute.Fragment, cute.Fragment]:
-        """As `OnlineSoftmax.weigh`, from a tile of q · k. Only a tile on an edge of the mask pays for it."""
+    def scores(
+        self, holder: RowHolder, products: cute.Fragment, work: Work, key_tile: Any
+    ) -> tuple[cute.Fragment, Any]:
+        """What `OnlineSoftmax.weigh` takes, from a tile of q · k. Only a tile on an edge of the mask pays for that."""
         rows, columns = self.config.tile
         first_query, first_key = work.query_tile * rows, key_tile * columns
-        down, across = softmax.holder.coordinates((rows, columns))
+        down, across = holder.coordinates((rows, columns))
         queries, keys = down + first_query, across + first_key
         # A function that looks its indices up in a table gets none beyond the ends.
         inside = ctm.math.minimum(queries, self.queries - 1), ctm.math.minimum(keys, self.keys - 1)
         scores, factor = self.scoring.in_base_two(products, work.batch, work.head, *inside)
         if self.mask.hides_any(first_query, rows, first_key, columns):
             scores = self.mask.apply(scores, queries, keys)
-        return softmax.weigh(scores, factor)
+        return scores, factor
 
     def finish(self, softmax: OnlineSoftmax, work: Work, leads_rows: Any) -> cute.Fragment:
         """Writes the log-sum-exp if it is wanted, and returns what each row of the sums is multiplied by."""

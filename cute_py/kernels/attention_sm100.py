@@ -41,7 +41,7 @@ def blackwell_attention(
     scoring: Scoring,
     lse: cute.TensorMut | None = None,
     size: ctm.Const[int] = 128,
-    config: ctm.Const[AttentionConfig] = AttentionConfig((256, 64)),
+    config: ctm.Const[AttentionConfig] = AttentionConfig((256, 64), stages=4),
 ) -> None:
     """out = softmax(scores of q and k) @ v, for head sizes of up to `size`."""
     (rows, columns), dtype = config.tile, q.dtype
@@ -98,9 +98,9 @@ def blackwell_attention(
     def weigh_and_store(work: Work) -> None:
         softmax = OnlineSoftmax(_RowPerThread(), rows, config.slack)
         for key_tile in work.key_tiles():
-            scores = own_rows(products.wait(), columns).load()
+            raw = own_rows(products.wait(), columns).load()
             products.release()
-            new_weights, correction = problem.weigh(softmax, scores, work, key_tile)
+            new_weights, correction = softmax.weigh_settled(*problem.scores(softmax.holder, raw, work, key_tile))
             with weights.fill() as tile:  # the last product with V has finished, so the sums are at rest
                 own_rows(tile, columns).store(new_weights)
                 if key_tile < work.last_key_tile:

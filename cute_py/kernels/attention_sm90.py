@@ -1,4 +1,4 @@
-"""Hopper's attention: one warp loads by TMA, and two or three warpgroups take turns at the tensor cores.
+"""Hopper's attention: one warp loads by TMA, and up to three warpgroups take turns at the tensor cores.
 
 In its turn, a warpgroup starts this step's scores and the last step's product with V. Its softmax then runs beside
 that product and the others' turns. The steps run on from one tile of queries into the next, so nothing drains between.
@@ -28,36 +28,33 @@ def hopper_attention(
     scoring: Scoring,
     lse: cute.TensorMut | None = None,
     size: ctm.Const[int] = 128,
-    config: ctm.Const[AttentionConfig] = AttentionConfig(),
+    config: ctm.Const[AttentionConfig] = AttentionConfig((128, 96)),
 ) -> None:
     """out = softmax(scores of q and k) @ v, for head sizes of up to `size`."""
     (rows, columns), dtype = config.tile, q.dtype
-    config.check(rows=(64, 128, 192), clusters=(1, 2))
+    config.check(rows=(64, 128, 192))
     consumers = rows // ROWS
-    groups = (consumers, 1)
-    readers = cute.TiledMma(cute.WgmmaAtom(dtype, columns), groups)
-    qk = cute.TiledMma(cute.WgmmaAtom(dtype, columns, a_in_registers=config.q_in_registers), groups)
-    pv = cute.TiledMma(cute.WgmmaAtom(dtype, size, a_in_registers=True), groups)
+    qk = cute.TiledMma(cute.WgmmaAtom(dtype, columns), groups=(consumers, 1))
+    pv = cute.TiledMma(cute.WgmmaAtom(dtype, size, a_in_registers=True), groups=(consumers, 1))
     problem = AttentionProblem(q, k, v, out, lse, scoring, size, config)
-    ctm.launch_with(block=qk.threads + ctm.warpgroup.SIZE, cluster=config.cluster, grid=problem.grid)
+    ctm.launch_with(block=qk.threads + ctm.warpgroup.SIZE, grid=problem.grid)
 
     q_tile, kv_tile = ((dtype, cute.operand_layout(dtype, (count, size))) for count in config.tile)
-    queries = cute.TmaPipeline(1 if config.q_in_registers else 2, qk, q=q_tile)
-    keys = cute.TmaPipeline(config.stages, readers, k=kv_tile)
-    values = cute.TmaPipeline(config.stages, readers, v=kv_tile)
+    queries = cute.TmaPipeline(2, qk, q=q_tile)
+    keys = cute.TmaPipeline(config.stages, qk, k=kv_tile)
+    values = cute.TmaPipeline(config.stages, qk, v=kv_tile)
     stores = cute.TmaStorePipeline(dtype, cute.operand_layout(dtype, (ROWS, size)), 1, consumers)
     start_with_barriers_ready()
 
     def produce() -> None:
         """V runs one step behind K. The steps before the first and after the last get tiles that do not count."""
-        shared = cute.Multicast.along((config.cluster,), 0)
         behind = problem.work_at(0), 0
 
         def load(place: tuple[Work, Any]) -> None:
             with keys.fill() as stage:
-                keys.load(problem.k_tile(*place), stage.k, shared)
+                keys.load(problem.k_tile(*place), stage.k)
             with values.fill() as stage:
-                values.load(problem.v_tile(*behind), stage.v, shared)
+                values.load(problem.v_tile(*behind), stage.v)
 
         for work in problem:
             with queries.fill() as stage:
@@ -81,7 +78,8 @@ def hopper_attention(
         weights = pv.as_a(qk.accumulator(config.tile, initial=0).load())
         key = keys.wait().k
 
-        def step(query: cute.Tensor, softmax: OnlineSoftmax, work: Work, key_tile: Any) -> cute.Fragment:
+        def step(query: cute.Tensor, weigh: Any, work: Work, key_tile: Any) -> Any:
+            """Adds the last step's weights times V to the sums, and returns the correction that this step asks for."""
             nonlocal key
             products = qk.accumulator(config.tile)
             with turns:
@@ -89,7 +87,7 @@ def hopper_attention(
                 pv.multiply(sums, weights, values.wait().v.T, has_sums)
             qk.wait(pending=1)
             keys.release()
-            new_weights, correction = problem.weigh(softmax, products.load(), work, key_tile)
+            new_weights, correction = weigh(*problem.scores(qk, products.load(), work, key_tile))
             key = keys.wait().k  # ptxas would lift the next wait above the softmax, but it cannot pass this one
             pv.wait()
             values.release()
@@ -99,18 +97,14 @@ def hopper_attention(
         started, last_work, last_softmax = False, problem.work_at(0), OnlineSoftmax(qk, rows, config.slack)
         for work in problem:
             query, softmax = queries.wait().q, OnlineSoftmax(qk, rows, config.slack)
-            if config.q_in_registers:
-                query = qk.load_a(query)
-                queries.release()
-            step(query, softmax, work, work.last_key_tile)
+            step(query, softmax.weigh, work, work.last_key_tile)  # it completes the sums of the last work
             if started:
                 store(sums, last_softmax, last_work)
             has_sums = False
             for key_tile in work.key_tiles(skip=1):
-                correct(sums, step(query, softmax, work, key_tile))
+                correct(sums, step(query, softmax.weigh_settled, work, key_tile))
                 has_sums = True
-            if not config.q_in_registers:
-                queries.release()
+            queries.release()
             started, last_work, last_softmax.shift, last_softmax.total = True, work, softmax.shift, softmax.total
         turns.finish()
         keys.release()

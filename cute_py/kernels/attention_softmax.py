@@ -21,6 +21,7 @@ import ctm_py as ctm
 import cute_py as cute
 
 LOG2_E = math.log2(math.e)
+MOST_SLACK = 14  # a weight of 2 to this power still fits f16
 _LOWEST = float(np.finfo(np.float32).min)  # finite, so that a row of masked scores gets no ∞ - ∞
 
 
@@ -43,15 +44,29 @@ class OnlineSoftmax:
 
     def weigh(self, scores: cute.Fragment, factor: Any = 1) -> tuple[cute.Fragment, cute.Fragment]:
         """The weights of scores that a positive `factor` brings to base 2, and each row's correction of older sums."""
-        largest = self.holder.reduce_rows(scores, ctm.math.fmax) * factor
+        scaled = scores * factor  # rounded before the shift is taken off, so that a huge score still gets the weight 1
+        largest = self.holder.reduce_rows(scaled, ctm.math.fmax)
         if self.slack:
             shift = cute.where(largest > self.shift + self.slack, largest, self.shift)
         else:
             shift = ctm.math.fmax(largest, self.shift)
         correction = ctm.math.fast.exp2(self.shift - shift)
-        weights = ctm.math.fast.exp2(ctm.math.fma(scores, factor, -shift))
+        weights = ctm.math.fast.exp2(scaled - shift)
         self.total = ctm.math.fma(self.total, correction, self.holder.reduce_rows(weights, partial=True))
         self.shift = shift
+        return weights, correction
+
+    def weigh_settled(self, scores: cute.Fragment, factor: Any = 1) -> tuple[cute.Fragment, cute.Fragment]:
+        """The same, for a later tile. It is faster, but holds the scores and the weights in registers at once.
+
+        By now the shifts seldom move, so it looks for the largest scores only if some weight comes out too large.
+        """
+        weights = ctm.math.fast.exp2(ctm.math.fma(scores, factor, -self.shift))
+        part, correction = self.holder.reduce_rows(weights, partial=True), cute.full(self.shift.shape, 1.0)
+        if ctm.warp.any(any(part > 2.0**MOST_SLACK)):
+            weights, correction = self.weigh(scores, factor)
+        else:
+            self.total += part
         return weights, correction
 
     def finish(self) -> tuple[cute.Fragment, cute.Fragment]:

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 
@@ -100,6 +101,13 @@ def test_scores_that_keep_growing_or_shrinking(options):
     assert_both_close(attention(q, k, v, True, lse=lse_for(q), **options), exact_attention(q, k, v, ahead=0))
 
 
+@pytest.mark.parametrize("gain", [5, 10_000])
+def test_peaked_and_huge_scores_in_f16(options, gain):
+    q, k, v = operands(40, 300, 128, np.float16)
+    q, k = aligned(q * gain), aligned(k * gain)
+    assert_close(attention(q, k, v, **options), exact_attention(q, k, v)[0])
+
+
 def test_a_score_function_with_tables(options):
     def capped_and_biased(score, batch, head, query, key, slopes, bias):
         return 3 * ctm.math.fast.tanh(score / 3) + slopes[head] * (key - query) + bias[batch, query, key]
@@ -161,9 +169,7 @@ def test_rounds_even_out_causal_work(heads, tiles):
     assert np.mean(steps) > 0.95 * max(steps)
 
 
-@pytest.mark.parametrize(
-    "config", [AttentionConfig((64, 48), stages=3), AttentionConfig((128, 32), cluster=2, q_in_registers=True)], ids=str
-)
+@pytest.mark.parametrize("config", [AttentionConfig((64, 48), stages=3), AttentionConfig((192, 32), slack=0)], ids=str)
 def test_hopper_configurations(host_options, config):
     q, k, v = operands(300, 200)
     assert_close(attention(q, k, v, True, config=config, **host_options), exact_attention(q, k, v, ahead=0)[0])
@@ -175,6 +181,22 @@ def test_more_tiles_than_a_gpu_has_blocks(heads, tokens):
     q, k, v = operands(tokens, tokens + 50, 128, heads=heads)
     got = attention(q, k, v, True, out=poisoned(q.shape, BF16), device="gpu")
     assert_close(got, exact_attention(q, k, v, ahead=0)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("gain", [1, 4])
+def test_the_error_is_at_most_twice_that_of_flash_attention(dtype, gain):
+    torch = pytest.importorskip("torch")
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    q, k, v = (torch.from_numpy(a).to("cuda", getattr(torch, dtype)) for a in operands(2048, 2048, 128, np.float32))
+    q *= gain
+    by_torch = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+    exact = by_torch(q.double(), k.double(), v.double())
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        flash = by_torch(q, k, v)
+    assert (attention(q, k, v, True) - exact).norm() <= 2 * (flash - exact).norm()
 
 
 @pytest.mark.parametrize(
