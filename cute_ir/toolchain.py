@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,11 +25,13 @@ _PACKAGES = {"ptxas": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
 @functools.cache
 def find_tool(name: str) -> str | None:
     try:
-        from cuda.pathfinder import find_nvidia_binary_utility
+        from cuda.pathfinder import SUPPORTED_BINARY_UTILITIES, find_nvidia_binary_utility
     except ImportError:
         return shutil.which(name)
-    found: str | None = find_nvidia_binary_utility(name)
-    return found or shutil.which(name)
+    found: str | None = find_nvidia_binary_utility(name) if name in SUPPORTED_BINARY_UTILITIES else None
+    # An older pathfinder knows neither ptxas nor the folder of CUDA 13's wheels.
+    wheels = os.pathsep.join(os.path.join(entry, "nvidia", "cu13", "bin") for entry in sys.path if entry)
+    return found or shutil.which(name, path=wheels) or shutil.which(name)
 
 
 def _missing(name: str) -> str:

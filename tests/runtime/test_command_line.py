@@ -6,10 +6,12 @@ import textwrap
 import pytest
 
 import ctm_py as ctm
+from cute_ir import toolchain
 from cute_py.cli import main
 
 KERNEL_FILE = """
 import ctm_py as ctm
+from cute_ir import toolchain
 import cute_py as cute
 
 @ctm.kernel(block=32)
@@ -141,3 +143,12 @@ def test_doctor_and_list(capsys):
     printed = capsys.readouterr().out
     assert "ok       llvm backend" in printed and "-D op=add dtype=f32" in printed
     assert ("missing  driver" in printed) == (ctm.gpu_target() is None)
+
+
+def test_ptxas_is_found_in_its_wheel_when_pathfinder_does_not_know_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("cuda.pathfinder"), "SUPPORTED_BINARY_UTILITIES", ())
+    ptxas = tmp_path / "nvidia" / "cu13" / "bin" / "ptxas"
+    ptxas.parent.mkdir(parents=True)
+    ptxas.touch(0o755)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert toolchain.find_tool.__wrapped__("ptxas") == str(ptxas)
