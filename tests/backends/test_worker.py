@@ -132,6 +132,7 @@ os.kill(os.getpid(), {signal.SIGKILL.value})
 
 
 @needs_extra
+@pytest.mark.parametrize("backend", ["cutlass-mlir"])
 @pytest.mark.parametrize("device", ["sim"])
 @pytest.mark.parametrize(
     "change",
