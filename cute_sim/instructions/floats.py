@@ -122,6 +122,12 @@ def _upper_word(function: Function) -> Function:
     return gross
 
 
+def _flushed_if_tiny(quotient: Array, mode: str) -> Array:
+    """Hardware flushes a quotient that is subnormal at full precision, even if it would round up to a normal f32."""
+    doubled = to_values(to_bits(2 * quotient, F32, mode), F32)
+    return np.where(np.abs(doubled) < 2.0**-125, np.copysign(0, quotient), quotient)
+
+
 def _mixed_precision(decoder: Decoder) -> Step:
     """`add.f32.f16` and its like: the last operand and the result are f32, and the others are 16-bit."""
     decoder.need("f32")
@@ -154,6 +160,8 @@ def _arithmetic(decoder: Decoder) -> Step | None:
         return _on_values(
             decoder, name, mode, lambda a, b: np.where(np.abs(b) > 2.0**126, a * np.copysign(0, b), a / b)
         )
+    if operation == "div" and not approximate and "ftz" in decoder.modifiers:
+        return _on_values(decoder, name, mode, lambda a, b: _flushed_if_tiny(a / b, mode))
     if format_of(name) is F32 and mode == "rn" and operation in _NATIVE and "sat" not in decoder.modifiers:
         return _on_bits(decoder, name, _native_single(_NATIVE[operation]))
     return _on_values(decoder, name, mode, lambda *values: _NARROW[operation](mode, *values))
