@@ -142,7 +142,7 @@ class _Parser:
 
     def scope(self, items: Scope, outer: Symbols) -> None:
         names = outer.new_child({item.text: Label() for item in items if isinstance(item, Line) and item.is_label})
-        label = Label()
+        label, used_bytes = Label(), None
         for item in items:
             if isinstance(item, list):
                 self.scope(item, names)
@@ -153,6 +153,9 @@ class _Parser:
                 label.targets = self.operands(item.text.removeprefix(".branchtargets"), item, names)
             elif not item.text.startswith("."):
                 self.instruction(item, names)
+                self.program.statements[-1].used_bytes, used_bytes = used_bytes, None
+            elif mask := re.match(r'\.pragma\s+"used_bytes_mask\s+(\w+)"', item.text):
+                used_bytes = int(mask[1], 0)
             elif not item.text.startswith((".pragma", ".callprototype", ".calltargets")):
                 self.declare(item, names)
 

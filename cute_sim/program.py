@@ -83,6 +83,7 @@ class Statement:
     line: int
     text: str
     sources: tuple[tuple[int, int], ...]  # file number and line, then those of the calls it was inlined at
+    used_bytes: int | None = None  # a mask, on a load that the compiler widened past what the program reads
 
     @property
     def name(self) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,21 +41,40 @@ def read_access(decoder: Decoder, position: int) -> Access:
     return Access(space, semantics, decoder.take(*SCOPES) or "gpu", count, decoder.address(operand, not space))
 
 
+def _aligned_runs(mask: int, start: int, length: int) -> list[tuple[int, int]]:
+    """The set bits of the mask within a range, as few runs that are each aligned to their length."""
+    bits, half = mask >> start & (1 << length) - 1, length // 2
+    if bits in (0, (1 << length) - 1):
+        return [(start, length)] if bits else []
+    return _aligned_runs(mask, start, half) + _aligned_runs(mask, start + half, half)
+
+
 @instruction("ld", "ldu")
 def _load(decoder: Decoder) -> Step:
     machine, pc, name = decoder.machine, decoder.pc, decoder.need(*INTEGERS, *FLOATS)
     space, semantics, scope, count, address = read_access(decoder, 1)
     dtype, write = dtype_of(name), decoder.scatter(decoder.operands[0], name)
     size, kind = dtype.itemsize * count, "atomic read" if semantics else "read"
+    used = machine.program.statements[pc].used_bytes
 
-    def load(group: Group, addresses: Array) -> Array:
-        values = np.empty((group.size, count), dtype)
-        for region, offsets, part in machine.memory.locate(space, addresses, group.ids, size, False):
-            machine.races.access(kind, region, offsets, size, group.ids[part])
-            values[part] = region.load(offsets, dtype.itemsize, count)
+    def load_items(group: Group, addresses: Array, item: np.dtype[Any], items: int) -> Array:
+        values, span = np.empty((group.size, items), item), item.itemsize * items
+        for region, offsets, part in machine.memory.locate(space, addresses, group.ids, span, False):
+            machine.races.access(kind, region, offsets, span, group.ids[part])
+            values[part] = region.load(offsets, item.itemsize, items)
             if semantics:
                 machine.unit(Flags).acquire(region, offsets, group.ids[part], semantics, scope)
         return values
+
+    def load(group: Group, addresses: Array) -> Array:
+        if used is None:
+            return load_items(group, addresses, dtype, count)
+        values = np.zeros((group.size, size), np.uint8)
+        for start, length in _aligned_runs(used, 0, size):
+            word = np.dtype(f"u{min(length, 8)}")
+            run = load_items(group, addresses + start, word, length // word.itemsize)
+            values[:, start : start + length] = run.view(np.uint8)
+        return values.view(dtype)
 
     if space == "param" and isinstance(decoder.operands[1].base, Variable):
         first = Group(machine.threads.ids[:1])
