@@ -33,7 +33,7 @@ def add(a: cute.Tensor, b: cute.Tensor, c: cute.TensorMut, width: ctm.Const = 4)
             c[k] = a[k] + b[k]
 
 
-@pytest.mark.parametrize(("dtype", "size", "width"), [(np.float32, 1003, 4)])
+@pytest.mark.parametrize(("dtype", "size", "width"), [(np.float32, 1003, 4), (np.float16, 2005, 8)])
 def test_add(run, dtype, size, width):
     a, b, c = np.random.default_rng(0).normal(size=(3, 2048)).astype(dtype)[:, :size]
     run(add, a, b, c, width, grid=1)
@@ -64,6 +64,29 @@ def test_directives(backend):
     ptx = shaped.compile(VECTOR, arch="sm_90a", backend=backend).ptx
     for directive in (".entry shaped_kernel(", ".reqntid 64, 2, 1", ".minnctapersm 3", ".reqnctapercluster 2, 1, 1"):
         assert directive in ptx
+
+
+def test_scalar_parameters(run):
+    @ctm.kernel(block=1)
+    def echo(a: ctm.Int8, b: ctm.Float16, out: cute.TensorMut, c: ctm.Bool, d: ctm.Uint64, e: ctm.BFloat16):
+        for index, value in enumerate((a, b, c, d, e)):
+            out[index] = value
+
+    out = np.zeros(5)
+    run(echo, -3, 1.5, out, True, 1 << 40, -2.5, grid=1)
+    assert out.tolist() == [-3, 1.5, 1, 1 << 40, -2.5]
+
+
+def test_shared_memory_is_where_the_manifest_says(run):
+    @ctm.kernel(block=1)
+    def addresses(out: cute.TensorMut):
+        small = ctm.allocate_shared(ctm.Int8, 3, 1, "small")
+        large = ctm.allocate_shared(ctm.Float32, 100, 1024, "large")
+        out[0], out[1] = large.address(), small.address()
+
+    out = np.zeros(2, np.int64)
+    run(addresses, out, grid=1)
+    assert out[0] % 1024 == 0 and out[1] - out[0] == 400
 
 
 @pytest.mark.parametrize("unroll", [1, 3])
