@@ -172,7 +172,7 @@ class Kernel(Immutable):
         compiler = find_backend(backend)
         module = trace()
         binary = compiler.compile(module)
-        manifest = Manifest.describe(self.name, module, backend, bound.declared, binary.resources)
+        manifest = Manifest.describe(self.name, module, backend, bound.declared, binary.resources, bound.absent)
         # A stored build is not traced, so a trace that warns or has effects of its own must happen each time.
         if key and not module.has_warnings and self._version() == version:
             write_build(key, manifest, binary)

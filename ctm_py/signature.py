@@ -62,6 +62,7 @@ class Bound:
     values: list[Any]
     makers: list[Callable[[], Any]]
     exclusive: list[int]
+    absent: list[str]
 
 
 def _field_types(cls: Any, source: SourceLine) -> dict[str, Any]:
@@ -171,7 +172,7 @@ class Signature:
         return pairs + [(self.declared[name], kwargs[name]) for name in self.keywords]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
-        bound = Bound([], [], [], [], [])
+        bound = Bound([], [], [], [], [], [])
         for declared, value in self._ordered(args, kwargs):
             bound.makers.append(self._bind_one(declared, value, bound))
         for index in bound.exclusive:
@@ -215,6 +216,8 @@ class Signature:
         name, cls, index = declared.name, declared.type, len(bound.values)
         if cls is None or (value is None and declared.optional):
             bound.key.append(constant_key(value))
+            if value is None:
+                bound.absent.append(name)
             return lambda: value
         if declared.parts is not None:
             return Signature._bind_parts(declared, value, bound)

@@ -18,7 +18,7 @@ from .dlpack import Borrowed
 from .driver import Device, call
 from .gpu import LoadedKernel
 from .header import c_header
-from .manifest import Manifest
+from .manifest import Argument, Manifest
 from .placement import choose_device
 from .recording import Launch, current_recorder
 from .replay import replayed
@@ -126,6 +126,9 @@ class CompiledKernel:
                 raise LaunchError(f"{self.manifest.name} takes the arguments {', '.join(names)}, but got {given}")
             args += tuple(kwargs[name] for name in names[len(args) :])
         if any(argument.name != argument.root for argument in declared):
+            for part in (Argument(name, "") for name in self.manifest.absent):
+                if part.root in names and part.part_of(args[names.index(part.root)]) is not None:
+                    raise LaunchError(f"{self.manifest.name} was built with `{part.name}` as None, and would ignore it")
             args = tuple(argument.part_of(args[names.index(argument.root)]) for argument in declared)
         arguments = [
             scalar_argument(d.name, d.type, value) if isinstance(d.type, str) else as_array_view(value, d.name)

@@ -58,10 +58,16 @@ class Manifest:
     requirements: list[dict[str, Any]]
     resources: Resources | None
     dependent: bool
+    absent: list[str]  # the parameters and their parts that were None, which is built in
 
     @staticmethod
     def describe(
-        name: str, module: Module, backend: str, arguments: list[Argument], resources: Resources | None
+        name: str,
+        module: Module,
+        backend: str,
+        arguments: list[Argument],
+        resources: Resources | None,
+        absent: list[str],
     ) -> Manifest:
         def type_name(value: Any) -> str:
             return (
@@ -89,6 +95,7 @@ class Manifest:
             requirements=[{"holds": r.condition, "message": r.message} for r in module.requirements],
             resources=resources,
             dependent=module.dependent,
+            absent=absent,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -105,6 +112,7 @@ class Manifest:
                 return Argument(item["name"], item["scalar"])
             return Argument(item["name"], TensorType(**{**item["tensor"], "strides": tuple(item["tensor"]["strides"])}))
 
+        data = {"absent": [], **data}
         fields = {field.name: data[field.name] for field in dataclasses.fields(Manifest)}
         fields["arguments"] = list(map(argument, data["arguments"]))
         fields["resources"] = data["resources"] and Resources(**data["resources"])
