@@ -11,6 +11,7 @@ import ctm_py as ctm
 from cute_py.cli.attention import exact_attention
 from cute_py.kernels import AttentionConfig, attention
 from cute_py.kernels.attention_problem import Rounds
+from cute_py.kernels.attention_softmax import Scoring
 
 METHODS = {"wgmma": "sm_90a", "tcgen05": "sm_100a", "mma.sync": "sm_120a"}
 
@@ -43,7 +44,7 @@ def operands(queries, keys, size=64, dtype=BF16, batch=1, heads=1, kv_heads=1):
 
 def lse_for(q):
     """Its strides are the same for every length, and so is the kernel that writes it."""
-    return poisoned((*q.shape[:2], 512), np.float32)[..., : q.shape[2]]
+    return poisoned((*q.shape[:2], 512, 2), np.float32)[:, :, : q.shape[2], 0]
 
 
 def assert_close(got, wanted):
@@ -73,7 +74,7 @@ def test_no_spills(backend, mma, size, dtype, causal):
     assert {"wgmma": "HGMMA", "tcgen05": "UTCHMMA", "mma.sync": " HMMA"}[mma] in kernel.sass
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (400, 400), (3, 257), (420, 130)])
+@pytest.mark.parametrize(("queries", "keys"), [(2, 1), (400, 400), (3, 257), (420, 130)])
 def test_causal_queries_end_where_the_keys_end(options, queries, keys):
     q, k, v = operands(queries, keys)
     got = attention(q, k, v, causal=True, lse=lse_for(q), **options)
@@ -133,7 +134,7 @@ def test_transposed_views_and_a_padded_head_size(options):
 
 @pytest.mark.parametrize("scale", [0.0, -0.2])
 def test_a_scale_that_is_not_positive(host_options, scale):
-    q, k, v = operands(20, 30)
+    q, k, v = operands(1, 30)
     assert_close(attention(q, k, v, True, scale=scale, **host_options), exact_attention(q, k, v, None, 0, scale)[0])
 
 
@@ -152,6 +153,17 @@ def test_nothing_to_attend_to(host_options, batch, queries, keys):
     out, lse = attention(q, k, v, out=poisoned(q.shape, BF16), return_lse=True, **host_options)
     assert (out.shape, lse.shape) == (q.shape, q.shape[:3])
     assert (out == 0).all() and np.isneginf(lse).all()
+
+
+def test_a_bundle_takes_new_lengths_and_refuses_a_window_that_it_lacks(tmp_path):
+    q, k, v = operands(8, 8)
+    ctm.kernels_of(attention, q, k, v, True, lse=lse_for(q))[0].save(tmp_path)
+    bundled, (q, k, v) = ctm.load(tmp_path), operands(20, 70)
+    out, lse = poisoned(q.shape, BF16), lse_for(q)
+    bundled.launch(q, k, v, out, Scoring(0.1, ahead=3), lse)
+    assert_both_close((out, lse), exact_attention(q, k, v, ahead=3, scale=0.1))
+    with pytest.raises(ctm.LaunchError, match=r"built with `scoring\.behind` as None"):
+        bundled.launch(q, k, v, out, Scoring(0.1, behind=5, ahead=0), lse)
 
 
 @pytest.mark.parametrize("uneven", [False, True])
