@@ -36,8 +36,9 @@ def chart(results: list[Result], card: str) -> str:
         parts.append(f'<text x="{x_of(tick):.0f}" y="{2 * _ROW - 4}" text-anchor="middle">{tick}</text>')
     for row, result in enumerate(results, 2):
         top, end, colour = row * _ROW + 4, x_of(result.ratio), "#2a7f62" if result.ratio >= 1 else "#c8553d"
+        label = escape(f"{result.name} / {result.peer}")
         parts += [
-            f'<text x="{_LABELS - 8}" y="{top + 10}" text-anchor="end">{escape(f"{result.name} / {result.peer}")}</text>',
+            f'<text x="{_LABELS - 8}" y="{top + 10}" text-anchor="end">{label}</text>',
             f'<rect x="{min(end, middle):.1f}" y="{top}" width="{abs(end - middle):.1f}" height="12" fill="{colour}"/>',
             f'<text x="{max(end, middle) + 4:.0f}" y="{top + 10}">{result.ratio:.2f}</text>',
         ]

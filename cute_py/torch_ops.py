@@ -4,6 +4,7 @@ Under `torch.compile`, a call of one of these in `cute_py.kernels` becomes a cal
 """
 
 # The schemas are read from the annotations, so they are not postponed here.
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from . import kernels
 __all__ = ["attention", "gemm", "layernorm", "rmsnorm", "rope", "softmax", "swiglu", "transpose"]
 
 
-def _op(fake: Any) -> Any:
+def _op(fake: Any) -> Callable[[Callable[..., Any]], Any]:
     """Registers the decorated function. `fake` makes results of the right shape, without values."""
 
     def register(function: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A verifier's rule is tested by one kernel with a constant `wrong`: true makes the mistake, and false its near twin."""
+"""A rule is tested by one kernel with a constant `wrong`: true makes the mistake, and false is its near twin."""
 
 import numpy as np
 import pytest

@@ -28,7 +28,7 @@ def exact_attention(
     """The output and the log-sum-exp in f64. `modify` takes arrays of (scores, batches, heads, queries, keys)."""
     k, v = (np.repeat(array.astype(np.float64), q.shape[1] // k.shape[1], axis=1) for array in (k, v))
     scores = q.astype(np.float64) @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
-    places: Any = np.indices(scores.shape, sparse=True)
+    places: list[Any] = list(np.indices(scores.shape, sparse=True))
     scores = modify(scores, *places) if modify else scores
     distance = places[3] - (places[2] + k.shape[2] - q.shape[2])
     hidden = (distance < (-np.inf if behind is None else -behind)) | (distance > (np.inf if ahead is None else ahead))

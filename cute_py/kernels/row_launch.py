@@ -12,7 +12,7 @@ from typing import Any
 import ctm_py as ctm
 import cute_py as cute
 
-from .pointwise import fewest_axes, copy_into
+from .pointwise import copy_into, fewest_axes
 from .row import RowConfig
 
 VECTOR_BYTES = 16
