@@ -12,7 +12,7 @@ from xml.sax.saxutils import escape
 from .results import Result
 
 DOCS = Path(__file__).parent.parent / "docs"
-_ROW, _LABELS, _BARS = 18, 470, 380  # pixels
+_ROW, _LABELS, _BARS = 18, 530, 340  # pixels
 _SPAN = 1.0  # the chart's reach on either side of 1, in powers of two
 
 
