@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EVIDENCE := build/evidence
 
-.PHONY: demo test lint matrix bench frameworks
+.PHONY: demo test lint matrix gpu bench frameworks
 
 demo: .venv/installed
 	$(BIN)/cute-build elementwise --arch sm_120a --run -o build/demo
@@ -20,6 +20,10 @@ lint: .venv/installed
 matrix: frameworks
 	$(MAKE) test
 	$(BIN)/python tests/support/matrix.py $(EVIDENCE)
+
+gpu: frameworks
+	$(BIN)/pytest -q -n 4 -m gpu
+	$(MAKE) bench
 
 bench: frameworks
 	$(BIN)/python -m benchmarks

@@ -112,7 +112,6 @@ class Manifest:
                 return Argument(item["name"], item["scalar"])
             return Argument(item["name"], TensorType(**{**item["tensor"], "strides": tuple(item["tensor"]["strides"])}))
 
-        data = {"absent": [], **data}
         fields = {field.name: data[field.name] for field in dataclasses.fields(Manifest)}
         fields["arguments"] = list(map(argument, data["arguments"]))
         fields["resources"] = data["resources"] and Resources(**data["resources"])
