@@ -5,7 +5,7 @@ With `--evidence DIR`, each process leaves its notes there for tests/support/mat
 
 import json
 import os
-import re
+import traceback
 from pathlib import Path
 
 import pytest
@@ -13,16 +13,17 @@ import pytest
 import ctm_py as ctm
 from cute_ir import TARGETS
 from cute_ir.core import walk
+from cute_py import kernels
+from cute_py.kernels import blockscaled_matmul
 
-_features = {}  # by kernel name, target and PTX
+_LIBRARY_TARGETS = {"blockscaled_gemm": blockscaled_matmul._KERNELS}  # the others serve every target of the matrix
+_features = {}  # by PTX
 _of_this_test, _of_passed_tests = set(), set()
 
 
 def features_of(module):
     """(section, name, targets that have it), from the declarations of the module's instructions and atoms."""
     found = set()
-    if module.source and Path(module.source.file).parent.parts[-2:] == ("cute_py", "kernels"):
-        found.add(("Library kernels", re.sub(r"(_kernel)+$", "", module.name), ()))
     for op in walk(module.body):
         for section, declared in (("Atoms", op.attrs.get("atom")), ("Instructions", op.attrs.get("instruction"))):
             if declared is not None and not declared.name.startswith("%"):
@@ -32,11 +33,17 @@ def features_of(module):
     return frozenset(found)
 
 
+def _library_call():
+    """The outermost function of the kernel library that is running, as a list of no feature or one."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    names = [f.f_code.co_name for f in frames if f.f_globals.get("__name__", "").startswith(kernels.__name__)]
+    public = [name for name in names if name in kernels.__all__]
+    return [("Library kernels", name, tuple(_LIBRARY_TARGETS.get(name, TARGETS))) for name in public[-1:]]
+
+
 def _note(kernel, level):
-    manifest = kernel.manifest
-    _of_this_test.update(
-        (*feature, manifest.arch, manifest.backend, level) for feature in _features.get(hash(kernel.ptx), ())
-    )
+    features = (*_features.get(hash(kernel.ptx), ()), *_library_call())
+    _of_this_test.update((*feature, kernel.manifest.arch, kernel.manifest.backend, level) for feature in features)
 
 
 def _watch(patch):

@@ -113,6 +113,8 @@ def decode_kernel(
     # Heads come first, since neighbouring blocks then read neighbouring memory.
     work = tuple(ctm.on_host(ctm.Int32(n)) for n in (cute.ceil_div(group, ROWS), kv_heads, batches, splits))
     ctm.launch_with(grid=math.prod(map(ctm.Int64, work)))
+    if ctm.target().number >= 100:  # there ptxas would spill to fit more blocks than shared memory has room for
+        ctm.launch_with(min_resident_blocks=1)
 
     mma, shape = cute.TiledMma(cute.MmaSyncAtom(dtype)), (ROWS, config.keys)
     staged = cute.staged_layout(cute.operand_layout(dtype, (config.keys, size)), stages)

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -8,10 +9,10 @@ import pytest
 import ctm_py as ctm
 from cute_ir import toolchain
 from cute_py.cli import main
+from cute_py.cli.library import LIBRARY
 
 KERNEL_FILE = """
 import ctm_py as ctm
-from cute_ir import toolchain
 import cute_py as cute
 
 @ctm.kernel(block=32)
@@ -44,6 +45,17 @@ def test_builds_and_runs_for_every_target(arch, backend, folder, capsys):
     assert f".target {arch}" in (folder / "elementwise.ptx").read_text()
     manifest = json.loads((folder / "elementwise.json").read_text())
     assert (manifest["version"], manifest["arch"], manifest["backend"]) == (1, arch, backend)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_120a"])
+@pytest.mark.parametrize("name", LIBRARY)
+def test_every_library_kernel_builds_without_spills(name, arch, backend, capsys):
+    status = main([name, "--arch", arch, "--backend", backend])
+    printed = capsys.readouterr()
+    if (name, arch) == ("blockscaled_gemm", "sm_90a"):
+        assert status == 1 and "there is no blockscaled_gemm for sm_90a" in printed.err
+    else:
+        assert status == 0 and set(re.findall(r"(\d+) bytes spilled", printed.out)) == {"0"}
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
@@ -82,7 +94,7 @@ def test_a_users_kernel_is_compared_with_its_reference(capsys):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("gemn", "Did you mean gemm?"),
+        ("softmx", "Did you mean softmax?"),
         ("", "name a kernel"),
         ("elementwise --arch sm_60", "sm_60 is older than sm_70"),
         ("elementwise --arch hopper", "unknown target 'hopper'"),

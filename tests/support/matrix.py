@@ -28,7 +28,7 @@ def tables(notes, gpu_runs):
     best, available = collections.defaultdict(int), collections.defaultdict(set)
     for section, name, targets, arch, backend, level in notes:
         best[section, name, arch, backend] = max(best[section, name, arch, backend], LEVELS.index(level))
-        available[section, name].update(targets or [arch])
+        available[section, name].update(targets)
     best.update(dict.fromkeys(gpu_runs, len(LEVELS) - 1))
     lines = []
     for section in SECTIONS:
