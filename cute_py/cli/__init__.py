@@ -69,7 +69,7 @@ def _report(name: str, kernel: ctm.CompiledKernel, files: list[Path]) -> None:
         ]
     print(f"{name} for {manifest.arch} by {manifest.backend}: {', '.join(facts)}")
     for warning in kernel.warnings:
-        print(f"  ptxas warns: {warning}")
+        print(f"  warning: {warning}")
     if not kernel.has_cubin:
         print(f"  no cubin: {kernel.why_no_cubin}")
     for file in files:
