@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
+from ..tracing.state import slots_of
 from .arrays import ArrayView, is_array, made_current
 from .constants import constant_key
 from .gpu import PreparedLaunch
@@ -57,6 +58,12 @@ def _keys(values: Iterable[Any]) -> Hashable:
     return tuple([_KEY_MAKERS[type(value)](value) for value in values])
 
 
+def _record_key(record: Any) -> Hashable:
+    """The class's key covers the globals that its methods read."""
+    slots = slots_of(record)
+    return constant_key(type(record)), tuple(slots), _keys(slots.values())
+
+
 class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
     def __missing__(self, cls: type) -> Callable[[Any], Hashable]:
         torch = sys.modules.get("torch")
@@ -65,10 +72,9 @@ class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
         elif issubclass(cls, dict) or is_array(cls):
             self[cls] = _refuse
         elif issubclass(cls, tuple | list):
-            self[cls] = lambda items: (cls, _keys(items))
+            self[cls] = lambda items: (constant_key(cls), _keys(items))
         elif dataclasses.is_dataclass(cls):
-            names = [field.name for field in dataclasses.fields(cls)]
-            self[cls] = lambda record: (cls, _keys([getattr(record, name) for name in names]))
+            self[cls] = _record_key
         else:
             by_identity = cls is BuiltinFunctionType or hasattr(cls, "__replay_by_identity__")
             self[cls] = _itself if by_identity else constant_key

@@ -2,6 +2,7 @@
 
 import dataclasses
 import types
+import typing
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from arrays import normal
 
 import ctm_py as ctm
 import cute_py as cute
+from ctm_py.runtime import replay
 
 
 @dataclasses.dataclass
@@ -54,3 +56,33 @@ def test_only_type_rank_unit_strides_and_alignment_specialise():
     assert total.compile(normal(1001)) is base
     for other in (normal(64, np.float16), normal((8, 8)), normal(64)[::2], normal(65)[1:]):
         assert total.compile(other) is not base
+
+
+@dataclasses.dataclass
+class AddsAmount:
+    start: ctm.Int32
+
+    def __call__(self):
+        return self.start + AMOUNT
+
+
+class AddsAmountToo(typing.NamedTuple):
+    start: ctm.Int32
+
+    def __call__(self):
+        return self.start + AMOUNT
+
+
+@pytest.mark.parametrize("record", [AddsAmount, AddsAmountToo])
+def test_a_global_behind_a_records_method_is_never_stale(record, monkeypatch):
+    @ctm.kernel(block=1)
+    def calls(out: cute.TensorMut, function: record):
+        out[0] = function()
+
+    out, results, replay_keys = np.zeros(1, np.int32), [], set()
+    for amount in (1, 2):
+        monkeypatch.setitem(globals(), "AMOUNT", amount)
+        calls.launch(out, record(10), grid=1)
+        results.append(out[0])
+        replay_keys.add(replay._keys([record(10)]))  # what a repeated launch on a GPU is found by
+    assert results == [11, 12] and len(replay_keys) == 2
