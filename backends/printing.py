@@ -92,6 +92,9 @@ class Printer(abc.ABC):
     @abc.abstractmethod
     def name(self, value: Any) -> str: ...
 
+    @abc.abstractmethod
+    def cast_operand(self, opcode: str | None, op: Op) -> str: ...
+
     def fresh(self) -> str:
         return f"%v{next(self._numbers)}"
 
@@ -121,6 +124,15 @@ class Printer(abc.ABC):
 
     def op_alias(self, op: Op) -> str:
         return self.name(op.operands[0])
+
+    def op_convert(self, op: Op) -> str:
+        return self.cast_operand(conversion_opcode(op.operands[0], op.results[0]), op)
+
+    def op_bitcast(self, op: Op) -> str:
+        return self.cast_operand("bitcast", op)
+
+    def op_address(self, op: Op) -> str:
+        return self.cast_operand("ptrtoint", op)
 
     def op_if(self, op: Op) -> None:
         arms, after = (self._new_label(), self._new_label()), self._new_label()

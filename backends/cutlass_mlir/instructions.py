@@ -17,7 +17,6 @@ from ..printing import (
     Printer,
     binary_opcode,
     comparison,
-    conversion_opcode,
     float_bits,
     string_literal,
 )
@@ -148,17 +147,8 @@ class InstructionPrinter(Printer):
         text = f"builtin.unrealized_conversion_cast {value.name} : {value.type} to {result_type}"
         return Typed(self.assign(text), result_type)
 
-    def _cast_operand(self, opcode: str | None, op: Op) -> str:
+    def cast_operand(self, opcode: str | None, op: Op) -> str:
         return self.cast(opcode, self.typed(op.operands[0]), llvm_type(op.results[0])).name
-
-    def op_convert(self, op: Op) -> str:
-        return self._cast_operand(conversion_opcode(op.operands[0], op.results[0]), op)
-
-    def op_bitcast(self, op: Op) -> str:
-        return self._cast_operand("bitcast", op)
-
-    def op_address(self, op: Op) -> str:
-        return self._cast_operand("ptrtoint", op)
 
     def pack(self, names: list[str], vector_type: str) -> str:
         vector = self.once(f"llvm.mlir.poison : {vector_type}")

@@ -18,7 +18,6 @@ from ..printing import (
     Printer,
     binary_opcode,
     comparison,
-    conversion_opcode,
     float_bits,
     string_literal,
 )
@@ -154,19 +153,10 @@ class LlvmPrinter(Printer):
     def op_select(self, op: Op) -> str:
         return self.assign(f"select {', '.join(map(self.typed, op.operands))}")
 
-    def _cast(self, opcode: str | None, op: Op) -> str:
+    def cast_operand(self, opcode: str | None, op: Op) -> str:
         if opcode is None:
             return self.name(op.operands[0])
         return self.assign(f"{opcode} {self.typed(op.operands[0])} to {_type(op.results[0])}")
-
-    def op_convert(self, op: Op) -> str:
-        return self._cast(conversion_opcode(op.operands[0], op.results[0]), op)
-
-    def op_bitcast(self, op: Op) -> str:
-        return self._cast("bitcast", op)
-
-    def op_address(self, op: Op) -> str:
-        return self._cast("ptrtoint", op)
 
     def op_pack(self, op: Op) -> str:
         vector = "poison"
