@@ -43,6 +43,13 @@ class Piece:
     holders: Layout
     thread: Any
 
+    @property
+    def T(self) -> Piece:
+        """The same registers as a piece of the transposed tile, for a product that was taken as cᵀ = bᵀ @ aᵀ."""
+        rows, columns = self.shape
+        holders = cl.composition(Layout(self.shape, (columns, 1)), self.holders)
+        return Piece(self.registers, (columns, rows), self.index[::-1], holders, self.thread)
+
     def of(self, tile: TiledT) -> TiledT:
         """The same rectangle of another tile."""
         return tile.local_tile(self.shape, self.index)

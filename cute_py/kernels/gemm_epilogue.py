@@ -9,7 +9,7 @@ from typing import Any
 import ctm_py as ctm
 import cute_py as cute
 
-from .gemm_problem import TMA_UNIT_BITS, Fusion, GemmConfig, matrix_of, padded_columns
+from .gemm_problem import TMA_UNIT_BITS, WGMMA_ROWS, Fusion, GemmConfig, matrix_of, padded_columns
 
 ROW_BITS = 1024  # the widest swizzle
 STAGES = 2
@@ -33,7 +33,8 @@ def _gather(matrix: cute.Tensor, places: cute.CoordTensor, by_row: bool, by_colu
 class Epilogue:
     """Writes tiles of c from pieces of `rows` rows, each held by one of `warpgroups` neighbouring warpgroups.
 
-    The pieces of an mma.sync are held by all of its threads, the `writers`. Only those can do without TMA.
+    The pieces of an mma.sync are held by all of its threads, the `writers`. Only those can do without TMA. With
+    `swapped`, the pieces are transposes of a wgmma's, and so have as many columns as that has rows.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Epilogue:
         warpgroups: int = 1,
         writers: cute.TiledMma | None = None,
         by_tma: bool = True,
+        swapped: bool = False,
     ) -> None:
         self.c, self.fusion, self.inputs, self.tile_shape = c, fusion, inputs, config.tile[:2]
         if not by_tma:
@@ -57,7 +59,7 @@ class Epilogue:
             for stride, differs in zip(tensor.stride, varies, strict=True):
                 ctm.require(differs or stride == 0, f"`{tensor.name}` must be broadcast as the kernel was built for")
         row_bits = ROW_BITS if warpgroups <= 2 else ROW_BITS // 2  # more buffers would cost a stage of the loads
-        self.columns = math.gcd(config.tile[1], row_bits // c.dtype.bits)
+        self.columns = WGMMA_ROWS if swapped else math.gcd(config.tile[1], row_bits // c.dtype.bits)
         if writers:
             self.columns = math.lcm(self.columns, writers.atom.shape_mnk[1] * writers.groups[1])
         self.shared_bytes = STAGES * warpgroups * rows * self.columns * c.dtype.bits // 8
@@ -67,7 +69,7 @@ class Epilogue:
             if writers and not by_tma
             else cute.TmaStorePipeline(c.dtype, layout, STAGES, warpgroups, writers=writers)
         )
-        self.stores, self.warpgroups = stores, warpgroups
+        self.stores, self.warpgroups, self.swapped = stores, warpgroups, swapped
 
     def _read(self, which: int, piece: cute.Piece, tile: tuple[Any, ...]) -> cute.Fragment:
         """This thread's values of an input."""
@@ -86,7 +88,8 @@ class Epilogue:
     def read_early(self, pieces: Sequence[cute.Piece], tile: tuple[Any, ...]) -> list[dict[int, cute.Fragment]]:
         """For each piece, the inputs that are worth fetching while the last MMA runs: if registers allow, all."""
         kinds = [varies[-2:] for varies in self.fusion.varies]
-        fits = (True, True) not in kinds and kinds.count((False, True)) <= (self.warpgroups <= 2)
+        along_registers = (self.swapped, not self.swapped)
+        fits = (True, True) not in kinds and kinds.count(along_registers) <= (self.warpgroups <= 2)
         early = ctm.static_range(len(kinds) if fits else 0)
         return [{which: self._read(which, piece, tile) for which in early} for piece in pieces]
 

@@ -10,6 +10,7 @@ import ctm_py as ctm
 import cute_py as cute
 
 TMA_UNIT_BITS = 128
+WGMMA_ROWS = 64
 STEP_BYTES = 128  # of K in a stage: one row of the widest swizzle
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import ctm_py as ctm
 import cute_py as cute
 
 from .gemm_epilogue import Epilogue
-from .gemm_problem import Fusion, GemmConfig, GemmProblem
+from .gemm_problem import WGMMA_ROWS, Fusion, GemmConfig, GemmProblem
 from .overlap import start_with_barriers_ready
 
 REGISTERS = {2: (40, 232), 3: (32, 160)}  # of a producer's and a consumer's thread, by the number of consumers
@@ -24,19 +25,24 @@ def hopper_gemm(
     fusion: ctm.Const[Fusion] = Fusion(),
     config: ctm.Const[GemmConfig] = GemmConfig(),
 ) -> None:
-    """c = a @ b, through the fusion. One warp loads, and up to three warpgroups multiply and store."""
-    tile_m, tile_n, _ = config.tile
-    consumers = 2 if tile_m == 256 else max(tile_m // 64, 1)
-    mma = cute.TiledMma(cute.WgmmaAtom(a.dtype, tile_n), groups=(consumers, 1))
+    """c = a @ b, through the fusion. One warp loads, and up to three warpgroups multiply and store.
+
+    A wgmma has 64 rows and nearly any width, so a tile of another height is multiplied as cᵀ = bᵀ @ aᵀ.
+    """
+    swapped = config.tile[0] % WGMMA_ROWS != 0
+    mma_m, mma_n = config.tile[1::-1] if swapped else config.tile[:2]
+    consumers = 2 if mma_m == 256 else max(mma_m // WGMMA_ROWS, 1)
+    mma = cute.TiledMma(cute.WgmmaAtom(a.dtype, mma_n), groups=(consumers, 1))
     problem = GemmProblem(a, [b] if gate is None else [b, gate], c, config)
     blocks = config.cluster[0] * config.cluster[1]
     ctm.launch_with(block=mma.threads + ctm.warpgroup.SIZE, cluster=blocks, grid=problem.tiles.grid())
 
-    epilogue = Epilogue(c, fusion, inputs, config, rows=64, warpgroups=consumers)
+    piece_rows = math.gcd(config.tile[0], WGMMA_ROWS)
+    epilogue = Epilogue(c, fusion, inputs, config, piece_rows, warpgroups=consumers, swapped=swapped)
     stages = problem.stages(epilogue.shared_bytes)
     if stages < 2 or consumers > 3:
         raise ctm.KernelError(
-            f"this GEMM needs 2 stages or more and tiles of up to 256 rows, not {stages} and {tile_m}"
+            f"this GEMM needs 2 stages or more and tiles of up to 256 rows, not {stages} and {mma_m}"
         )
     loads = cute.TmaPipeline(stages, mma, **problem.stage_tiles())
     start_with_barriers_ready(next_starts_early=not config.split_k)
@@ -58,7 +64,8 @@ def hopper_gemm(
         stage = loads.wait()
         ctm.warpgroup.mma_fence()
         for product, b_tile in zip(sums, b_tiles_of(stage), strict=True):
-            cute.gemm(mma, product, mma.partition_a(stage.a), mma.partition_b(b_tile), accumulate)
+            left, right = (b_tile, stage.a) if swapped else (stage.a, b_tile)
+            cute.gemm(mma, product, mma.partition_a(left), mma.partition_b(right), accumulate)
         ctm.warpgroup.mma_commit()
 
     def multiply(sums: list[cute.TensorMut]) -> None:
@@ -73,16 +80,21 @@ def hopper_gemm(
         for product in sums:
             product.store(0)
         for _ in ctm.runtime_range(problem.steps, unroll=1):
-            partial = [mma.accumulator((tile_m, tile_n)) for _ in sums]
+            partial = [mma.accumulator((mma_m, mma_n)) for _ in sums]
             start_step(partial, accumulate=False)
             ctm.warpgroup.mma_wait()
             loads.release()
             for product, part in zip(sums, partial, strict=True):
                 product.store(product.load() + part.load())
 
+    def pieces_of(product: cute.Tensor) -> list[cute.Piece]:
+        if swapped:
+            return [piece.T for piece in mma.pieces(product, piece_rows)]
+        return mma.pieces(product, epilogue.columns)
+
     def consume(tile: tuple[Any, ...]) -> None:
-        sums = [mma.accumulator((tile_m, tile_n)) for _ in problem.bs]
-        pieces = [mma.pieces(product, epilogue.columns) for product in sums]
+        sums = [mma.accumulator((mma_m, mma_n)) for _ in problem.bs]
+        pieces = [pieces_of(product) for product in sums]
         (multiply_with_promotion if config.promote else multiply)(sums)
         fetched = epilogue.read_early(pieces[0], tile)
         if not config.promote:
