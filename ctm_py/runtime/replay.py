@@ -7,89 +7,21 @@ call on torch tensors is recorded, and the next one with the same of each goes s
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Hashable, Iterable
-from types import BuiltinFunctionType, CodeType, FunctionType
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
-from ..tracing.state import slots_of
-from .arrays import ArrayView, is_array, made_current
-from .constants import constant_key
+from .arrays import ArrayView, made_current
 from .gpu import PreparedLaunch
 from .recording import Recorder, current_recorder, recording
+from .replay_keys import KEY_MAKERS, NotReplayable, guards_of, is_strided, is_tensor_type, layout_of
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _MOST_RECORDINGS = 4096
 _MOST_PLACEMENTS = 256  # of one recording's new tensors
-
-
-class _NotReplayable(Exception):
-    pass
-
-
-def _tensor_key(tensor: Any) -> Hashable:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()
-
-
-_self_contained: dict[int, CodeType] = {}  # by id, which is far quicker to hash than the code
-
-
-def _function_key(function: FunctionType) -> Hashable:
-    code = function.__code__
-    if id(code) not in _self_contained:
-        if code.co_names or code.co_freevars or code.co_kwonlyargcount or CodeType in map(type, code.co_consts):
-            return constant_key(function)
-        _self_contained[id(code)] = code
-    return constant_key(function) if function.__defaults__ else (FunctionType, id(code))
-
-
-def _itself(value: Hashable) -> Hashable:
-    return value
-
-
-def _refuse(value: Any) -> Hashable:
-    raise _NotReplayable
-
-
-def _keys(values: Iterable[Any]) -> Hashable:
-    return tuple([_KEY_MAKERS[type(value)](value) for value in values])
-
-
-def _record_key(record: Any) -> Hashable:
-    """The class's key covers the globals that its methods read."""
-    slots = slots_of(record)
-    return constant_key(type(record)), tuple(slots), _keys(slots.values())
-
-
-class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
-    def __missing__(self, cls: type) -> Callable[[Any], Hashable]:
-        torch = sys.modules.get("torch")
-        if torch is not None and cls in (torch.Tensor, torch.nn.Parameter):
-            self[cls] = _tensor_key
-        elif issubclass(cls, dict) or is_array(cls):
-            self[cls] = _refuse
-        elif issubclass(cls, tuple | list):
-            self[cls] = lambda items: (constant_key(cls), _keys(items))
-        elif dataclasses.is_dataclass(cls):
-            self[cls] = _record_key
-        else:
-            by_identity = cls is BuiltinFunctionType or hasattr(cls, "__replay_by_identity__")
-            self[cls] = _itself if by_identity else constant_key
-        return self[cls]
-
-
-_KEY_MAKERS = _KeyMakers(
-    {
-        FunctionType: _function_key,
-        tuple: _keys,
-        int: _itself,
-        type(None): _itself,
-        **dict.fromkeys((float, bool, str), repr),
-    }
-)
+_recorder = current_recorder.get
 
 
 def _shifted(value: Any, moves: list[tuple[int, int, int]]) -> Any:
@@ -111,7 +43,7 @@ class _Replay:
             or any(view.device is None for view in views)
             or any(launch.stream is not None for launch in launches)
         ):
-            raise _NotReplayable
+            raise NotReplayable
         self.device = views[0].device
         self.current_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
         self.allocators = [
@@ -119,7 +51,8 @@ class _Replay:
             for tensor in made
         ]
         self._ranges = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in made]
-        self.watches = [watch for watch in dict.fromkeys(recorder.watches) if watch.can_change]
+        self.guards = guards_of(given)
+        self.captured = [pair for watch in dict.fromkeys(recorder.watches) for pair in watch.captured]
         # No tensor is kept alive: a later call with the same key brings the same memory.
         self._launches = [
             (
@@ -134,7 +67,7 @@ class _Replay:
         places = {id(value): place for place, value in enumerate((None, *given, *made))}
         returned = result if type(result) is tuple else (result,)
         if any(id(value) not in places for value in returned):
-            raise _NotReplayable
+            raise NotReplayable
         self.returns = [places[id(value)] - 1 for value in returned]
         self.returns_one = None if type(result) is tuple else self.returns[0]
         self.launches = [] if made else self._prepare(())
@@ -149,12 +82,17 @@ class _Replay:
         prepared = self._prepared[addresses] = [launch for launch in launches if launch]
         return prepared
 
-    def with_new_tensors(self, given: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[PreparedLaunch]]:
-        made = tuple([allocate() for allocate in self.allocators])
-        addresses = tuple([tensor.data_ptr() for tensor in made])
-        return given + made, self._prepared.get(addresses) or self._prepare(addresses)
-
-    def result(self, tensors: tuple[Any, ...]) -> Any:
+    def run(self, tensors: tuple[Any, ...]) -> Any:
+        launches = self.launches
+        if self.allocators:
+            made = [allocate() for allocate in self.allocators]
+            addresses = tuple([tensor.data_ptr() for tensor in made])
+            tensors, launches = (*tensors, *made), self._prepared.get(addresses) or self._prepare(addresses)
+        stream = self.current_stream(self.device)
+        for launch in launches:
+            launch.enqueue(stream)
+        if (place := self.returns_one) is not None:
+            return None if place < 0 else tensors[place]
         return tuple([None if place < 0 else tensors[place] for place in self.returns])
 
 
@@ -163,55 +101,58 @@ def replayed(function: FunctionT) -> FunctionT:
 
     The function must do nothing but launch kernels, make tensors with `ctm.empty`, and return those or its arguments.
     """
-    replays: dict[Hashable, _Replay] = {}
+    replays: dict[Hashable, _Replay] = {}  # by key and layouts
+    latest: dict[Hashable, _Replay] = {}  # by key alone
 
-    def record(key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def unrecorded(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("stream") is None:
+            return function(*args, **kwargs)
+        with made_current(kwargs["stream"], (*args, *kwargs.values())):
+            return function(*args, **kwargs)
+
+    def find_or_record(key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = (*args, *kwargs.values())
+        tensors = [value for value in given if is_tensor_type(type(value))]
+        if "torch" not in sys.modules or kwargs.get("stream") is not None or not all(map(is_strided, tensors)):
+            return unrecorded(args, kwargs)
+        whole_key = key, *map(layout_of, tensors)
+        replay = replays.get(whole_key)
+        if replay and all(read() is value for read, value in replay.captured):
+            latest[key] = replay
+            return replay.run(given)
         with recording(dry=False) as recorder:
             result = function(*args, **kwargs)
         if len(replays) >= _MOST_RECORDINGS:
             replays.clear()
-        with contextlib.suppress(_NotReplayable):
-            replays[key] = _Replay(recorder, (*args, *kwargs.values()), result)
+            latest.clear()
+        with contextlib.suppress(NotReplayable):
+            replays[whole_key] = latest[key] = _Replay(recorder, given, result)
         return result
 
     # Written out in one piece: each Python call here is a twentieth of what torch takes for a whole launch.
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("stream") is not None:
-            with made_current(kwargs["stream"], (*args, *kwargs.values())):
-                return function(*args, **kwargs)
-        if "torch" not in sys.modules or current_recorder.get() is not None:
-            return function(*args, **kwargs)
+        if _recorder() is not None:
+            return unrecorded(args, kwargs)
         given = (*args, *kwargs.values())
-        parts: Any = [*kwargs]
+        parts: Any = [len(args), *kwargs]
         try:
             for value in given:
-                make_key = _KEY_MAKERS[type(value)]
-                if make_key is _itself:
-                    parts.append(value)
-                elif make_key is _tensor_key:
-                    stride = value.stride()  # only a complex tensor's imaginary part, of stride 2, is negated lazily
-                    parts += (value.data_ptr(), value.shape, stride, value.dtype, 1 in stride or str(value.is_neg()))
-                else:
-                    parts.append(make_key(value))
-        except (_NotReplayable, RuntimeError):  # torch raises the second for a tensor without strided memory
+                parts.append(KEY_MAKERS[type(value)](value))
+        except (NotReplayable, RuntimeError):  # torch raises the second for a tensor without memory
             parts = None
         if parts is None:
-            return function(*args, **kwargs)
-        key = len(args), *parts
-        replay = replays.get(key)
+            return unrecorded(args, kwargs)
+        key = tuple(parts)
+        replay = latest.get(key)
         if replay is None:
-            return record(key, args, kwargs)
-        for watch in replay.watches:
-            if not watch.is_current():
-                return record(key, args, kwargs)
-        launches = replay.launches
-        if replay.allocators:
-            given, launches = replay.with_new_tensors(given)
-        stream = replay.current_stream(replay.device)
-        for launch in launches:
-            launch.enqueue(stream)
-        place = replay.returns_one
-        return replay.result(given) if place is None else None if place < 0 else given[place]
+            return find_or_record(key, args, kwargs)
+        for guard, tensors_of in replay.guards:
+            if not guard(*tensors_of(given)):
+                return find_or_record(key, args, kwargs)
+        for read, value in replay.captured:
+            if read() is not value:
+                return find_or_record(key, args, kwargs)
+        return replay.run(given)
 
     return cast(FunctionT, call)

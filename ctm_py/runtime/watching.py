@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -16,23 +16,23 @@ class Watch:
     """The `constant_key` of a function, and whether the globals, cells and objects behind it are as they were."""
 
     def __init__(self, function: Any) -> None:
-        self._globals: list[tuple[Callable[[str], Any], str, Any]] = []
-        self._others: list[tuple[Callable[[], Any], Any]] = []
-        self._mutable: list[tuple[Any, tuple[str, ...], Hashable]] = []
+        self.captured: list[tuple[Callable[[], Any], Any]] = []  # each function must still return that very object
         self._seen: set[tuple[int, tuple[str, ...]]] = set()
         self._visit(function, ())
         self.key = constant_key(function)
-        self.can_change = bool(self._globals or self._others or self._mutable)
+
+    def _expect(self, read: Callable[[], Any]) -> None:
+        self.captured.append((read, read()))
 
     def _visit_namespace(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
         for name in names:
             # Most absent names are attributes. Only a builtin can come to be hidden by a new global.
             if name in namespace or name in vars(builtins):
-                self._globals.append((namespace.get, name, namespace.get(name)))
+                self._expect(functools.partial(namespace.get, name))
                 self._visit(namespace.get(name), names)
 
     def _visit_cell(self, cell: CellType, names: tuple[str, ...]) -> None:
-        self._others.append((functools.partial(cell_value, cell), cell_value(cell)))
+        self._expect(functools.partial(cell_value, cell))
         self._visit(cell_value(cell), names)
 
     def _visit(self, value: Any, names: tuple[str, ...]) -> None:
@@ -48,20 +48,15 @@ class Watch:
             self._visit_namespace(vars(value), names)
         elif isinstance(value, FunctionType):
             names = names_used(value.__code__)
-            self._others.append((functools.partial(getattr, value, "__code__"), value.__code__))  # autoreload swaps it
+            self._expect(functools.partial(getattr, value, "__code__"))  # autoreload swaps it
             self._visit((value.__defaults__, *(value.__kwdefaults__ or {}).values()), names)
             for cell in value.__closure__ or ():
                 self._visit_cell(cell, names)
             if can_change(value.__globals__.get("__name__", "")):
                 self._visit_namespace(value.__globals__, names)
         else:
-            self._mutable.append((value, names, constant_key(value, names=names)))
+            key = constant_key(value, names=names)
+            self.captured.append((lambda: bool(constant_key(value, names=names) == key), True))
 
     def is_current(self) -> bool:
-        for get, name, value in self._globals:
-            if get(name) is not value:
-                return False
-        for read, value in self._others:
-            if read() is not value:
-                return False
-        return not self._mutable or all(constant_key(value, names=names) == key for value, names, key in self._mutable)
+        return all(read() is value for read, value in self.captured)

@@ -41,9 +41,7 @@ def hopper_gemm(
     epilogue = Epilogue(c, fusion, inputs, config, piece_rows, warpgroups=consumers, swapped=swapped)
     stages = problem.stages(epilogue.shared_bytes)
     if stages < 2 or consumers > 3:
-        raise ctm.KernelError(
-            f"this GEMM needs 2 stages or more and tiles of up to 256 rows, not {stages} and {mma_m}"
-        )
+        raise ctm.KernelError(f"this GEMM needs 2 stages or more and tiles of up to 256 rows, not {stages} and {mma_m}")
     loads = cute.TmaPipeline(stages, mma, **problem.stage_tiles())
     start_with_barriers_ready(next_starts_early=not config.split_k)
 
