@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .arithmetic import as_scalar, bitcast, convert
+from .arithmetic import as_scalar, bitcast, check, convert
 from .core import Module, Value, builder, define, emit, walk
 from .dtypes import Bool, DType, Int32, Int64, Integer, Scalar, Uint8, Uint32, Uint64, as_dtype, storage_bits
 from .errors import KernelError
@@ -102,6 +102,15 @@ class Pointer(Value):
     def recast(self, dtype: Any) -> Pointer:
         self.check_whole_byte()
         return define(Pointer.unknown(as_dtype(dtype), self.origin, self.alignment), "alias", self)
+
+    def require_aligned(self, alignment: int) -> Pointer:
+        """The same pointer, known to be a multiple of so many bytes. The kernel traps if it is not."""
+        if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
+            raise KernelError(f"an alignment is a compile-time power of two, not {alignment!r}")
+        if self.alignment >= alignment:
+            return self
+        check(self.address() % alignment == 0, f"this address in `{self.origin}` must be a multiple of {alignment}")
+        return define(Pointer.unknown(self.dtype, self.origin, alignment), "alias", self)
 
     def address(self) -> Scalar:
         """The address within the pointer's own space: 32 bits for shared memory, else 64."""

@@ -16,7 +16,7 @@ from ctm_py.tracing.calls import callee
 from ctm_py.tracing.loops import Loop
 from ctm_py.tracing.trace import current_trace
 from cute_ir.arithmetic import as_scalar, minimum, select
-from cute_layout import Layout, ceil_div
+from cute_layout import ceil_div
 
 from .allocation import shared_tensor
 from .fragment import Fragment, apply, fold
@@ -85,11 +85,8 @@ class Exchange:
 
     def __init__(self, value: Any, runs: int, count: int = 1) -> None:
         self.value, self.count = value, count
-        # The compilers widen a load of three neighbours to four, past the run's end, unless the slots lie apart.
-        apart = count & count - 1
         self.arrays: list[TensorMut] = [
-            shared_tensor(number.dtype, Layout(runs * count, 128 // number.bits if apart else 1), 16, "reduction")
-            for number in _numbers(value)
+            shared_tensor(number.dtype, runs * count, 16, "reduction") for number in _numbers(value)
         ]
 
     def put(self, condition: Any, slot: Any) -> None:

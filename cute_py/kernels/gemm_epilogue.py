@@ -9,10 +9,15 @@ from typing import Any
 import ctm_py as ctm
 import cute_py as cute
 
-from .gemm_problem import TMA_UNIT_BITS, WGMMA_ROWS, Fusion, GemmConfig, matrix_of, padded_columns
+from .gemm_problem import TMA_UNIT_BITS, Fusion, GemmConfig, matrix_of, padded_columns
 
 ROW_BITS = 1024  # the widest swizzle
 STAGES = 2
+
+
+def piece_rows(tile_rows: int, most: int) -> int:
+    """The largest equal parts of a tile that a wgmma's accumulator can be cut into."""
+    return max(rows for rows in range(8, most + 1, 8) if tile_rows % rows == 0)
 
 
 def _gather(matrix: cute.Tensor, places: cute.CoordTensor, by_row: bool, by_column: bool) -> cute.Fragment:
@@ -34,7 +39,7 @@ class Epilogue:
     """Writes tiles of c from pieces of `rows` rows, each held by one of `warpgroups` neighbouring warpgroups.
 
     The pieces of an mma.sync are held by all of its threads, the `writers`. Only those can do without TMA. With
-    `swapped`, the pieces are transposes of a wgmma's, and so have as many columns as that has rows.
+    `swapped`, the pieces are transposes of the MMA's, so `rows` counts their columns.
     """
 
     def __init__(
@@ -59,7 +64,10 @@ class Epilogue:
             for stride, differs in zip(tensor.stride, varies, strict=True):
                 ctm.require(differs or stride == 0, f"`{tensor.name}` must be broadcast as the kernel was built for")
         row_bits = ROW_BITS if warpgroups <= 2 else ROW_BITS // 2  # more buffers would cost a stage of the loads
-        self.columns = WGMMA_ROWS if swapped else math.gcd(config.tile[1], row_bits // c.dtype.bits)
+        self.columns = math.gcd(config.tile[1], row_bits // c.dtype.bits)
+        if swapped:
+            rows, self.columns = piece_rows(config.tile[0], min(row_bits // c.dtype.bits, rows)), rows
+        self.rows = rows
         if writers:
             self.columns = math.lcm(self.columns, writers.atom.shape_mnk[1] * writers.groups[1])
         self.shared_bytes = STAGES * warpgroups * rows * self.columns * c.dtype.bits // 8

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import ctm_py as ctm
@@ -37,8 +36,7 @@ def hopper_gemm(
     blocks = config.cluster[0] * config.cluster[1]
     ctm.launch_with(block=mma.threads + ctm.warpgroup.SIZE, cluster=blocks, grid=problem.tiles.grid())
 
-    piece_rows = math.gcd(config.tile[0], WGMMA_ROWS)
-    epilogue = Epilogue(c, fusion, inputs, config, piece_rows, warpgroups=consumers, swapped=swapped)
+    epilogue = Epilogue(c, fusion, inputs, config, WGMMA_ROWS, warpgroups=consumers, swapped=swapped)
     stages = problem.stages(epilogue.shared_bytes)
     if stages < 2 or consumers > 3:
         raise ctm.KernelError(f"this GEMM needs 2 stages or more and tiles of up to 256 rows, not {stages} and {mma_m}")
@@ -87,7 +85,7 @@ def hopper_gemm(
 
     def pieces_of(product: cute.Tensor) -> list[cute.Piece]:
         if swapped:
-            return [piece.T for piece in mma.pieces(product, piece_rows)]
+            return [piece.T for piece in mma.pieces(product, epilogue.rows)]
         return mma.pieces(product, epilogue.columns)
 
     def consume(tile: tuple[Any, ...]) -> None:

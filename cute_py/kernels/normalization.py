@@ -36,7 +36,7 @@ def _merge_exponentials(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, An
 @ctm.kernel
 def softmax_kernel(x: cute.Tensor, out: cute.TensorMut, config: ctm.Const[RowConfig]) -> None:
     require_same_shape(x, out)
-    row = Row(config, x.shape)
+    row = Row(config, x.shape, lead=x)
     values = row.keep(x, outside=-math.inf)
 
     peak, total = ctm.Float32(_LOWEST), ctm.Float32(0)
@@ -82,7 +82,7 @@ def rmsnorm_kernel(
 ) -> None:
     require_same_shape(x, out, residual, residual_out)
     _require_one_per_column(x, weight)
-    row = Row(config, x.shape)
+    row = Row(config, x.shape, lead=x)
     own, added = row.keep(x), None if residual is None else row.keep(residual)
 
     def values(piece: Piece) -> cute.Fragment:
@@ -95,11 +95,12 @@ def rmsnorm_kernel(
     squares = ctm.Float32(0)
     for piece in row:
         squares += _sum_of_squares(values(piece))
+    weights = None if weight is None else row.fetch(weight)
     scale = _inverse_deviation(row.reduce(squares), row.length, eps)
 
     for piece in row:
         hidden = values(piece)
-        piece.store(row.of(out), _affine(hidden * scale, piece, weight))
+        piece.store(row.of(out), hidden * scale if weights is None else hidden * scale * weights(piece))
         if residual_out is not None:
             piece.store(row.of(residual_out), hidden)
 
@@ -115,7 +116,7 @@ def layernorm_kernel(
 ) -> None:
     require_same_shape(x, out)
     _require_one_per_column(x, weight, bias)
-    row = Row(config, x.shape)
+    row = Row(config, x.shape, lead=x)
     values = row.keep(x)
 
     total = ctm.Float32(0)
@@ -153,7 +154,7 @@ def softmax(x: Any, axis: int = -1, *, out: Any = None, **options: Any) -> Any:
     require_one_device(x=source, out=result)
     with written_safely(result, options, in_place=[source]) as written:
         source, written = with_fewest_axes(with_axis_last(source, axis), with_axis_last(written, axis))
-        softmax_kernel.launch(source, written, choose_kept([source], options), **options)
+        softmax_kernel.launch(source, written, choose_kept([source], [written], options), **options)
     return out
 
 
@@ -182,7 +183,8 @@ def rmsnorm(
         require_one_device(x=source, weight=scales, out=result)
         with written_safely(result, options, in_place=[source], apart=[scales]) as written:
             source, written = with_fewest_axes(source, written)
-            rmsnorm_kernel.launch(source, scales, written, eps, None, None, choose_kept([source], options), **options)
+            config = choose_kept([source], [written], options)
+            rmsnorm_kernel.launch(source, scales, written, eps, None, None, config, **options)
         return out
 
     added = float_view(residual, "residual", source.shape)
@@ -195,7 +197,7 @@ def rmsnorm(
         written_safely(sums, options, in_place=[source, added], apart=[scales]) as summed,
     ):
         source, added, written, summed = with_fewest_axes(source, added, written, summed)
-        config = choose_kept([source, added], options)
+        config = choose_kept([source, added], [written, summed], options)
         rmsnorm_kernel.launch(source, scales, written, eps, added, summed, config, **options)
     return out, residual_out
 
@@ -211,5 +213,6 @@ def layernorm(
     require_one_device(x=source, weight=scales, bias=shifts, out=result)
     with written_safely(result, options, in_place=[source], apart=[scales, shifts]) as written:
         source, written = with_fewest_axes(source, written)
-        layernorm_kernel.launch(source, scales, shifts, written, eps, choose_kept([source], options), **options)
+        config = choose_kept([source], [written], options)
+        layernorm_kernel.launch(source, scales, shifts, written, eps, config, **options)
     return out

@@ -8,6 +8,9 @@ hold neighbouring vectors. With 4 threads, vectors of 2 elements and 2 vectors e
               piece 0                    | piece 1
 
 A thread only ever touches its own columns, so an output may be one of the inputs.
+
+A row that does not start and end on a whole vector can be peeled: the pieces cover its aligned middle, and one more
+piece gives each of the few columns before and after that to a thread.
 """
 
 from __future__ import annotations
@@ -24,13 +27,15 @@ import cute_py as cute
 from .overlap import follow_previous_kernel
 
 SMALLEST_BLOCK = 128
+_MOST_UNROLLED = 2  # pieces; more would cost registers, and so resident rows
 
 
 @dataclass(frozen=True)
 class RowConfig:
     """`kept` pieces stay on chip between passes: one in registers, or more in shared memory.
 
-    With `kept=0` each pass reads the row again, and so it may have any length.
+    With `kept=0` each pass reads the row again, and so it may have any length. `peeled` needs `kept`, and tensors of one
+    element size whose rows are contiguous and start equally far from a whole vector.
     """
 
     width: int
@@ -38,6 +43,7 @@ class RowConfig:
     threads: int
     blocks: int = 1
     kept: int = 0
+    peeled: bool = False
 
     @property
     def block(self) -> int:
@@ -61,12 +67,19 @@ class Piece:
     first: Any
     columns: cute.Layout
     inside: cute.Fragment
+    peeled: Any = None  # the columns before the row's first whole vector, from which `first` then counts
 
     def tile(self, line: Any) -> Any:
+        """Of a line that is aligned as the row is."""
+        if self.peeled is not None:
+            start = (line.pointer + self.peeled).require_aligned(self.columns.shape[0] * line.dtype.bits // 8)
+            line = cute.make_tensor(start, line.size - self.peeled)
         return line.domain_offset(self.first).compose(self.columns)
 
     def load(self, line: cute.Tensor, outside: Any = 0) -> cute.Fragment:
-        values: cute.Fragment = self.tile(line).load(self.inside, outside)
+        """Of any line, such as a weight for each column."""
+        piece = self if self.peeled is None else replace(self, first=self.first + self.peeled, peeled=None)
+        values: cute.Fragment = piece.tile(line).load(self.inside, outside)
         return values
 
     def store(self, line: cute.TensorMut, values: Any) -> None:
@@ -88,14 +101,15 @@ def require_same_shape(lead: cute.Tensor, *others: cute.Tensor | None) -> None:
 class Row:
     """This thread's row, out of a tensor of `shape` whose last axis runs along the rows. A loop gives its pieces.
 
-    It sets the kernel's block, cluster and grid, and waits for the kernel before.
+    It sets the kernel's block, cluster and grid, and waits for the kernel before. A peeled row is aligned as `lead`'s.
     """
 
-    def __init__(self, config: RowConfig, shape: tuple[Any, ...]) -> None:
+    def __init__(self, config: RowConfig, shape: tuple[Any, ...], lead: cute.Tensor | None = None) -> None:
         *leading, self.length = shape
         self.config, count, teams = config, math.prod(leading), config.block // config.threads
         ctm.launch_with(block=config.block, cluster=config.blocks, grid=cute.ceil_div(count, teams) * config.blocks)
-        ctm.require(self.length % config.width == 0, f"a row's length must be a multiple of {config.width}")
+        if not config.peeled:
+            ctm.require(self.length % config.width == 0, f"a row's length must be a multiple of {config.width}")
         if config.kept:
             longest = config.kept * config.piece
             ctm.require(self.length <= longest, f"the kernel was built for rows of at most {longest} elements")
@@ -106,7 +120,23 @@ class Row:
         self._end = self.length if teams == 1 else cute.where(index < count, self.length, 0)
         self._place = cute.idx2crd(index if teams == 1 else min(index, count - 1), tuple(leading[::-1]))[::-1]
         self._first = (ctm.cluster.block_index() * config.threads + member).to(self.length.dtype) * config.width
+        self._peeled = self._ends = None
+        if config.peeled:
+            self._peel(lead)
         follow_previous_kernel()
+
+    def _peel(self, lead: cute.Tensor | None) -> None:
+        width, config = self.config.width, self.config
+        if lead is None or not config.kept or config.threads < 2 * width:
+            raise ctm.KernelError(f"a peeled row needs `lead`, kept pieces and at least {2 * width} threads")
+        ctm.require(self.length >= width, f"a peeled row has at least {width} elements")
+        self._lead = lead
+        element = self.of(lead).pointer.address() // (lead.dtype.bits // 8)
+        before = self._peeled = -(element % width).to(self.length.dtype) % width
+        middle, member = (self.length - before) // width * width, self._first // width
+        column = cute.where(member < before, member, member + middle)
+        self._ends = Piece(None, column, cute.Layout((1, 1)), cute.Fragment([column < self._end], (1, 1)))
+        self._end = min(self._end, middle)
 
     @property
     def is_leader(self) -> Any:
@@ -115,6 +145,12 @@ class Row:
 
     def of(self, tensor: Any) -> Any:
         """This row of a tensor, as a line."""
+        if self._peeled is not None:
+            pairs = zip(tensor.stride[:-1], self._lead.stride, strict=False)
+            alike = tensor.stride[-1] == 1 and all((own - lead) % self.config.width == 0 for own, lead in pairs)
+            ctm.require(
+                alike, f"the kernel was built for rows of `{tensor.name}` aligned as those of `{self._lead.name}`"
+            )
         return tensor[(*self._place, None)]
 
     def _piece(self, number: Any) -> Piece:
@@ -122,32 +158,46 @@ class Row:
         first = self._first + number * config.piece
         inside = [first + vector * config.step < self._end for vector in ctm.static_range(config.vectors)]
         columns = cute.Layout((config.width, config.vectors), (1, config.step))
-        return Piece(number, first, columns, cute.Fragment(inside, (1, config.vectors)))
+        return Piece(number, first, columns, cute.Fragment(inside, (1, config.vectors)), self._peeled)
 
     def __iter__(self) -> Any:
-        if self.config.kept == 1:
-            return iter([self._piece(0)])
-        if self.config.kept:
+        if self.config.kept > 1:
             cute.cp_async_wait_group()
-        return self._pieces()
+        return iter([*self._pieces(), self._ends]) if self._ends else self._pieces()
 
-    def _pieces(self) -> ctm.Range:
+    def _pieces(self) -> Any:
+        if self.config.peeled or 0 < self.config.kept <= _MOST_UNROLLED:
+            return iter([self._piece(number) for number in ctm.static_range(self.config.kept)])
         return ctm.runtime_range(cute.ceil_div(self.length, self.config.piece), unroll=1).map(self._piece)
 
     def keep(self, tensor: cute.Tensor, outside: Any = 0) -> Callable[[Piece], cute.Fragment]:
         """For a tensor that several passes read: a function that gives a piece's values in f32."""
-        config, line = self.config, self.of(tensor)
+        line = self.of(tensor)
+        values = self._keep_vectors(line, outside)
+        ends = self._ends.load(line, outside) if self._ends else None
+        return lambda piece: (ends if piece.number is None else values(piece)).to(ctm.Float32)
+
+    def _keep_vectors(self, line: cute.Tensor, outside: Any) -> Callable[[Piece], Any]:
+        config = self.config
         if not config.kept:
-            return lambda piece: piece.load(line, outside).to(ctm.Float32)
+            return lambda piece: piece.load(line, outside)
         if config.kept == 1:
-            values = self._piece(0).load(line, outside)
-            return lambda piece: values.to(ctm.Float32)
-        kept = cute.shared_tensor(tensor.dtype, (config.width, config.block, config.vectors, config.kept))
+            only = self._piece(0)
+            values = only.tile(line).load(only.inside, outside)
+            return lambda piece: values
+        kept = cute.shared_tensor(line.dtype, (config.width, config.block, config.vectors, config.kept))
         mine = kept[None, ctm.thread.index(), None, None]
         for piece in self._pieces():
             cute.copy_async(piece.tile(line), mine[None, None, piece.number], piece.inside, clip=False)
         cute.cp_async_commit_group()
-        return lambda piece: mine[None, None, piece.number].load(piece.inside, outside).to(ctm.Float32)
+        return lambda piece: mine[None, None, piece.number].load(piece.inside, outside)
+
+    def fetch(self, line: cute.Tensor) -> Callable[[Piece], cute.Fragment]:
+        """For a line that a later pass reads. If registers allow, it is loaded now, to arrive during a reduction."""
+        if self.config.peeled or self.config.width == 1 or not 0 < self.config.kept <= _MOST_UNROLLED:
+            return lambda piece: piece.load(line)
+        values = [piece.load(line) for piece in self._pieces()]
+        return lambda piece: values[piece.number]
 
     def reduce(self, value: Any, function: Callable[[Any, Any], Any] = operator.add) -> Any:
         """Combines one value from each of the row's threads. All of them get the result."""

@@ -21,7 +21,8 @@ _LARGEST_CLUSTER = 8
 _THREADS = 256
 _VECTORS = 4
 _SCALARS = 16  # in place of vectors, where a row is not aligned
-_KEPT_BYTES = 32 << 10  # of shared memory in each block, while the cluster can still grow
+_SHORTEST_PEELED = 300
+_KEPT_BYTES = 16 << 10  # of shared memory in each block, while the cluster can still grow
 _MOST_KEPT_BYTES = 64 << 10
 _MANY_ROWS = 1024
 _FEWEST_ROWS_ACROSS = 4096
@@ -127,15 +128,37 @@ def choose_streamed(x: ctm.ArrayView, length: int | None = None) -> RowConfig:
     length, width = x.shape[-1] if length is None else length, VECTOR_BYTES // x.itemsize
     if lies_across(x) and math.prod(x.shape[:-1]) >= _FEWEST_ROWS_ACROSS:
         return RowConfig(1, _SCALARS, threads=1)
-    width, most = (width, _VECTORS) if has_vectors(x) and length % width == 0 else (1, _SCALARS)
-    count = _power_of_two(length // width)
+    return _spread(length, width if has_vectors(x) and length % width == 0 else 1)
+
+
+def _spread(length: int, width: int) -> RowConfig:
+    count, most = _power_of_two(length // width), _VECTORS if width > 1 else _SCALARS
     threads = min(max(count // most, 8), count, _THREADS)
     return RowConfig(width, min(count // threads, most), threads)
 
 
-def choose_kept(kept: Sequence[ctm.ArrayView], options: dict[str, Any]) -> RowConfig:
-    """For a kernel that reads the rows of these tensors again after a reduction."""
-    length, target, config = kept[0].shape[-1], ctm.placement(kept[0], **options).target, choose_streamed(kept[0])
+def _can_peel(views: Sequence[ctm.ArrayView]) -> bool:
+    def misalignment(view: ctm.ArrayView) -> tuple[int, ...]:
+        starts = (view.address, *(stride * view.itemsize for stride in view.strides[:-1]))
+        return view.itemsize, *(start % VECTOR_BYTES for start in starts)
+
+    alike = len(set(map(misalignment, views))) == 1
+    return alike and views[0].shape[-1] >= _SHORTEST_PEELED and all(view.strides[-1] == 1 for view in views)
+
+
+def choose_kept(kept: Sequence[ctm.ArrayView], written: Sequence[ctm.ArrayView], options: dict[str, Any]) -> RowConfig:
+    """For a kernel that reads the rows of the `kept` tensors again after a reduction."""
+    x = kept[0]
+    target, config = ctm.placement(x, **options).target, choose_streamed(x)
+    if config.width == 1 and _can_peel([*kept, *written]):
+        peeled = _with_kept_pieces(_spread(x.shape[-1], VECTOR_BYTES // x.itemsize), kept, target)
+        if peeled.kept:
+            return replace(peeled, peeled=True)
+    return _with_kept_pieces(config, kept, target)
+
+
+def _with_kept_pieces(config: RowConfig, kept: Sequence[ctm.ArrayView], target: ctm.Target) -> RowConfig:
+    length = kept[0].shape[-1]
     # Registers that a row leaves empty cost resident rows, unless the rows are too few to fill the GPU anyway.
     wasteful = config.width > 1 and config.threads >= _THREADS // 2 and length <= config.piece * 3 // 4
     if wasteful and kept[0].size >= _MANY_ROWS * length and target.number >= 80:
@@ -146,7 +169,7 @@ def choose_kept(kept: Sequence[ctm.ArrayView], options: dict[str, Any]) -> RowCo
     wanted = _power_of_two(cute.ceil_div(capacity * column_bytes, _KEPT_BYTES))
     blocks = min(wanted, _LARGEST_CLUSTER if target.number >= 90 else 1)
     # The fewer blocks share a multiprocessor, the more threads each needs to keep its loads in flight.
-    config = replace(config, blocks=blocks, threads=_THREADS if blocks == wanted else 2 * _THREADS)
+    config = replace(config, blocks=blocks, threads=_THREADS if 2 * blocks >= wanted else 2 * _THREADS)
     if capacity // blocks * column_bytes > _MOST_KEPT_BYTES or target.number < 80:
         return config
     config = replace(config, vectors=config.vectors // 2)  # shared memory is quick, so registers matter more
