@@ -49,7 +49,7 @@ def _plain_guard(*tensors: Any) -> Guard:
 
 @functools.cache
 def _guard_maker() -> Callable[..., Guard]:
-    """torch.compile's check of tensors is thrice as quick as reading their layouts. It is private, so it is tried out."""
+    """torch.compile's check is thrice as quick as reading the layouts. It is private, so it is first tried out."""
     with contextlib.suppress(AttributeError, TypeError, RuntimeError):
         tensor = sys.modules["torch"].empty(2, 2, device="cpu").float()
         check, others = _native_guard(tensor), (tensor[:1], tensor.T, tensor.int(), tensor._neg_view())

@@ -213,6 +213,6 @@ def layernorm(
     require_one_device(x=source, weight=scales, bias=shifts, out=result)
     with written_safely(result, options, in_place=[source], apart=[scales, shifts]) as written:
         source, written = with_fewest_axes(source, written)
-        config = choose_kept([source], [written], options)
+        config = choose_kept([source], [written], options, reductions=2)
         layernorm_kernel.launch(source, scales, shifts, written, eps, config, **options)
     return out

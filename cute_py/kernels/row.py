@@ -34,8 +34,8 @@ _MOST_UNROLLED = 2  # pieces; more would cost registers, and so resident rows
 class RowConfig:
     """`kept` pieces stay on chip between passes: one in registers, or more in shared memory.
 
-    With `kept=0` each pass reads the row again, and so it may have any length. `peeled` needs `kept`, and tensors of one
-    element size whose rows are contiguous and start equally far from a whole vector.
+    With `kept=0` each pass reads the row again, and so it may have any length. `peeled` needs `kept`, and tensors of
+    one element size whose rows are contiguous and start equally far from a whole vector.
     """
 
     width: int
@@ -111,7 +111,7 @@ class Row:
         if not config.peeled:
             ctm.require(self.length % config.width == 0, f"a row's length must be a multiple of {config.width}")
         if config.kept:
-            longest = config.kept * config.piece
+            longest = config.kept * config.piece + (config.width - 1) * config.peeled
             ctm.require(self.length <= longest, f"the kernel was built for rows of at most {longest} elements")
 
         team, member = divmod(ctm.thread.index(), config.threads)

@@ -22,7 +22,7 @@ _THREADS = 256
 _VECTORS = 4
 _SCALARS = 16  # in place of vectors, where a row is not aligned
 _SHORTEST_PEELED = 300
-_KEPT_BYTES = 16 << 10  # of shared memory in each block, while the cluster can still grow
+_KEPT_BYTES = 16 << 10  # in each block for each reduction, while the cluster can still grow
 _MOST_KEPT_BYTES = 64 << 10
 _MANY_ROWS = 1024
 _FEWEST_ROWS_ACROSS = 4096
@@ -146,19 +146,25 @@ def _can_peel(views: Sequence[ctm.ArrayView]) -> bool:
     return alike and views[0].shape[-1] >= _SHORTEST_PEELED and all(view.strides[-1] == 1 for view in views)
 
 
-def choose_kept(kept: Sequence[ctm.ArrayView], written: Sequence[ctm.ArrayView], options: dict[str, Any]) -> RowConfig:
-    """For a kernel that reads the rows of the `kept` tensors again after a reduction."""
-    x = kept[0]
-    target, config = ctm.placement(x, **options).target, choose_streamed(x)
+def choose_kept(
+    kept: Sequence[ctm.ArrayView], written: Sequence[ctm.ArrayView], options: dict[str, Any], reductions: int = 1
+) -> RowConfig:
+    """For a kernel that reads the rows of the `kept` tensors again after each of its reductions."""
+    x, width = kept[0], VECTOR_BYTES // kept[0].itemsize
+    length, target, config = x.shape[-1], ctm.placement(x, **options).target, choose_streamed(x)
     if config.width == 1 and _can_peel([*kept, *written]):
-        peeled = _with_kept_pieces(_spread(x.shape[-1], VECTOR_BYTES // x.itemsize), kept, target)
+        middle = length - length % width
+        peeled = _with_kept_pieces(_spread(middle, width), middle, kept, target, reductions)
+        if peeled.kept == 2:  # each thread pays for the row's ends, so fewer take more
+            peeled = replace(peeled, threads=peeled.threads // 2, vectors=peeled.vectors * 2)
         if peeled.kept:
             return replace(peeled, peeled=True)
-    return _with_kept_pieces(config, kept, target)
+    return _with_kept_pieces(config, length, kept, target, reductions)
 
 
-def _with_kept_pieces(config: RowConfig, kept: Sequence[ctm.ArrayView], target: ctm.Target) -> RowConfig:
-    length = kept[0].shape[-1]
+def _with_kept_pieces(
+    config: RowConfig, length: int, kept: Sequence[ctm.ArrayView], target: ctm.Target, reductions: int
+) -> RowConfig:
     # Registers that a row leaves empty cost resident rows, unless the rows are too few to fill the GPU anyway.
     wasteful = config.width > 1 and config.threads >= _THREADS // 2 and length <= config.piece * 3 // 4
     if wasteful and kept[0].size >= _MANY_ROWS * length and target.number >= 80:
@@ -166,11 +172,12 @@ def _with_kept_pieces(config: RowConfig, kept: Sequence[ctm.ArrayView], target: 
     if length <= config.piece or config.threads == 1:
         return replace(config, kept=int(length <= config.piece))
     capacity, column_bytes = _power_of_two(length), sum(view.itemsize for view in kept)
-    wanted = _power_of_two(cute.ceil_div(capacity * column_bytes, _KEPT_BYTES))
+    wanted = _power_of_two(cute.ceil_div(capacity * column_bytes, _KEPT_BYTES * reductions))
     blocks = min(wanted, _LARGEST_CLUSTER if target.number >= 90 else 1)
     # The fewer blocks share a multiprocessor, the more threads each needs to keep its loads in flight.
-    config = replace(config, blocks=blocks, threads=_THREADS if 2 * blocks >= wanted else 2 * _THREADS)
-    if capacity // blocks * column_bytes > _MOST_KEPT_BYTES or target.number < 80:
+    block_bytes = capacity // blocks * column_bytes
+    config = replace(config, blocks=blocks, threads=_THREADS if block_bytes <= _MOST_KEPT_BYTES // 2 else 2 * _THREADS)
+    if block_bytes > _MOST_KEPT_BYTES or target.number < 80:
         return config
     config = replace(config, vectors=config.vectors // 2)  # shared memory is quick, so registers matter more
     return replace(config, kept=capacity // config.piece)
