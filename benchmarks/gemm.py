@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -25,6 +27,19 @@ SHAPES = (
     (128, 14336, 4096),
     (512, 512, 32768),
 )
+OTHER_SHAPES = ((1, 8192, 8192), (16, 4096, 14336), (32, 6144, 4096), (256, 4096, 4096), (2048, 5120, 13824))
+_RANDOM_SHAPES, _SEED = 40, 2026  # no sweep for the model takes this seed
+
+
+def random_shapes(count: int, seed: int) -> list[tuple[int, int, int]]:
+    """Any number of rows up to 8,192, by weights whose sides are multiples of 64, or now and then only of 8."""
+    chance, shapes = random.Random(seed), list[tuple[int, int, int]]()
+    while len(shapes) < count:
+        m, unit = int(2 ** chance.uniform(1, 13)), chance.choice((8, 64, 128, 256, 512))
+        n, k = (round(2 ** chance.uniform(9, 14.3) / unit) * unit for _ in range(2))
+        if m * n * k < 2e11:
+            shapes.append((m, n, k))
+    return shapes
 
 
 def operands(m: int, n: int, k: int, dtype: torch.dtype = torch.bfloat16) -> tuple[torch.Tensor, ...]:
@@ -81,13 +96,19 @@ def fp8(size: int, fast: bool) -> Result:
     return Result(name, "torch._scaled_mm", *gpu_seconds(ours, peer), *_teraflop(size, size, size))
 
 
-def run() -> Iterator[Result]:
-    results = []
-    for shape in SHAPES:
-        results.append(plain(*shape))
-        yield results[-1]
+def _mean(name: str, results: list[Result]) -> Result:
     means = (statistics.geometric_mean(getattr(r, time) for r in results) for time in ("seconds", "peer_seconds"))
-    yield Result("bf16 GEMM, geometric mean of these", "cuBLAS", *means)
+    return Result(name, "cuBLAS", *means)
+
+
+def run() -> Iterator[Result]:
+    results = [plain(*shape) for shape in SHAPES]
+    yield from results
+    yield _mean("bf16 GEMM, geometric mean of these", results)
+    yield from (plain(*shape) for shape in OTHER_SHAPES)
+    results = sorted((plain(*shape) for shape in random_shapes(_RANDOM_SHAPES, _SEED)), key=lambda r: r.ratio)
+    yield _mean(f"bf16 GEMM, geometric mean of {len(results)} random shapes", results)
+    yield from (replace(result, name=f"{result.name}, among their slowest three") for result in results[:3])
     yield bias_and_gelu(8192, 6144, 4096)
     yield fp8(8192, fast=False)
     yield fp8(8192, fast=True)

@@ -15,7 +15,7 @@ from .results import Result as Result
 ROUNDS = 12
 _ROUND_SECONDS = 0.004
 _MOST_CALLS_PER_GRAPH = 200
-_PAUSE_SECONDS = 0.01  # the card's clock sags under a steady load, which would favour whoever runs first
+_PAUSE = 2.5  # in rounds: the card's clock sags under a steady load, which would favour whoever runs first
 
 Call = Callable[[], Any]
 _capture_stream = functools.cache(torch.cuda.Stream)
@@ -56,7 +56,7 @@ def _replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
     return float(start.elapsed_time(end)) / 1e3
 
 
-def gpu_seconds(*calls: Call, rounds: int = ROUNDS) -> list[float]:
+def gpu_seconds(*calls: Call, rounds: int = ROUNDS, round_seconds: float = _ROUND_SECONDS) -> list[float]:
     """The median time of each call, by replay of a CUDA graph. The order of the calls turns round every round."""
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
@@ -64,12 +64,12 @@ def gpu_seconds(*calls: Call, rounds: int = ROUNDS) -> list[float]:
             call()
     torch.cuda.synchronize()
     once = min(map(_replay_seconds, [_graph_of(calls[0], 1)] * 2))
-    count = max(2, min(_MOST_CALLS_PER_GRAPH, round(_ROUND_SECONDS / once)))
+    count = max(2, min(_MOST_CALLS_PER_GRAPH, round(round_seconds / once)))
     graphs = list(enumerate(_graph_of(call, count) for call in calls))
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds + 1):
         for index, graph in graphs:
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(_PAUSE * round_seconds)
             samples[index].append(_replay_seconds(graph) / count)
         graphs.reverse()
     return [statistics.median(times[1:]) for times in samples]

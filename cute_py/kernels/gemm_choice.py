@@ -13,7 +13,7 @@ from . import gemm_sm100
 from .gemm_mma_sync import mma_sync_gemm
 from .gemm_problem import STEP_BYTES, GemmConfig, GemmShape
 from .gemm_sm90 import hopper_gemm
-from .gemm_sm90_model import fastest_on_hopper
+from .gemm_sm90_model import ranked_on_hopper
 
 __all__ = ["Choice", "GemmShape", "choose_gemm", "kernel_for"]
 
@@ -28,7 +28,8 @@ class Choice(NamedTuple):
 
 
 def _choose_hopper(shape: GemmShape) -> Choice:
-    return Choice(hopper_gemm, *fastest_on_hopper(shape))
+    (best,) = ranked_on_hopper(shape, 1)
+    return Choice(hopper_gemm, best.config(shape), best.splits)
 
 
 def _choose_sm100(shape: GemmShape) -> Choice:

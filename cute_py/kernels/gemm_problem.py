@@ -43,6 +43,7 @@ class GemmShape:
     promote: bool = False
     may_split: bool = True
     whole_lines: bool = True  # whether the operands' rows start at multiples of 128 bytes
+    transposed: tuple[bool, bool] = (False, False)  # whether a and b are contiguous along M and N, in place of K
 
 
 @dataclass(frozen=True)

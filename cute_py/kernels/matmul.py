@@ -98,6 +98,7 @@ def _launch(operands: _Operands, promote: bool, config: GemmConfig | None, optio
         promote=promote,
         may_split=len(c.shape) == 2 and not gates and config is None,
         whole_lines=all(max(view.strides[-2:]) * view.itemsize % 128 == 0 for view in (a, b)),
+        transposed=(a.strides[-1] != 1, any(view.strides[-2] != 1 for view in (b, *gates))),
     )
     kernel, chosen, splits = choose_gemm(target, shape)
     if splits > 1:
