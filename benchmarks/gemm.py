@@ -35,7 +35,8 @@ def random_shapes(count: int, seed: int) -> list[tuple[int, int, int]]:
     """Any number of rows up to 8,192, by weights whose sides are multiples of 64, or now and then only of 8."""
     chance, shapes = random.Random(seed), list[tuple[int, int, int]]()
     while len(shapes) < count:
-        m, unit = int(2 ** chance.uniform(1, 13)), chance.choice((8, 64, 128, 256, 512))
+        m = int(2 ** chance.uniform(1, 13)) if chance.random() < 0.7 else 2 ** chance.randint(0, 13)
+        unit = chance.choice((8, 64, 128, 256, 512))
         n, k = (round(2 ** chance.uniform(9, 14.3) / unit) * unit for _ in range(2))
         if m * n * k < 2e11:
             shapes.append((m, n, k))

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from cute_py.kernels.gemm_problem import GemmShape
-from cute_py.kernels.gemm_sm90_model import Costs, Option, cycles
+from cute_py.kernels.gemm_sm90_model import Costs, cycles, preference
+from cute_py.kernels.gemm_sm90_options import Option
 
 _MULTIPROCESSORS = 132
 _CYCLES_PER_SECOND = 1.75e9
@@ -53,7 +54,7 @@ class Measurements:
         return np.r_[within * self._steady[self.problem], 4 * self._mean(self.regret, chance) * self._steady]
 
     def chosen(self, costs: Costs) -> Any:
-        return np.lexsort((cycles(self.shape, self.option, costs), self.problem))[self._starts]
+        return np.lexsort((preference(self.shape, self.option, costs), self.problem))[self._starts]
 
     def summary(self, costs: Costs) -> str:
         chosen = self.chosen(costs)

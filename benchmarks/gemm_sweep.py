@@ -15,13 +15,14 @@ import torch
 
 from cute_py.kernels import GemmConfig, elementwise
 from cute_py.kernels.gemm_sm90 import hopper_gemm
-from cute_py.kernels.gemm_sm90_model import Option, ranked_on_hopper
+from cute_py.kernels.gemm_sm90_model import ranked_on_hopper
+from cute_py.kernels.gemm_sm90_options import Option
 
 from .gemm import OTHER_SHAPES, SHAPES, operands, random_shapes
 from .gemm_model import shape_of
 from .timing import check, gpu_seconds
 
-_RANDOM_SHAPES, _BEST, _SAMPLED = 130, 18, 10
+_RANDOM_SHAPES, _BEST, _SAMPLED = 200, 16, 8
 
 
 def _build(config: GemmConfig) -> None:

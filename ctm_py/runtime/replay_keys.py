@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable
@@ -108,14 +107,14 @@ def _record_key(record: Any) -> Hashable:
 class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
     """A tensor's key is its address, and no other key is an integer."""
 
-    def __missing__(self, cls: Any) -> Callable[[Any], Hashable]:
+    def __missing__(self, cls: type) -> Callable[[Any], Hashable]:
         if is_tensor_type(cls):
-            self[cls] = cls.data_ptr
+            self[cls] = sys.modules["torch"].Tensor.data_ptr
         elif issubclass(cls, dict) or is_array(cls):
             self[cls] = _refuse
         elif issubclass(cls, tuple | list):
             self[cls] = lambda items: (constant_key(cls), whole_keys(items))
-        elif dataclasses.is_dataclass(cls):
+        elif hasattr(cls, "__dataclass_fields__"):
             self[cls] = _record_key
         else:
             by_identity = cls is BuiltinFunctionType or hasattr(cls, "__replay_by_identity__")

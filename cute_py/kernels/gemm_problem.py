@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import cute_py as cute
 TMA_UNIT_BITS = 128
 WGMMA_ROWS = 64
 STEP_BYTES = 128  # of K in a stage: one row of the widest swizzle
+_NEARLY_CACHED_BYTES = (20 << 20, 80 << 20)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class GemmConfig:
     pair: bool = True  # on sm_100a, a cluster with an even number of rows multiplies in pairs of blocks
     mma_sync: bool = False  # take the kernel of sm_120a, even where the target has a faster one
     cp_async: bool = False  # take that kernel without TMA, as sm_80 to sm_89 do
+    strips: tuple[int, int] = (1, 1)  # on sm_90a, load a's and b's tile in so many parts, to skip those past the edge
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class GemmProblem:
             raise ctm.KernelError("the operands of a GEMM are matrices or batches of matrices")
         self.a, self.bs, self.config = a, bs, config
         rows, depth = a.shape[-2:]
-        self.batches = batches = c.shape[0] if c.rank == 3 else 1
+        batches = c.shape[0] if c.rank == 3 else 1
         for b in bs:
             fits = b.shape[-2] == depth and c.shape[-2] == rows and c.shape[-1] == padded_columns(b.shape[-1], c)
             ctm.require(fits, "the shapes do not fit c = a @ b, with c's rows padded to a multiple of 16 bytes")
@@ -95,10 +98,40 @@ class GemmProblem:
         _, n, batch = tile
         return [self._operand(matrix_of(b, batch).T, self.config.tile[1], n, batch, step) for b in self.bs]
 
+    def strips(self, tile: tuple[Any, ...], step: Any, stage: Any) -> list[tuple[int, cute.Tensor, cute.TensorMut]]:
+        """A step's loads, as (0 for a or 1 for b, source, destination).
+
+        TMA fills a row with zeros more slowly than it loads one. So a strip that lies past the edge, whose products
+        are never stored, is loaded from the first rows instead.
+        """
+        matrices = [matrix_of(self.a, tile[2]), *(matrix_of(b, tile[2]).T for b in self.bs)]
+        loads = []
+        for matrix, name, side in zip(matrices, ("a", "b", "gate"), (0, 1, 1), strict=False):
+            count = self.config.strips[side]
+            rows = self.config.tile[side] // max(count, 1)
+            if rows * count != self.config.tile[side] or rows % 8:
+                raise ctm.KernelError(
+                    f"{self.config.tile[side]} rows of `{name}` are not {count} strips of whole groups of 8"
+                )
+            for strip in ctm.static_range(count):
+                row = tile[side] * count + strip
+                row = row if count == 1 else ctm.where(row < cute.ceil_div(matrix.shape[0], rows), row, 0)
+                destination = getattr(stage, name).local_tile((rows, self.config.tile[2]), (strip, 0))
+                loads.append((side, self._operand(matrix, rows, row, tile[2], step), destination))
+        return loads
+
     def _operand(self, matrix: cute.Tensor, rows: int, row: Any, batch: Any, step: Any) -> cute.Tensor:
-        # The parts of K interleave, so that blocks which run side by side read neighbouring memory.
-        k = step * self.batches + batch if self.config.split_k else step
+        k = batch * self.steps + step if self.config.split_k else step
         return matrix.local_tile((rows, self.config.tile[2]), (row, k))
+
+    def needs_cached_operands(self) -> Any:
+        """Whether the next kernel had better not start early: it would take the idle multiprocessors, and so find
+        operands that just fit L2 in the other half of it.
+        """
+        elements = ctm.Int64(self.a.size) + sum(ctm.Int64(b.size) for b in self.bs)
+        least, most = (size * 8 // self.a.dtype.bits for size in _NEARLY_CACHED_BYTES)
+        leaves_idle = self.tiles.count * math.prod(self.config.cluster) < ctm.multiprocessors() - 4
+        return ctm.on_host(ctm.Int32(leaves_idle & (elements > least) & (elements < most))) != 0
 
     def stage_tiles(self) -> dict[str, tuple[Any, Any]]:
         """The tiles `a`, `b` and perhaps `gate` of a pipeline's stage, each contiguous as its operand is."""

@@ -41,19 +41,18 @@ def hopper_gemm(
     if stages < 2 or consumers > 3:
         raise ctm.KernelError(f"this GEMM needs 2 stages or more and tiles of up to 256 rows, not {stages} and {mma_m}")
     loads = cute.TmaPipeline(stages, mma, **problem.stage_tiles())
-    start_with_barriers_ready(next_starts_early=not config.split_k)
+    start_with_barriers_ready(next_starts_early=not config.split_k and not problem.needs_cached_operands())
 
     def b_tiles_of(stage: Any) -> list[cute.TensorMut]:
         return [stage.b] if gate is None else [stage.b, stage.gate]
 
     def produce() -> None:
-        same_rows, same_columns = cute.Multicast.along(config.cluster, 1), cute.Multicast.along(config.cluster, 0)
+        sharers = cute.Multicast.along(config.cluster, 1), cute.Multicast.along(config.cluster, 0)
         for tile in problem.tiles:
             for step in ctm.runtime_range(problem.steps, unroll=1):
                 with loads.fill() as stage:
-                    loads.load(problem.a_tile(tile, step), stage.a, same_rows)
-                    for source, destination in zip(problem.b_tiles(tile, step), b_tiles_of(stage), strict=True):
-                        loads.load(source, destination, same_columns)
+                    for side, source, destination in problem.strips(tile, step, stage):
+                        loads.load(source, destination, sharers[side])
         loads.drain()
 
     def start_step(sums: list[cute.TensorMut], accumulate: Any) -> None:

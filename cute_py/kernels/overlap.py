@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import ctm_py as ctm
 
 
-def follow_previous_kernel(next_starts_early: bool = True) -> None:
+def follow_previous_kernel(next_starts_early: Any = True) -> None:
     """Every thread calls it before its first access to global memory.
 
     A next kernel of few blocks should not start early: they would all crowd onto the multiprocessors that are idle.
@@ -16,7 +18,7 @@ def follow_previous_kernel(next_starts_early: bool = True) -> None:
         ctm.grid.wait_for_previous()
 
 
-def start_with_barriers_ready(next_starts_early: bool = True) -> None:
+def start_with_barriers_ready(next_starts_early: Any = True) -> None:
     """As `follow_previous_kernel`, after showing the pipelines' barriers to the whole cluster."""
     if ctm.cluster.size() > 1:
         ctm.cluster.arrive(relaxed=True)  # the pipelines have fenced their barriers, and nothing else is written yet

@@ -120,7 +120,8 @@ class Row:
         self._end = self.length if teams == 1 else cute.where(index < count, self.length, 0)
         self._place = cute.idx2crd(index if teams == 1 else min(index, count - 1), tuple(leading[::-1]))[::-1]
         self._first = (ctm.cluster.block_index() * config.threads + member).to(self.length.dtype) * config.width
-        self._peeled = self._ends = None
+        self._peeled: Any = None
+        self._ends: Piece | None = None
         if config.peeled:
             self._peel(lead)
         follow_previous_kernel()
@@ -174,7 +175,7 @@ class Row:
         """For a tensor that several passes read: a function that gives a piece's values in f32."""
         line = self.of(tensor)
         values = self._keep_vectors(line, outside)
-        ends = self._ends.load(line, outside) if self._ends else None
+        ends: Any = self._ends.load(line, outside) if self._ends else None
         return lambda piece: (ends if piece.number is None else values(piece)).to(ctm.Float32)
 
     def _keep_vectors(self, line: cute.Tensor, outside: Any) -> Callable[[Piece], Any]:

@@ -1,9 +1,14 @@
+import operator
+import random
+
+import ml_dtypes
 import numpy as np
 import pytest
 from arrays import BF16, aligned, assert_same, poisoned, small_integers
 
 import ctm_py as ctm
 from cute_py.kernels import GemmConfig, gemm
+from cute_py.kernels.gemm_choice import GemmShape, choose_gemm
 
 ARCHS = ["sm_90a", "sm_100a", "sm_120a", "sm_80"]
 
@@ -38,12 +43,55 @@ def test_hopper_with_ragged_edges_and_more_tiles_than_blocks(run, dtype):
         GemmConfig((256, 128, 64), (1, 2)),
         GemmConfig((128, 96, 32), (2, 2), stages=3),
         GemmConfig((128, 64, 128), (2, 1), promote=True),
+        GemmConfig((24, 64, 128), (1, 2)),
+        GemmConfig((112, 256, 64), (2, 1), strips=(1, 4)),
     ],
     ids=str,
 )
 def test_hopper_configurations_with_transposed_operands(run, config):
     a, b = small_integers((200, 264), BF16).T, small_integers((200, 136), BF16, 1)
     assert_same(gemm(a, b, config=config, **run.options("sm_90a")), product(a, b))
+
+
+@pytest.mark.parametrize(
+    ("config", "out_dtype"),
+    [
+        (GemmConfig((8, 64, 128), (1, 1)), "f16"),
+        (GemmConfig((40, 192, 32), (2, 1), strips=(5, 6)), "bf16"),
+        (GemmConfig((48, 128, 64), (1, 2), promote=True, strips=(3, 4)), "f32"),
+        (GemmConfig((128, 96, 64), (2, 2), strips=(4, 3)), "f32"),
+    ],
+    ids=str,
+)
+def test_hopper_fuses_into_swapped_tiles_and_skips_strips_past_the_edge(run, config, out_dtype):
+    (a, b), gate = operands(75, 136, 72, batches=(2,)), small_integers((2, 136, 72), BF16, 5).swapaxes(1, 2)
+    rows, columns, whole = (small_integers(shape, BF16, 3) for shape in ((75, 1), 136, (2, 75, 136)))
+    arguments = a, b, lambda up, opening, r, c, w: (up - opening) * r + c - w, rows, columns, whole
+    result = gemm(*arguments, gate=gate, out_dtype=out_dtype, config=config, **run.options("sm_90a"))
+    assert_same(result, (product(a, b) - product(a, gate)) * rows + columns.astype(np.float64) - whole.astype(float))
+
+
+def test_strips_that_do_not_divide_the_tile_are_refused():
+    with pytest.raises(ctm.KernelError, match="128 rows of `a` are not 3 strips"):
+        gemm(*operands(8, 8, 8), config=GemmConfig(strips=(3, 1)), arch="sm_90a")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_what_the_model_picks_for_a_whole_hopper_is_right_and_does_not_spill(run_llvm, seed):
+    chance = random.Random(seed)
+    m, n, k = (int(2 ** chance.uniform(least, 14)) for least in (0, 8, 8))
+    dtype, gated = chance.choice([BF16, BF16, ml_dtypes.float8_e4m3fn]), chance.random() < 0.3
+    bits = 8 * np.dtype(dtype).itemsize
+    turned = tuple(bits == 16 and chance.random() < 0.3 for _ in range(2))
+    shape = GemmShape(1, m, n, k, bits, 132, 1 + gated, bits == 8, may_split=False, transposed=turned)
+    config = choose_gemm(ctm.Target.parse("sm_90a"), shape).config
+    a, b = operands(config.tile[0] + 8, config.tile[1] + 24, 144, dtype)
+    a, b = aligned(a.T).T if turned[0] else a, aligned(b) if turned[1] else b
+    arguments = (a, b, operator.add) if gated else (a, b)
+    options = {"gate": b if gated else None, "config": config, **run_llvm.options("sm_90a")}
+    assert_same(gemm(*arguments, **options), product(a, b) * (1 + gated))
+    (kernel,) = ctm.kernels_of(gemm, *arguments, **options)
+    assert (kernel.resources.spill_bytes, kernel.warnings) == (0, ())
 
 
 def test_hopper_has_no_spills_and_keeps_its_register_split(backend):

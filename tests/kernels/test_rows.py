@@ -41,6 +41,32 @@ def test_norms_of_rows_that_one_block_holds(run_llvm, shape, dtype):
     check_norms(normal(shape, dtype), **run_llvm.options())
 
 
+@pytest.mark.parametrize(("length", "dtype"), [(301, np.float32), (1001, BF16), (4103, BF16), (9001, np.float16)])
+def test_rows_at_every_misalignment_move_their_middle_as_vectors(run, length, dtype):
+    x, options = normal((9, length), dtype), run.options()
+    (kernel,) = ctm.kernels_of(softmax, x, **options)
+    assert "STG.E.128" in kernel.sass
+    check_norms(x, **options)
+
+
+@pytest.mark.parametrize(("start", "out_start"), [(3, 3), (3, 4), (0, 0)])
+def test_peeled_rows_leave_their_neighbours_untouched(run_llvm, start, out_start):
+    x, residual = (normal((5, 1027), BF16, seed)[:, start : start + 1021] for seed in (0, 1))
+    whole, wanted = poisoned((5, 1027), BF16), exact.rmsnorm((x.astype(np.float32) + residual).astype(BF16), 1)
+    out = whole[:, out_start : out_start + 1021]
+    rmsnorm(x, residual=residual, residual_out=residual, out=out, **run_llvm.options())
+    assert_close(out, wanted)
+    assert np.isfinite(whole.astype(np.float32)).sum() == x.size
+
+
+def test_a_kernel_for_peeled_rows_refuses_an_output_of_another_alignment():
+    x, config = normal((4, 1001))[:, 1:], RowConfig(4, 4, 64, kept=1, peeled=True)
+    with pytest.raises(ctm.LaunchError, match="rows of `out` aligned as those of `x`"):
+        softmax_kernel.launch(x, poisoned((4, 1002), np.float32)[:, 1:-1], config)
+    with pytest.raises(SimulationError, match=r"(?s)trap.*require_aligned"):
+        softmax_kernel.launch(x, poisoned((4, 1001), np.float32)[:, :-1], config)
+
+
 def test_many_rows_that_would_waste_registers_stay_in_shared_memory(run_llvm):
     x, options = normal((1024, 1100)), run_llvm.options()
     (kernel,) = ctm.kernels_of(softmax, x, **options)
