@@ -77,6 +77,10 @@ def _of_sums(function: Callable[..., Any] | None, splits: int) -> Callable[..., 
     return lambda *values: (function or identity)(functools.reduce(operator.add, values[:splits]), *values[splits:])
 
 
+def _as_truth(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *values: ctm.Bool(function(*values))
+
+
 def _launch(operands: _Operands, promote: bool, config: GemmConfig | None, options: dict[str, Any]) -> None:
     c = with_tidy_strides(operands.c)
     shared = [
@@ -166,7 +170,7 @@ def gemm(
     result = ctm.as_array_view(out, "out")
     if result.shape != shape:
         raise ctm.LaunchError(f"`out` has the shape {result.shape}, but the result has {shape}")
-    if out_dtype is not None and ctm.as_dtype(out_dtype) is not result.dtype:
+    if out_dtype is not None and ctm.as_dtype(out_dtype).numpy != result.dtype.numpy:
         raise ctm.LaunchError(f"`out` holds {result.dtype}, but `out_dtype` is {ctm.as_dtype(out_dtype)}")
     extras = [broadcast_input(index, tensor, shape) for index, tensor in enumerate(inputs)]
     ctm.placement(left, *rights, result, *extras, **options)
@@ -177,6 +181,8 @@ def gemm(
             lambda _, *rest: empty_sum(*[ctm.Float32(0)] * count, *rest), result, *extras, out=result, **options
         )
         return out
+    if result.dtype is ctm.Bool:  # TMA moves bytes
+        result, epilogue = result._replace(dtype=ctm.Uint8), _as_truth(epilogue or identity)
     left, *rights = (view.broadcast_to((*shape[:-2], *view.shape[-2:])) for view in (left, *rights))
     # One launch guards against its own overlap, but an early batch could overwrite a later one's operands.
     overlaps = len(shape) > 3 and any(map(result.may_overlap, (left, *rights, *extras)))

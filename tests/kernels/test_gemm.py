@@ -163,6 +163,12 @@ def test_the_output_may_be_an_input_or_an_operand(options):
     assert_same(gemm(a, b, out=a, **options), wanted)
 
 
+def test_a_boolean_result_is_the_truth_of_the_epilogue(options):
+    a, b = operands(40, 72, 24)
+    assert_same(gemm(a, b, lambda total: total > 3, out_dtype=bool, **options), product(a, b) > 3)
+    assert np.array_equal(gemm(a, b, out_dtype=bool, **options).view(np.uint8), product(a, b) != 0)
+
+
 def test_gated(options):
     (a, b), gate = operands(136, 136, 72), small_integers((72, 136), BF16, 5)
     result = gemm(a, b, lambda up, opening: up * max(opening, 0), gate=gate, out_dtype="f32", **options)
