@@ -14,7 +14,7 @@ from cute_py import kernels
 from .timing import Call, Result, check, gpu_seconds, poisoned
 
 ELEMENTS = 1 << 28  # 512 MiB, about ten times the L2 cache
-LENGTHS = (4096, 32768, 131072)
+LENGTHS = (4096, 32768, 131072, 1001, 50257)
 
 
 def _random(*shape: int) -> torch.Tensor:
