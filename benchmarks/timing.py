@@ -75,10 +75,10 @@ def gpu_seconds(*calls: Call, rounds: int = ROUNDS, round_seconds: float = _ROUN
     return [statistics.median(times[1:]) for times in samples]
 
 
-def host_seconds(*calls: Call, count: int = 200) -> list[float]:
+def host_seconds(*calls: Call, count: int = 200, rounds: int = 100) -> list[float]:
     """The median time that each call keeps the host, with the GPU's queue far from full."""
     samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS + 1):
+    for _ in range(rounds + 1):
         for times, call in zip(samples, calls, strict=True):
             torch.cuda.synchronize()
             start = time.perf_counter()

@@ -72,16 +72,18 @@ def guards_of(given: tuple[Any, ...]) -> list[tuple[Guard, Callable[[Any], Any]]
     return [(_guard_maker()(*pick(given)), pick) for pick in pickers]
 
 
-_self_contained: dict[int, CodeType] = {}  # by id, which is far quicker to hash than the code
+_self_contained: dict[CodeType, object] = {}  # each with a key that is quicker to hash
 
 
 def _function_key(function: FunctionType) -> Hashable:
+    """`id`, `__code__` and `__defaults__` each call the process's audit hooks, and torch.compile brings one in."""
     code = function.__code__
-    if id(code) not in _self_contained:
+    key = _self_contained.get(code)
+    if key is None:
         if code.co_names or code.co_freevars or code.co_kwonlyargcount or CodeType in map(type, code.co_consts):
             return constant_key(function)
-        _self_contained[id(code)] = code
-    return constant_key(function) if function.__defaults__ else (FunctionType, id(code))
+        key = _self_contained[code] = object()
+    return constant_key(function) if function.__defaults__ else key
 
 
 def _itself(value: Hashable) -> Hashable:

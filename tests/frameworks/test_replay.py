@@ -51,6 +51,15 @@ def test_values_that_python_finds_equal_have_different_keys():
     assert len({replay_keys.KEY_MAKERS[type(value)](value) for value in values}) == len(values)
 
 
+def test_functions_share_a_key_only_if_they_compute_the_same():
+    def made():
+        scaled = [lambda v, factor=factor: v * factor for factor in (2, 3)]
+        return [lambda v: v * 0, lambda v: v * 0.0, lambda v: v * -0.0, lambda v: v + 0, *scaled]
+
+    first, again = ([replay_keys.whole_keys([function]) for function in made()] for _ in range(2))
+    assert first == again and len(set(first)) == len(first)
+
+
 @pytest.mark.gpu
 def test_calls_on_views_of_one_address_take_turns(guard):
     x, out = torch.arange(32.0, device="cuda").view(2, 4, 4)
