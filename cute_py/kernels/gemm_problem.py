@@ -47,6 +47,7 @@ class GemmShape:
     may_split: bool = True
     whole_lines: bool = True  # whether the operands' rows start at multiples of 128 bytes
     transposed: tuple[bool, bool] = (False, False)  # whether a and b are contiguous along M and N, in place of K
+    input_axes: int | None = None  # of an epilogue's inputs together: 1 for each vector, and 2 for each matrix
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Costs(NamedTuple):
 _OUTPUTS_PER_CYCLE = 32  # of one step, by the tensor cores
 _STAGE_ROWS, _MOST_STAGES = 1600, 12  # what shared memory holds
 _CACHE_EDGE = 12  # how sharply operands stop fitting L2
-_UNUSUAL_TILE = 1.025
+_UNUSUAL_TILE, _OUTSIZE_TILE = 1.025, 1.02
 _PIECE_SIDE = np.array([piece_rows(side, WGMMA_ROWS) if side else 0 for side in range(0, 257, 8)])
 
 
@@ -128,7 +128,8 @@ def cycles(shape: GemmShape, option: Option, cost: Costs) -> Any:
 def preference(shape: GemmShape, option: Option, cost: Costs) -> Any:
     """The least wins. Each tile is a kernel to build, so an unusual one must be clearly faster."""
     unusual = ((option.rows > 32) & (option.rows % 16 != 0)) | (option.columns % 32 != 0)
-    return cycles(shape, option, cost) * np.where(unusual, _UNUSUAL_TILE, 1)
+    outsize = (np.maximum(option.rows, option.columns) == 256) & (np.minimum(option.rows, option.columns) > 128)
+    return cycles(shape, option, cost) * _UNUSUAL_TILE**unusual * _OUTSIZE_TILE**outsize
 
 
 def ranked_on_hopper(shape: GemmShape, count: int) -> list[Option]:

@@ -14,6 +14,7 @@ BAND_ROWS = 2048
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4))
 _MOST_SUMS = {64: 256, 128: 256, 192: 192, 256: 128}  # the widest wgmma whose sums fit the registers, by its rows
+_OUTSIZE_SUMS = {None: 176, 0: 176, 1: 160}  # of 256 rows, by the `input_axes` of an epilogue that leaves room
 _MOST_PROMOTED_SUMS = {64: 192, 128: 192}
 _WIDTHS = range(16, 257, 16)
 _SWAPPED_HEIGHTS = [rows for rows in range(8, 256, 8) if rows % WGMMA_ROWS]
@@ -63,10 +64,13 @@ def _strips(extent: Any, rows: Any, in_cluster: Any, sharers: Any, turned: bool)
 
 
 @functools.cache
-def _table(products: int, promote: bool, transposed: tuple[bool, bool], may_split: bool) -> Any:
+def _table(products: int, promote: bool, transposed: tuple[bool, bool], may_split: bool, input_axes: int | None) -> Any:
     widest = _MOST_PROMOTED_SUMS if promote else _MOST_SUMS
-    tiles = [(rows, n) for rows, most in widest.items() for n in _WIDTHS if n * products <= most]
-    tiles += [(m, columns) for columns, most in widest.items() for m in _SWAPPED_HEIGHTS if m * products <= most]
+    has_room = not promote and products == 1 and input_axes in _OUTSIZE_SUMS
+    upright = {**widest, 256: _OUTSIZE_SUMS[input_axes]} if has_room else widest
+    swapped = upright if input_axes is None else widest
+    tiles = [(rows, n) for rows, most in upright.items() for n in _WIDTHS if n * products <= most]
+    tiles += [(m, columns) for columns, most in swapped.items() for m in _SWAPPED_HEIGHTS if m * products <= most]
 
     def suits(tile: tuple[int, int], steps: int, cluster: tuple[int, int]) -> bool:
         shallow_enough = steps == 1 or (not promote and (tile[0] + tile[1] * products) * steps <= _MOST_ROWS_OF_STAGE)
@@ -84,4 +88,4 @@ def _table(products: int, promote: bool, transposed: tuple[bool, bool], may_spli
 def options_for(shape: GemmShape) -> Option:
     """All of them, as arrays."""
     few_tiles = shape.may_split and shape.m * shape.n <= shape.multiprocessors * 128 * 128
-    return Option(*_table(shape.products, shape.promote, shape.transposed, few_tiles).T)
+    return Option(*_table(shape.products, shape.promote, shape.transposed, few_tiles, shape.input_axes).T)

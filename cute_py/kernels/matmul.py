@@ -91,6 +91,7 @@ def _launch(operands: _Operands, promote: bool, config: GemmConfig | None, optio
     b, *gates = (transposed(loadable(transposed(view), options, rows_only=eight_bit)) for view in shared[1:])
 
     target, multiprocessors = ctm.placement(a, **options)
+    input_axes = sum(stride != 0 for view in operands.inputs for stride in view.strides[-2:])
     shape = GemmShape(
         math.prod(c.shape[:-2]),
         m=c.shape[-2],
@@ -103,6 +104,7 @@ def _launch(operands: _Operands, promote: bool, config: GemmConfig | None, optio
         may_split=len(c.shape) == 2 and not gates and config is None,
         whole_lines=all(max(view.strides[-2:]) * view.itemsize % 128 == 0 for view in (a, b)),
         transposed=(a.strides[-1] != 1, any(view.strides[-2] != 1 for view in (b, *gates))),
+        input_axes=None if operands.function is None else input_axes,
     )
     kernel, chosen, splits = choose_gemm(target, shape)
     if splits > 1:

@@ -94,6 +94,21 @@ def test_what_the_model_picks_for_a_whole_hopper_is_right_and_does_not_spill(run
     assert (kernel.resources.spill_bytes, kernel.warnings) == (0, ())
 
 
+@pytest.mark.parametrize(
+    ("input_axes", "input_shape", "outsize"), [(None, None, True), (1, (168,), True), (2, (264, 168), False)]
+)
+def test_tiles_grow_only_as_far_as_the_epilogue_leaves_registers(run_llvm, input_axes, input_shape, outsize):
+    shape = GemmShape(1, 2048, 5120, 13824, 16, 132, input_axes=input_axes)
+    config = choose_gemm(ctm.Target.parse("sm_90a"), shape).config
+    assert (config.tile[:2] == (256, 160)) == outsize
+    (a, b), added = operands(264, 168, 72), small_integers(input_shape or 1, BF16, 3)
+    arguments = (a, b, operator.add, added) if input_shape else (a, b)
+    options = {"config": config, **run_llvm.options("sm_90a")}
+    assert_same(gemm(*arguments, **options), product(a, b) + (added.astype(float) if input_shape else 0))
+    (kernel,) = ctm.kernels_of(gemm, *arguments, **options)
+    assert kernel.resources.spill_bytes == 0
+
+
 def test_hopper_has_no_spills_and_keeps_its_register_split(backend):
     a, b = operands(256, 256, 64)
     (kernel,) = ctm.kernels_of(gemm, a, b, config=GemmConfig(), arch="sm_90a", backend=backend)
