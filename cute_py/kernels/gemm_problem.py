@@ -13,6 +13,7 @@ import cute_py as cute
 TMA_UNIT_BITS = 128
 WGMMA_ROWS = 64
 STEP_BYTES = 128  # of K in a stage: one row of the widest swizzle
+MOST_STAGES = 12
 _NEARLY_CACHED_BYTES = (20 << 20, 80 << 20)
 
 
@@ -146,4 +147,5 @@ class GemmProblem:
         """
         tile_m, tile_n, tile_k = self.config.tile
         stage_bytes = (tile_m + tile_n * len(self.bs)) * (tile_k * self.a.dtype.bits // 8 + scale_bytes)
-        return self.config.stages or min((ctm.target().max_shared_bytes - other_bytes - 256) // stage_bytes, 12)
+        room = ctm.target().max_shared_bytes - other_bytes - 256
+        return self.config.stages or min(room // stage_bytes, MOST_STAGES)

@@ -65,7 +65,7 @@ def _inverse_deviation(squares: Any, length: Any, eps: Any) -> Any:
     return ctm.math.fast.rsqrt(ctm.math.fast.divide(squares, ctm.Float32(length)) + eps)
 
 
-def _affine(values: cute.Fragment, piece: Piece, weight: cute.Tensor | None, bias: cute.Tensor | None = None) -> Any:
+def _affine(values: cute.Fragment, piece: Piece, weight: cute.Tensor | None, bias: cute.Tensor | None) -> Any:
     values = values if weight is None else values * piece.load(weight)
     return values if bias is None else values + piece.load(bias)
 

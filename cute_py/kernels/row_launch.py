@@ -109,9 +109,14 @@ def with_fewest_axes(*views: Any, whole: int = 1) -> list[Any]:
     ]
 
 
-def has_vectors(view: ctm.ArrayView) -> bool:
+def _misalignment(view: ctm.ArrayView) -> tuple[int, ...]:
+    """The bytes past a whole vector of the first row's start, and of each step between rows."""
     starts = (view.address, *(stride * view.itemsize for stride in view.strides[:-1]))
-    return view.strides[-1] == 1 and not any(start % VECTOR_BYTES for start in starts)
+    return tuple(start % VECTOR_BYTES for start in starts)
+
+
+def has_vectors(view: ctm.ArrayView) -> bool:
+    return view.strides[-1] == 1 and not any(_misalignment(view))
 
 
 def lies_across(x: ctm.ArrayView) -> bool:
@@ -138,11 +143,7 @@ def _spread(length: int, width: int) -> RowConfig:
 
 
 def _can_peel(views: Sequence[ctm.ArrayView]) -> bool:
-    def misalignment(view: ctm.ArrayView) -> tuple[int, ...]:
-        starts = (view.address, *(stride * view.itemsize for stride in view.strides[:-1]))
-        return view.itemsize, *(start % VECTOR_BYTES for start in starts)
-
-    alike = len(set(map(misalignment, views))) == 1
+    alike = len({(view.itemsize, _misalignment(view)) for view in views}) == 1
     return alike and views[0].shape[-1] >= _SHORTEST_PEELED and all(view.strides[-1] == 1 for view in views)
 
 
