@@ -62,6 +62,14 @@ def test_the_command_continues_a_text_as_transformers_does(tmp_path, capsys):
     assert capsys.readouterr().out.splitlines()[-1] == "w4 w9 w2"
 
 
+def test_a_name_is_fetched_from_the_hub_and_a_folder_is_not(tmp_path, monkeypatch):
+    saved_model(tmp_path, {**TINY, "num_hidden_layers": 1})
+    asked = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: asked.append(name) or str(tmp_path))
+    by_name, by_folder = (qwen3.Qwen3.load(name).generate([[4, 9]], 1) for name in ("maker/tiny", tmp_path))
+    assert asked == ["maker/tiny"] and by_name == by_folder
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f16", 4e-3), ("bf16", 3e-2)])
 def test_logits_on_the_gpu_under_a_graph(tmp_path, dtype, tolerance):

@@ -1,4 +1,6 @@
+import io
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -76,3 +78,15 @@ def test_the_winner_is_kept_on_disk_by_device_and_shape_class(cache):
     assert (record["version"], record["kernel"], record["winner"]) == (1, "double", 1) and record["device"]
     assert tune((1 << 14) - 256) == ctm.Tuning(CONFIGS[4])
     assert len(tune(1 << 16).seconds) == 2
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_builds_show_progress_on_a_terminal(monkeypatch, is_terminal):
+    stream = io.StringIO()
+    stream.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setenv("TERM", "xterm")
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+        monkeypatch.delenv(name, raising=False)
+    ctm.autotune(block=[32], each=[1, 2])(double).tune(normal(64))
+    assert ("100%" in stream.getvalue()) == is_terminal
