@@ -52,6 +52,8 @@ def launch_with(
         module.cluster = _shape(cluster, "the cluster")
     if grid is not None:
         extents = grid if isinstance(grid, tuple) else (grid,)
+        if not 1 <= len(extents) <= 3:
+            raise KernelError(f"the grid has one to three extents, not {len(extents)}")
         module.grid = tuple(to_expression(extent, "the grid", module) for extent in extents)
     if min_resident_blocks is not None:
         module.min_resident_blocks = _shape(min_resident_blocks, "min_resident_blocks")[0]
@@ -60,7 +62,7 @@ def launch_with(
 def require(condition: Any, message: str) -> None:
     """A launch contract: a launch whose sizes or scalars break the condition raises `LaunchError` with the message."""
     _unconditional("ctm.require")
-    module, test = builder().module, truth(condition)
+    module, test, message = builder().module, truth(condition), str(message)
     if test is False:  # what follows in the kernel may well rest on it
         raise BrokenContract(f"{module.name.removesuffix('_kernel')}: {plain_text(message)}")
     if test is not True:

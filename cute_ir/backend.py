@@ -23,7 +23,8 @@ class Resources:
 class Binary:
     """`cubin` is None where no assembler can make one, and `why_no_cubin` then gives the cause and the remedy.
 
-    `stages` holds the backend's own intermediate texts by file extension.
+    `stages` holds the backend's own intermediate texts by file extension. `source_paths` leads from the portable
+    file names in the PTX to this machine's files, and is no part of a bundle.
     """
 
     ptx: str
@@ -32,6 +33,7 @@ class Binary:
     warnings: tuple[str, ...] = ()
     stages: dict[str, str] = field(default_factory=dict)
     why_no_cubin: str = ""
+    source_paths: dict[str, str] = field(default_factory=dict)
 
 
 class Backend(Protocol):

@@ -5,8 +5,9 @@ An expression is a number, a leaf such as `["extent", 0, 1]` (argument 0, axis 1
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from .arithmetic import wrap
@@ -15,6 +16,10 @@ from .dtypes import DTYPES, Scalar
 from .errors import KernelError
 
 Expression: TypeAlias = Any
+
+DEVICE_FACTS = ("multiprocessors", "resident_blocks")
+MAX_EXPRESSION_DEPTH = 256
+MAX_EXPRESSION_TERMS = 1 << 16
 
 _OPERATIONS: dict[str, Callable[..., int]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "xor", "lt", "le", "gt", "ge", "eq", "ne")},
@@ -30,23 +35,59 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
 
 
 def to_expression(number: Any, purpose: str, module: Module) -> Expression:
-    if not isinstance(number, Value):
-        return int(number)
-    if isinstance(number, Scalar) and not number.is_float:
-        if number.constant is not None:
-            return number.constant
-        op = number.op
-        if op is None:
-            return next(parameter.recipe for parameter in module.parameters if parameter.value is number)
-        if op.name == "alias":
-            return to_expression(op.operands[0], purpose, module)
-        name = op.attrs.get("predicate", op.name)
-        if name in _OPERATIONS:
-            return [name, number.short_name, *(to_expression(value, purpose, module) for value in op.operands)]
-    raise KernelError(
-        f"{purpose} is worked out before the launch, but this value is not known then",
-        remedy="Use integer arithmetic on sizes, strides and scalar arguments alone.",
-    )
+    terms = 0
+
+    def count(more: int, depth: int) -> None:
+        nonlocal terms
+        terms += more
+        if depth > MAX_EXPRESSION_DEPTH or terms > MAX_EXPRESSION_TERMS:
+            raise KernelError(
+                f"{purpose} is worked out before the launch, by a formula of at most {MAX_EXPRESSION_TERMS} terms "
+                f"nested at most {MAX_EXPRESSION_DEPTH} deep, and this one is larger",
+                remedy="Simplify it, or compute it in Python and pass it as an argument.",
+            )
+
+    def written_out(number: Any, depth: int) -> Expression:
+        count(1, depth)
+        if not isinstance(number, Value):
+            return int(number)
+        if isinstance(number, Scalar) and not number.is_float:
+            if number.constant is not None:
+                return number.constant
+            op = number.op
+            if op is None:
+                recipe = next(parameter.recipe for parameter in module.parameters if parameter.value is number)
+                depths = [below for _, below in terms_of(recipe)]
+                count(len(depths) - 1, depth + max(depths))
+                return recipe
+            if op.name == "alias":
+                return written_out(op.operands[0], depth + 1)
+            name = op.attrs.get("predicate", op.name)
+            if name in _OPERATIONS:
+                return [name, number.short_name, *map(written_out, op.operands, itertools.repeat(depth + 1))]
+        raise KernelError(
+            f"{purpose} is worked out before the launch, but this value is not known then",
+            remedy="Use integer arithmetic on sizes, strides and scalar arguments alone.",
+        )
+
+    return written_out(number, 0)
+
+
+def operand_count(term: Expression) -> int:
+    """How many operands an operation takes; 0 for a number or a leaf."""
+    if not isinstance(term, list) or not term or not isinstance(term[0], str) or term[0] not in _OPERATIONS:
+        return 0
+    return {"convert": 1, "select": 3}.get(term[0], 2)
+
+
+def terms_of(expression: Expression) -> Iterator[tuple[Expression, int]]:
+    """Each operation, leaf and number, with its depth."""
+    pending = [(expression, 0)]
+    while pending:
+        term, depth = pending.pop()
+        yield term, depth
+        if operand_count(term):
+            pending += [(operand, depth + 1) for operand in term[2:]]
 
 
 def evaluate(expression: Expression, leaf: Callable[..., Any]) -> Any:
@@ -56,7 +97,7 @@ def evaluate(expression: Expression, leaf: Callable[..., Any]) -> Any:
     if expression[0] not in _OPERATIONS:
         return leaf(*expression)
     name, dtype, *operands = expression
-    return wrap(int(_OPERATIONS[name](*(evaluate(operand, leaf) for operand in operands))), DTYPES[dtype])
+    return wrap(int(_OPERATIONS[name](*map(evaluate, operands, itertools.repeat(leaf)))), DTYPES[dtype])
 
 
 def hidden_parameter(name: str, recipe: Any, make: Callable[[], Value]) -> Any:

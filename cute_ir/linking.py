@@ -12,7 +12,7 @@ from .targets import Target
 
 
 def is_ptx(code: bytes) -> bool:
-    return re.search(rb"^\s*\.version\s+\d", code, re.MULTILINE) is not None
+    return re.search(rb"^[ \t]*\.version\s+\d", code, re.MULTILINE) is not None
 
 
 def nvjitlink() -> Any:
@@ -64,9 +64,9 @@ def link(ptx: str, libraries: Sequence[bytes], target: Target) -> tuple[bytes, s
 def with_definitions(ptx: str, libraries: Sequence[bytes]) -> str:
     """One PTX text for the simulator, in which the functions of the PTX libraries replace their declarations."""
     for library in filter(is_ptx, libraries):
-        body = re.sub(r"^\s*\.(version|target|address_size|loc|file)\b.*$", "", library.decode(), flags=re.MULTILINE)
-        for name in re.findall(r"^(?:\.visible|\.weak)\s+\.func\s*(?:\([^)]*\))?\s*([\w$]+)", body, re.MULTILINE):
-            ptx = re.sub(rf"\.extern\s+\.func\s*(\([^)]*\))?\s*{re.escape(name)}\s*\([^)]*\)\s*;", "", ptx)
+        body = re.sub(r"^[ \t]*\.(version|target|address_size|loc|file)\b.*$", "", library.decode(), flags=re.MULTILINE)
+        for name in re.findall(r"^(?:\.visible|\.weak)\s+\.func\s*+(?:\([^)]*\))?\s*([\w$]+)", body, re.MULTILINE):
+            ptx = re.sub(rf"\.extern\s+\.func\s*+(\([^)]*\))?\s*{re.escape(name)}\s*\([^)]*\)\s*;", "", ptx)
         header, end, rest = ptx.partition(".address_size 64")
         ptx = f"{header}{end}\n{body}\n{rest}"
     return ptx

@@ -15,7 +15,7 @@ from .core import builder, define, emit
 from .dtypes import PLACEHOLDER, Bool, Float64, Int32, Int64, Scalar, Uint32, Uint64
 from .errors import KernelError
 from .memory import Space, allocate
-from .source import SourceLine
+from .source import SourceLine, c_text
 
 _MOST_PRINTF_ARGUMENTS = 32
 _FORMAT_SPEC = re.compile(
@@ -29,7 +29,7 @@ def plain_text(text: str) -> str:
 
 
 def _string(text: str) -> Scalar:
-    return define(Uint64.unknown(), "string", text=text)
+    return define(Uint64.unknown(), "string", text=c_text(text))
 
 
 def _conversion(value: Scalar, spec: str) -> tuple[str, list[Scalar]]:
@@ -81,6 +81,11 @@ def print_text(text: str) -> None:
 def fail(message: str, source: SourceLine) -> None:
     """Stops the kernel as CUDA's `assert` does. That takes a fixed text, so run-time values are printed first."""
     if PLACEHOLDER.search(message):
-        print_text(f"{source}: {message}\n")
-    texts = _string(plain_text(message)), _string(source.file), Uint32(source.line), _string(builder().module.name)
+        print_text(f"{source.portable}: {message}\n")
+    texts = (
+        _string(plain_text(message)),
+        _string(source.portable.file),
+        Uint32(source.line),
+        _string(builder().module.name),
+    )
     emit("call", (*texts, Uint64(1)), symbol="__assertfail", has_effects=True)

@@ -1,16 +1,21 @@
-"""The line of the user's source that an op came from."""
+"""The line of the user's source that an op came from, and how a build spells the user's files and text."""
 
 from __future__ import annotations
 
 import functools
 import linecache
+import os
 import re
 import sys
+from collections.abc import Mapping
 from types import FrameType
 from typing import NamedTuple
 
 _LIBRARY = {"cute_layout", "cute_ir", "cute_backends", "cute_sim", "ctm_py", "cute_py"}
 _INSTALLED = {"numpy", "ml_dtypes", "sympy", "torch", "jax", "cupy", "rich", "pytest", "_pytest", "hypothesis"}
+_ROOT = os.path.dirname(os.path.dirname(__file__))
+_NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes that are not UTF-8
+_PTX_FILE = re.compile(r'(\.file[ \t]+\d+[ \t]+)"([^"\n]*)"')
 
 
 class SourceLine(NamedTuple):
@@ -27,8 +32,58 @@ class SourceLine(NamedTuple):
         match = re.match(r"([\w.]+)\s*(:[^=]+)?=[^=]", self.text)
         return match[1] if match else None
 
+    @property
+    def portable(self) -> SourceLine:
+        """As a build records it."""
+        return SourceLine(portable_name(self.file), self.line)
+
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+
+@functools.cache
+def portable_name(path: str) -> str:
+    """A file's name on any machine: with no folder, but for this library's own, and with odd characters as %XX."""
+    inside = path.removeprefix(_ROOT + os.sep).split(os.sep)
+    name = "/".join(inside) if path.startswith(_ROOT) and inside[0] in _LIBRARY else os.path.basename(path)
+    return "".join(c if c.isprintable() and c not in '"\\' else f"%{ord(c):02X}" for c in name) or "?"
+
+
+class SourceFiles:
+    """The files of one build. `paths` leads from each portable name back to the file on this machine."""
+
+    def __init__(self) -> None:
+        self.paths: dict[str, str] = {}
+
+    def name(self, path: str) -> str:
+        """Namesakes in different folders are `util.py`, `2/util.py` and so on."""
+        name, count = portable_name(path), 1
+        while self.paths.setdefault(name, path) != path:
+            count += 1
+            name = f"{count}/{portable_name(path)}"
+        return name
+
+
+def c_text(text: str) -> str:
+    """NUL and lone surrogates, which a C string in UTF-8 cannot hold, as Python shows them."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def ptx_string(path: str) -> str:
+    data = _NO_BYTE.sub("?", path).encode(errors="surrogateescape")
+    return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in data) + '"'
+
+
+def ptx_files(ptx: str, paths: Mapping[str, str]) -> dict[int, str]:
+    """The file on this machine of each `.file` number."""
+    local = {ptx_string(name): path for name, path in paths.items()}
+    return {int(start.split()[1]): local.get(f'"{name}"', name) for start, name in _PTX_FILE.findall(ptx)}
+
+
+def with_local_paths(ptx: str, paths: Mapping[str, str]) -> str:
+    """The same PTX, with `.file` lines by which the simulator can quote the source."""
+    local = {ptx_string(name): ptx_string(path) for name, path in paths.items()}
+    return _PTX_FILE.sub(lambda found: found[1] + local.get(f'"{found[2]}"', f'"{found[2]}"'), ptx)
 
 
 @functools.cache

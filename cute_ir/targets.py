@@ -17,14 +17,19 @@ _SHARED_KIB = {
     80: 163,
     86: 99,
     87: 163,
+    88: 99,
     89: 99,
     90: 227,
     100: 227,
     103: 227,
+    107: 227,  # its 327 need a launch mode that leaves 8 KiB of L1
     110: 227,
     120: 99,
     121: 99,
 }
+_PTX_VERSIONS = {70: (7, 0), 88: (9, 0), 107: (9, 4), 110: (9, 0)}
+# Chips that a backend's compiler or an older ptxas may not know, and the chip whose code they run.
+_BASELINES = {88: 86, 107: 100}
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,24 @@ class Target:
 
     @staticmethod
     def parse(name: str | Target) -> Target:
-        if isinstance(name, Target):
-            return name
-        if name in TARGETS:
-            return TARGETS[name]
-        match = re.fullmatch(r"sm_(\d+)", str(name))
-        cause = f"{name} is older than sm_70" if match and int(match[1]) < 70 else f"unknown target {name!r}"
+        if (known := TARGETS.get(str(name))) is not None:
+            return known
+        match = re.fullmatch(r"sm_(\d{1,4})", str(name))
+        cause = f"{name} is older than sm_70" if match and int(match[1]) < 70 else f"unknown target {name!r:.60}"
         raise KernelError(cause, remedy=f"Choose one of {', '.join(TARGETS)}.")
+
+    @staticmethod
+    def of_card(number: int) -> Target | None:
+        """The richest target that a card of this compute capability runs: its own, its family's, or an older chip's."""
+        older = [known for known in _SHARED_KIB if Target(known).runs_on(Target(number))]
+        names = [f"sm_{number}a", f"sm_{number}", f"sm_{number // 10}0f", *(f"sm_{known}" for known in older[::-1])]
+        return next((TARGETS[name] for name in names if name in TARGETS), None)
+
+    @property
+    def baseline(self) -> Target:
+        """What the backends generate code for: this target, or an older one with every instruction that we use."""
+        number = _BASELINES.get(self.number)
+        return self if number is None else Target(number, "f" if self.suffix else "")
 
     @property
     def name(self) -> str:
@@ -50,7 +66,7 @@ class Target:
 
     @property
     def ptx_version(self) -> tuple[int, int]:
-        return {70: (7, 0), 110: (9, 0)}.get(self.number, (8, 8))
+        return _PTX_VERSIONS.get(self.number, (8, 8))
 
     @property
     def max_shared_bytes(self) -> int:

@@ -67,7 +67,7 @@ class _Printer:
         for op in block:
             if op.source and op.source != source:
                 source = op.source
-                self.lines.append(f"{indent}# {os.path.basename(source.file)}:{source.line}: {source.text}")
+                self.lines.append(f"{indent}# {os.path.basename(source.portable.file)}:{source.line}: {source.text}")
             self.lines.append(indent + self.op_text(op) + (" {" if op.regions else ""))
             for index, region in enumerate(op.regions):
                 if index and region:

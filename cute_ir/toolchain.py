@@ -9,14 +9,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from . import linking
 from .backend import Binary, Resources
 from .core import Module, walk
 from .errors import KernelError
-from .source import SourceLine
+from .source import SourceLine, ptx_files
 from .targets import Target
 
 _PACKAGES = {"ptxas": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
@@ -58,22 +59,49 @@ def libdevice() -> bytes:
         ) from None
 
 
-def assemble(ptx: str, target: Target, stages: dict[str, str], libraries: Sequence[bytes] = ()) -> Binary:
+def assemble(
+    ptx: str,
+    target: Target,
+    stages: dict[str, str],
+    libraries: Sequence[bytes] = (),
+    source_paths: Mapping[str, str] | None = None,
+) -> Binary:
+    """`ptx` is for the target's baseline, which also stands in where ptxas is older than the target."""
+    paths = dict(source_paths or {})
     if libraries:
-        cubin, log = linking.link(ptx, libraries, target)
-        return _binary(linking.with_definitions(ptx, libraries), cubin, log, stages)
+        cubin, log = linking.link(ptx, libraries, target.baseline)
+        binary = _binary(linking.with_definitions(ptx, libraries), cubin, log)
+    elif target == target.baseline:
+        binary = _run_ptxas(ptx, target, paths)
+    elif (binary := _run_ptxas(_retargeted(ptx, target), target, paths)).cubin is None:
+        older = _run_ptxas(ptx, target.baseline, paths)
+        if older.cubin is not None:
+            warning = f"ptxas does not know {target}, so the cubin is for {target.baseline}, which that GPU runs too"
+            binary = replace(older, warnings=(*older.warnings, warning))
+    return replace(binary, stages=stages, source_paths=paths)
+
+
+def _retargeted(ptx: str, target: Target) -> str:
+    ptx = re.sub(r"(?m)^\.version \S+", ".version {}.{}".format(*target.ptx_version), ptx, count=1)
+    return re.sub(r"(?m)^\.target \w+", f".target {target}", ptx, count=1)
+
+
+def _run_ptxas(ptx: str, target: Target, paths: Mapping[str, str]) -> Binary:
     ptxas = find_tool("ptxas")
     if ptxas is None:
-        return Binary(ptx, None, stages=stages, why_no_cubin=_missing("ptxas"))
+        return Binary(ptx, None, why_no_cubin=_missing("ptxas"))
     if target.number < 75:
-        return Binary(ptx, None, stages=stages, why_no_cubin=f"CUDA 13's ptxas has dropped {target}; only PTX is made.")
+        return Binary(ptx, None, why_no_cubin=f"CUDA 13's ptxas has dropped {target}; only PTX is made.")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
         command = [ptxas, f"-arch={target}", "-v", "-lineinfo", "kernel.ptx", "-o", "kernel.cubin"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise _refusal(ptx, done.stderr)
-        return _binary(ptx, Path(folder, "kernel.cubin").read_bytes(), done.stderr, stages)
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+        if not done.returncode:
+            return _binary(ptx, Path(folder, "kernel.cubin").read_bytes(), done.stderr)
+    if re.search(r"not defined for option 'gpu-name'|Unsupported \.version", done.stderr):
+        why = f"{ptxas} is too old for {target}. Run `pip install --upgrade {_PACKAGES['ptxas']}`."
+        return Binary(ptx, None, why_no_cubin=why)
+    raise _refusal(ptx, done.stderr, paths)
 
 
 def external_code(module: Module) -> list[bytes]:
@@ -90,7 +118,7 @@ def external_code(module: Module) -> list[bytes]:
     return libraries
 
 
-def _binary(ptx: str, cubin: bytes, log: str, stages: dict[str, str]) -> Binary:
+def _binary(ptx: str, cubin: bytes, log: str) -> Binary:
     def total(pattern: str) -> int:
         return max(map(int, re.findall(pattern, log)), default=0)
 
@@ -98,34 +126,36 @@ def _binary(ptx: str, cubin: bytes, log: str, stages: dict[str, str]) -> Binary:
         total(r"[Uu]sed (\d+) registers"), total(r"(\d+) bytes stack frame"), total(r"(\d+) bytes spill stores")
     )
     warnings = re.findall(r"(?:warning\s*: |info\s*: (?=\(C\d+\)))(.*)", log)
-    return Binary(ptx, cubin, resources, tuple(warnings), stages)
+    return Binary(ptx, cubin, resources, tuple(warnings))
 
 
-def _refusal(ptx: str, log: str) -> KernelError:
+def _refusal(ptx: str, log: str, paths: Mapping[str, str]) -> KernelError:
     """ptxas's first error, at the Python line that its PTX line came from."""
     match = re.search(r"(?:line (\d+); )?(?:error|fatal)\s*: (.*)", log)
     if short := re.search(r"Insufficient registers \((\d+)\).* at line (\d+).* target of (\d+)", log):
         return KernelError(
             f"this instruction needs {short[3]} registers per thread, but the kernel has {short[1]}",
-            _source_of(ptx, int(short[2])),
+            _source_of(ptx, int(short[2]), paths),
             "Use a narrower atom, fewer threads or resident blocks, or ctm.warpgroup.grow_registers.",
         )
     if match is None or match[1] is None:
         return KernelError(f"ptxas refused the kernel: {match[2] if match else log.strip()}")
-    return KernelError(f"ptxas refused this line: {match[2]}", _source_of(ptx, int(match[1])))
+    return KernelError(f"ptxas refused this line: {match[2]}", _source_of(ptx, int(match[1]), paths))
 
 
-def _source_of(ptx: str, line: int) -> SourceLine | None:
-    places = re.findall(r"\.loc\s+(\d+) ([1-9]\d*)", "\n".join(ptx.splitlines()[:line]))
-    files = dict(re.findall(r'\.file\s+(\d+) "(.*?)"', ptx))
-    return SourceLine(files[places[-1][0]], int(places[-1][1])) if places and places[-1][0] in files else None
+def _source_of(ptx: str, line: int, paths: Mapping[str, str]) -> SourceLine | None:
+    places = re.findall(r"\.loc\s+(\d+) ([1-9]\d*)", "\n".join(ptx.split("\n")[:line]))
+    file = ptx_files(ptx, paths).get(int(places[-1][0])) if places else None
+    return None if file is None else SourceLine(file, int(places[-1][1]))
 
 
 def disassemble(cubin: bytes) -> str:
     nvdisasm = require_tool("nvdisasm")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cubin").write_bytes(cubin)
-        done = subprocess.run([nvdisasm, "-c", "kernel.cubin"], cwd=folder, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [nvdisasm, "-c", "kernel.cubin"], cwd=folder, capture_output=True, text=True, errors="replace"
+        )
     if done.returncode:
         raise KernelError(f"nvdisasm cannot read the cubin: {done.stderr.strip()}", remedy="Install a newer nvdisasm.")
     return done.stdout

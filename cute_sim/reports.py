@@ -22,7 +22,7 @@ def located(program: Program, pc: int, sentence: str) -> str:
     ptx = statement.text if len(statement.text) <= 150 else f"{statement.text[:100]} ... {statement.text[-45:]}"
     if not sources:
         return f"PTX line {statement.line}: {sentence}\n    {ptx}"
-    places = [f"{PurePath(path).name}:{line}" for path, line in sources]
+    places = [f"{PurePath(path).name}:{line}".encode(errors="backslashreplace").decode() for path, line in sources]
     lines = [linecache.getline(*sources[0]).strip(), *(f"called from {place}" for place in places[1:])]
     return "\n    ".join([f"{places[0]}: {sentence}", *filter(None, lines), f"PTX line {statement.line}: {ptx}"])
 

@@ -9,19 +9,21 @@ from typing import NamedTuple
 from .errors import SimulationError
 
 NAME = r"[A-Za-z_$%][\w$]*"
-_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _MODULE_ITEM = re.compile(
-    rf"""\s*(?:
+    rf"""\s*+(?:
         \.(?:version|target|address_size)\b[^\n]*
       | \.file\s+(?P<number>\d+)\s+"(?P<path>[^"\n]*)"(?:[ \t]+"(?P<leaf>[^"\n]*)")?[^\n]*
       | \.section\b[^{{]*\{{[^}}]*\}}
-      | (?:\.\w+\s+)*?\.(?:entry|func)\s*(?:\((?P<results>[^)]*)\))?\s*(?P<function>{NAME})
-        \s*(?:\((?P<parameters>[^)]*)\))?(?P<directives>(?:\.pragma[^;]*;|[^{{;])*)(?P<opening>[{{;])
+      | (?:\.\w+\s+)*?\.(?:entry|func)\s*+(?:\((?P<results>[^)]*)\))?\s*(?P<function>(?>{NAME}))
+        \s*+(?:\((?P<parameters>[^)]*)\))?(?P<directives>(?:\.pragma[^;]*;|[^{{;])*+)(?P<opening>[{{;])
       | (?P<declaration>\.[^;]*);
       | \Z)""",
     re.VERBOSE,
 )
-_BODY_ITEM = re.compile(rf"\s*(?:(?P<brace>[{{}}])|\.loc\s(?P<loc>[^\n]*)|(?P<label>{NAME})\s*:(?!:)|(?P<text>[^;]*);)")
+_BODY_ITEM = re.compile(
+    rf"\s*+(?:(?P<brace>[{{}}])|\.loc\s(?P<loc>[^\n]*)|(?P<label>{NAME})\s*:(?!:)|(?P<text>[^;]*);)"
+)
 _LOCATION = re.compile(r"(?:^|inlined_at)\s*(\d+)\s+(\d+)")
 
 
@@ -120,4 +122,5 @@ def scan(ptx: str) -> Module:
 
 def _unescape(path: str) -> str:
     """LLVM writes the bytes of a path that are not ASCII as octal escapes."""
-    return path.encode().decode("unicode_escape", "replace").encode("latin-1", "replace").decode(errors="replace")
+    data = path.encode().decode("unicode_escape", "replace").encode("latin-1", "replace")
+    return data.decode(errors="surrogateescape")

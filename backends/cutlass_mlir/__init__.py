@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from cute_ir import Binary, KernelError, toolchain
 from cute_ir.core import Module
+from cute_ir.source import SourceFiles
 
 from . import compiler
 from .atoms import AtomPrinter
@@ -19,16 +20,16 @@ _OLDEST_TARGET = 75
 def _build(printer: AtomPrinter) -> Binary:
     text, module = printer.text(), printer.module
     try:
-        ptx = compiler.to_ptx(text, module.target)
+        ptx = compiler.to_ptx(text, module.target.baseline)
     except compiler.Refusal as refusal:
         raise KernelError(
             f"NVIDIA's compiler {refusal.cause}",
             source_of(refusal.line, printer.sources) or module.source,
             'Check any inline PTX, or build with backend="llvm".',
         ) from refusal
-    return toolchain.assemble(
-        with_python_lines(ptx, printer.sources), module.target, {"mlir": text}, toolchain.external_code(module)
-    )
+    files = SourceFiles()
+    ptx = with_python_lines(ptx, printer.sources, files)
+    return toolchain.assemble(ptx, module.target, {"mlir": text}, toolchain.external_code(module), files.paths)
 
 
 class CutlassBackend:

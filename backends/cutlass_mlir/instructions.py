@@ -74,7 +74,7 @@ class InstructionPrinter(Printer):
 
     def line(self, text: str) -> None:
         if self.source and self.sources[-1:] != [self.source]:
-            self._append(f"  // {' '.join(str(self.source).split())}".encode("ascii", "replace").decode())
+            self._append(f"  // {self.source.portable}".encode("ascii", "replace").decode())
         self._append(f"  {text}")
 
     def at_entry(self, text: str) -> str:

@@ -70,7 +70,10 @@ def _to_ptx(text: str, target: Target) -> str:
 
 class LlvmBackend:
     def compile(self, module: Module) -> Binary:
-        text = f'target triple = "{_TRIPLE}"\n{LlvmPrinter(lower(module)).text()}'
+        printer = LlvmPrinter(lower(module))
+        text = f'target triple = "{_TRIPLE}"\n{printer.text()}'
         with _lock:
-            ptx = _to_ptx(text, module.target)
-        return toolchain.assemble(ptx, module.target, {"ll": text}, toolchain.external_code(module))
+            ptx = _to_ptx(text, module.target.baseline)
+        return toolchain.assemble(
+            ptx, module.target, {"ll": text}, toolchain.external_code(module), printer.files.paths
+        )

@@ -10,7 +10,7 @@ from cute_ir.core import Module, Op, Value
 from cute_ir.dtypes import Scalar, storage_bits
 from cute_ir.instructions import Effects
 from cute_ir.memory import Pointer, Space, Vector
-from cute_ir.source import SourceLine
+from cute_ir.source import SourceFiles, SourceLine
 
 from ..printing import (
     ADDRESS_SPACES,
@@ -55,6 +55,7 @@ class LlvmPrinter(Printer):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         self.allocas = [f"  {name} = alloca {_type(cell.prototype)}" for cell, name in self.variables.items()]
+        self.files = SourceFiles()
         self.declarations: dict[str, str] = {}
         self.metadata: dict[Any, tuple[str, str]] = {}
 
@@ -64,7 +65,7 @@ class LlvmPrinter(Printer):
         return self.metadata.setdefault(key, (name, text.replace("!self", name)))[0]
 
     def _file(self, path: str) -> str:
-        return self.node(("file", path), f'!DIFile(filename: {string_literal(path)}, directory: "")')
+        return self.node(("file", path), f'!DIFile(filename: {string_literal(self.files.name(path))}, directory: "")')
 
     def _unit(self) -> str:
         file = self._file(self.module.source.file if self.module.source else "?")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cute_ir import Binary, KernelError, Resources, toolchain
+from cute_ir.source import with_local_paths
 
 from ..errors import LaunchError
 from . import bundle
@@ -104,7 +105,9 @@ class CompiledKernel:
             if form not in FORMS:
                 raise KernelError(f"unknown form {form!r}", remedy=f"Choose from {', '.join(FORMS)}.")
             content = self.header(name) if form == "header" else getattr(self, form)
-            contents["h" if form == "header" else form] = content if isinstance(content, bytes) else content.encode()
+            contents["h" if form == "header" else form] = (
+                content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
+            )
         return bundle.write(Path(folder), name or self.manifest.name, self.manifest, contents)
 
     @replayed
@@ -137,6 +140,10 @@ class CompiledKernel:
         gpu = choose_device(zip((argument.name for argument in declared), arguments, strict=True), device)
         self._run(arguments, grid, gpu, stream, simulator)
 
+    @functools.cached_property
+    def _local_ptx(self) -> str:
+        return with_local_paths(self.ptx, self._binary.source_paths)
+
     def _on(self, gpu: Device) -> LoadedKernel:
         if gpu.ordinal not in self._loaded:
             self._loaded[gpu.ordinal] = LoadedKernel(self.manifest, self.cubin, gpu)
@@ -153,7 +160,7 @@ class CompiledKernel:
         if gpu is None:
             from .simulated import simulate
 
-            return simulate(self.manifest, self.ptx, arguments, grid, dict(simulator or {}))
+            return simulate(self.manifest, self._local_ptx, arguments, grid, dict(simulator or {}))
         loaded = self._on(gpu)
         first = next((view for view in arguments if type(view) is ArrayView), None)
         if first is not None and first.device is not None:

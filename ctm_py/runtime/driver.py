@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from cute_ir import TARGETS, Target
+from cute_ir import Target
 
 from ..errors import LaunchError
 
@@ -60,9 +60,11 @@ class Device:
         self.name: str = call("cuDeviceGetName", 256, self.handle).partition(b"\0")[0].decode()
         self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
         number = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
-        target = TARGETS.get(f"sm_{number}a") or TARGETS.get(f"sm_{number}")
+        target = Target.of_card(number)
         if target is None:
-            raise LaunchError(f"the {self.name} is sm_{number}, which is not a target of cute-py")
+            remedy = "Upgrade cute-py" if number > 70 else "It needs sm_70 or newer"
+            raise LaunchError(f"the {self.name} is sm_{number}, which runs no target of cute-py. {remedy}.")
+        self.chip = Target(number)  # `target` is an older chip's if this one is not listed
         self.target: Target = target
 
     def attribute(self, name: str) -> int:

@@ -22,6 +22,8 @@ from .plan import Plan, PointerTo, TensorMapOf, make_plan
 
 _MOST_PLANS = 1024
 _TENSOR_MAP_BYTES = 128
+_SMALL_TENSOR_BYTES = 128 << 10
+_LARGE_TENSOR_BIT = 85
 _TENSOR_MAP_TYPES = {
     "f16": "FLOAT16",
     "bf16": "BFLOAT16",
@@ -36,10 +38,26 @@ def tensor_map_type(dtype: DType) -> str:
     return "CU_TENSOR_MAP_DATA_TYPE_" + _TENSOR_MAP_TYPES.get(dtype.short_name, f"UINT{max(dtype.bits, 8)}")
 
 
+def has_tensor_map_fault(chip: Target) -> bool:
+    """On Blackwell the driver marks some maps of under 128 KiB as large, and TMA then faults now and then.
+
+    NVIDIA's remedy is to clear that bit. Drivers after the announced fix are affected too, so their version is ignored.
+    """
+    return chip.number // 10 in (10, 11, 12)
+
+
+def _span_bytes(described: TensorMapOf) -> int:
+    steps = zip(described.extents, (1, *described.strides), strict=True)
+    return (1 + sum((extent - 1) * stride for extent, stride in steps)) * max(described.dtype.bits // 8, 1)
+
+
 @functools.lru_cache(maxsize=4096)
 def _encode(described: TensorMapOf, address: int, device: Device) -> bytes:
     with device.current():
-        return _encode_in_context(described, address)
+        encoded = bytearray(_encode_in_context(described, address))
+    if has_tensor_map_fault(device.chip) and _span_bytes(described) < _SMALL_TENSOR_BYTES:
+        encoded[_LARGE_TENSOR_BIT // 8] &= ~(1 << _LARGE_TENSOR_BIT % 8)
+    return bytes(encoded)
 
 
 def _encode_in_context(described: TensorMapOf, address: int) -> bytes:
@@ -94,7 +112,7 @@ class LoadedKernel:
     """A kernel on one device."""
 
     def __init__(self, manifest: Manifest, cubin: bytes, device: Device) -> None:
-        if not Target.parse(manifest.arch).runs_on(device.target):
+        if not Target.parse(manifest.arch).runs_on(device.chip):
             raise LaunchError(
                 f"{manifest.name} is built for {manifest.arch}, which the {device.name} cannot run. "
                 f"Build it for {device.target}, or pass host arrays to simulate it."

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib.resources
-import json
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from cute_ir import KernelError
+from cute_ir import KernelError, Target
 from cute_ir.dtypes import DTYPES, storage_bits
+from cute_ir.host import DEVICE_FACTS
+from cute_ir.source import c_text
 
 from .contract import LARGEST_NARROW_OFFSET, LARGEST_WIDE_OFFSET, UNIT, TensorType
-from .gpu import tensor_map_type
+from .gpu import has_tensor_map_fault, tensor_map_type
 from .manifest import Manifest
-from .plan import GRID_LIMITS
+from .plan import GRID_LIMITS, no_room, stand_in_facts
 
 _MOST_AXES = 8
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
@@ -40,7 +42,30 @@ def _c_type(short_name: str) -> str:
 
 
 def _identifier(name: str) -> str:
-    return re.sub(r"\W+", "_", name, flags=re.ASCII).rstrip("_")
+    """`α` is `u03b1`, and `p.scales[1]` is `p_scales_1`."""
+    spelled = re.sub(r"[^\0-\x7f]", lambda found: f"u{ord(found[0]):04x}", name)
+    return "_".join(re.findall(r"\w+", spelled))
+
+
+def _prefix(name: str) -> str:
+    """Of the two functions. `cute_load` and `__atomic_load` are taken."""
+    prefix = _identifier(name) or "kernel"
+    return f"kernel_{prefix}" if prefix[0].isdigit() or prefix in ("cute", "__atomic") else prefix
+
+
+def _argument_names(manifest: Manifest) -> list[str]:
+    """No keyword, macro or name of the header starts with `arg_`, nor with `arg` and a digit."""
+    names: dict[str, None] = {}
+    for index, argument in enumerate(manifest.arguments):
+        name = _identifier(argument.name)
+        names[f"arg{index}_{name}" if f"arg_{name}" in names else f"arg_{name}"] = None
+    return list(names)
+
+
+def _c_string(text: str) -> str:
+    """`?` is escaped too, since it could start a trigraph."""
+    data = c_text(text).encode()
+    return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\?' else f"\\{b:03o}" for b in data) + '"'
 
 
 def _braces(items: Iterable[Any]) -> str:
@@ -52,12 +77,13 @@ class _LaunchFunction:
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        self.names = [f"arg_{_identifier(argument.name)}" for argument in manifest.arguments]
+        self.names = _argument_names(manifest)
         self.lines: list[str] = []
         self._known: dict[str, str] = {}
+        self._imagined_fact: int | None = None
 
     def require(self, holds: str, why: str) -> None:
-        self.lines.append(f"CUTE_REQUIRE({holds}, {json.dumps(why)});")
+        self.lines.append(f"CUTE_REQUIRE({holds}, {_c_string(why)});")
 
     def value(self, expression: Any, dtype: str = "i64") -> str:
         if not isinstance(expression, list):
@@ -74,8 +100,8 @@ class _LaunchFunction:
         return self._known[text]
 
     def _leaf(self, kind: str, index: int = 0, axis: int = 0) -> str:
-        if kind in ("multiprocessors", "resident_blocks"):
-            return f"kernel->{kind}"
+        if kind in DEVICE_FACTS:
+            return f"kernel->{kind}" if self._imagined_fact is None else self.value(self._imagined_fact)
         if kind == "grid":
             return f"grid[{index}]"
         return (
@@ -111,6 +137,23 @@ class _LaunchFunction:
             )
         self.lines.append(f"const unsigned grid[] = {_braces(f'(unsigned){extent}' for extent in extents)};")
 
+    def _has_work(self, fact: int) -> str:
+        self._imagined_fact = fact
+        extents = [f"{self.value(extent)} != 0" for extent in self.manifest.grid or (0,)]
+        self._imagined_fact = None
+        return f"({' && '.join(extents)})"
+
+    def check_room(self) -> None:
+        """Refuses a launch that has work, but no blocks to do it."""
+        if not self.manifest.device_facts:
+            return
+        least, ample = stand_in_facts(self.manifest)
+        launches, why = "(grid[0] && grid[1] && grid[2])", _c_string(no_room(self.manifest))
+        starved = f"(!{launches} && {self._has_work(ample)})"
+        if "resident_blocks" in self.manifest.device_facts:
+            starved += f" || (!kernel->resident_blocks && ({launches} || {self._has_work(least)}))"
+        self.lines.append(f"if ({starved}) return cute_result(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, {why});")
+
     def tensor_map(self, variable: str, name: str, recipe: dict[str, Any]) -> None:
         dtype = DTYPES[recipe["dtype"]]
         address = " + ".join(f"(CUdeviceptr){self.value(part)}" for part in recipe["address"])
@@ -125,8 +168,11 @@ class _LaunchFunction:
             f"const cuuint32_t {variable}_box[] = {_braces(recipe['box'])};",
             f"CUTE_TRY(cute_encode(&{variable}, {tensor_map_type(dtype)}, {len(extents)}, {address},",
             f"                     {arrays}, {swizzle}),",
-            f"         {json.dumps(f'TMA cannot take the extents and strides of `{name}`')});",
+            f"         {_c_string(f'TMA cannot take the extents and strides of `{name}`')});",
         ]
+        if has_tensor_map_fault(Target.parse(self.manifest.arch)):  # a cubin runs only on cards of its own major
+            element_bytes, shape = max(dtype.bits // 8, 1), f"{variable}_extents, {variable}_strides"
+            self.lines.append(f"cute_mend_small_map(&{variable}, {len(extents)}, {element_bytes}, {shape});")
 
     def statements(self) -> list[str]:
         manifest = self.manifest
@@ -138,6 +184,7 @@ class _LaunchFunction:
         self.set_grid()
         for requirement in manifest.requirements:
             self.require(self.value(requirement["holds"]), requirement["message"])
+        self.check_room()
         self.lines.append("if (!grid[0] || !grid[1] || !grid[2]) return cute_result(CUDA_SUCCESS, NULL);")
         for index, parameter in enumerate(manifest.parameters):
             if parameter["type"] == "tensor_map":
@@ -168,23 +215,27 @@ class _LaunchFunction:
 
 def c_header(name: str, manifest: Manifest, cubin: bytes) -> str:
     """It defines NAME_load and NAME_launch, for C99 and C++."""
-    prefix, launch = re.sub(r"^(?=\d)", "kernel_", _identifier(name)), _LaunchFunction(manifest)
+    prefix, launch = _prefix(name), _LaunchFunction(manifest)
+    backend = re.sub(r"[^\w-]", "_", manifest.backend, flags=re.ASCII)
+    statements = launch.statements()
+    # Two kernels of one name then clash when they are compiled together, where the second would silently be skipped.
+    guard = f"CUTE_PY_KERNEL_{prefix}_{hashlib.sha256(cubin + ''.join(statements).encode()).hexdigest()[:12]}"
     padded = cubin + bytes(-len(cubin) % 8)
     words = [f"0x{int.from_bytes(padded[start : start + 8], 'little'):x}" for start in range(0, len(padded), 8)]
     return "\n".join(
         [
-            f"/* {prefix} for {manifest.arch}, built by cute-py's {manifest.backend} backend. Link with -lcuda. */",
+            f"/* {prefix} for {manifest.arch}, built by cute-py's {backend} backend. Link with -lcuda. */",
             importlib.resources.files(__package__).joinpath("launcher.h").read_text(),
-            f"#ifndef CUTE_PY_KERNEL_{prefix}\n#define CUTE_PY_KERNEL_{prefix}\n",
+            f"#ifndef {guard}\n#define {guard}\n",
             f"static inline cute_status {prefix}_launch(\n    " + ",\n    ".join(launch.signature()) + ") {",
-            *(f"  {line}" for line in launch.statements()),
+            *(f"  {line}" for line in statements),
             "}\n\n/* Loads the kernel into the current context. */",
             f"static inline cute_status {prefix}_load(cute_kernel *kernel) {{",
             "  static const uint64_t cubin[] = {",
             *("    " + ",".join(words[start : start + 6]) + "," for start in range(0, len(words), 6)),
             "  };",
             f"  const unsigned block[] = {_braces(manifest.block)}, cluster[] = {_braces(manifest.cluster)};",
-            f'  return cute_load(kernel, cubin, "{manifest.entry}", block, cluster, {manifest.shared_bytes});',
+            f"  return cute_load(kernel, cubin, {_c_string(manifest.entry)}, block, cluster, {manifest.shared_bytes});",
             "}\n\n#endif\n",
         ]
     )

@@ -118,3 +118,17 @@ static inline cute_status cute_enqueue(const cute_kernel *kernel, CUlaunchConfig
 }
 
 #endif
+
+/* A section of its own, since the one above may have come from a header that an earlier release wrote. */
+#ifndef CUTE_PY_LAUNCHER_2
+#define CUTE_PY_LAUNCHER_2
+
+/* On Blackwell the driver marks some maps of under 128 KiB as large, in bit 85, and TMA then faults now and then. */
+static inline void cute_mend_small_map(CUtensorMap *map, unsigned rank, unsigned element_bytes,
+                                       const cuuint64_t *extents, const cuuint64_t *strides) {
+  double span = (double)extents[0] * element_bytes;
+  for (unsigned axis = 1; axis < rank; axis++) span += (double)(extents[axis] - 1) * (double)strides[axis - 1];
+  if (span < 128 * 1024) ((unsigned char *)map)[85 / 8] &= (unsigned char)~(1u << 85 % 8);
+}
+
+#endif

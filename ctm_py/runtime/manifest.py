@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from cute_ir import Resources
 from cute_ir.core import Module
 from cute_ir.dtypes import Scalar
+from cute_ir.host import DEVICE_FACTS, Expression, terms_of
 from cute_ir.memory import Pointer, shared_bytes, shared_offsets
 
 from ..errors import LaunchError
@@ -33,7 +36,7 @@ class Argument:
 
     def part_of(self, value: Any) -> Any:
         try:
-            for field, index in re.findall(r"\.(\w+)|\[(\d+)\]", self.name):
+            for field, index in re.findall(r"\.([^.[]+)|\[(\d+)\]", self.name):
                 value = getattr(value, field) if field else value[int(index)]
         except (AttributeError, LookupError, TypeError):
             raise LaunchError(f"`{self.root}` has no part `{self.name}`") from None
@@ -97,6 +100,20 @@ class Manifest:
             dependent=module.dependent,
             absent=absent,
         )
+
+    def expressions(self) -> Iterator[Expression]:
+        yield from self.grid or ()
+        yield from (requirement["holds"] for requirement in self.requirements)
+        for parameter in self.parameters:
+            recipe = parameter["value"]
+            is_map = parameter["type"] == "tensor_map"
+            yield from [*recipe["address"], *recipe["extents"], *recipe["strides"]] if is_map else [recipe]
+
+    @functools.cached_property
+    def device_facts(self) -> list[str]:
+        """Those that its launch depends on."""
+        terms = [term for expression in self.expressions() for term, _ in terms_of(expression)]
+        return [fact for fact in DEVICE_FACTS if [fact] in terms]
 
     def to_json(self) -> dict[str, Any]:
         arguments = [

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cute_ir.dtypes import DTYPES, DType
-from cute_ir.host import evaluate
+from cute_ir.host import DEVICE_FACTS, evaluate
 
 from ..errors import LaunchError
 from .contract import TensorType
@@ -17,6 +17,7 @@ from .manifest import Manifest
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _TENSOR_MAP_EXTENT_LIMIT, _TENSOR_MAP_STRIDE_LIMIT = 1 << 31, 1 << 40
+AMPLE_BLOCKS = 55440  # more than any GPU holds, and a multiple of every cluster's size
 
 
 class PointerTo(NamedTuple):
@@ -76,6 +77,42 @@ def _tensor_map(name: str, recipe: dict[str, Any], value: Callable[[Any], Any]) 
     )
 
 
+def stand_in_facts(manifest: Manifest) -> tuple[int, int]:
+    """The SMs and resident blocks of two imagined GPUs: one with room for one cluster, and one with room for all.
+
+    A grid that is empty on the real GPU means an empty problem only if it is empty on the second too, and, where
+    nothing is resident, on the first.
+    """
+    return math.prod(manifest.cluster), AMPLE_BLOCKS
+
+
+def no_room(manifest: Manifest) -> str:
+    cluster = math.prod(manifest.cluster)
+    unit = f"clusters of {cluster} blocks" if cluster > 1 else "blocks"
+    return (
+        f"too few {unit} of {math.prod(manifest.block)} threads and {manifest.shared_bytes} bytes of shared memory "
+        "fit on this GPU, so the launch would do nothing. Use a smaller cluster or block, or less shared memory."
+    )
+
+
+def _check_room(manifest: Manifest, blocks: Sequence[int], is_own_grid: bool, leaf: Callable[..., Any]) -> None:
+    """Refuses a launch that has work, but no blocks to do it."""
+
+    def has_work(fact: int) -> bool:
+        def imagined(kind: str, *place: int) -> Any:
+            return fact if kind in DEVICE_FACTS else leaf(kind, *place)
+
+        return is_own_grid and all(evaluate(extent, imagined) for extent in manifest.grid or ())
+
+    least, ample = stand_in_facts(manifest)
+    if "resident_blocks" in manifest.device_facts and not leaf("resident_blocks"):
+        starved = all(blocks) or has_work(least) or has_work(ample)
+    else:
+        starved = not all(blocks) and has_work(ample)
+    if starved:
+        raise LaunchError(f"{manifest.name}: {no_room(manifest)}")
+
+
 def make_plan(manifest: Manifest, arguments: Sequence[Any], grid: Any, device_fact: Callable[[str], int]) -> Plan:
     def leaf(kind: str, argument: int = 0, axis: int = 0) -> Any:
         if kind in ("extent", "stride"):
@@ -100,6 +137,7 @@ def make_plan(manifest: Manifest, arguments: Sequence[Any], grid: Any, device_fa
             shapes = ", ".join(f"`{d.name}` is {getattr(argument, 'shape', argument)}" for d, argument in given)
             raise LaunchError(f"{manifest.name}: {requirement['message']} ({shapes})")
     blocks = _grid(manifest, grid, value)
+    _check_room(manifest, blocks, grid is None, leaf)
     if not math.prod(blocks):
         return Plan(blocks, [])
     parameters = [

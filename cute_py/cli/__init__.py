@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, NoReturn
 import ctm_py as ctm
 from ctm_py.runtime.backends import DEFAULT_BACKEND, find_backend
 from ctm_py.runtime.compiled import FORMS
+from ctm_py.runtime.driver import default_device
 from cute_sim import SimulationError
 
 from .doctor import doctor
@@ -77,8 +79,7 @@ def _report(name: str, kernel: ctm.CompiledKernel, files: list[Path]) -> None:
 
 
 def _run(job: Job, target: ctm.Target, options: dict[str, Any]) -> bool:
-    gpu = ctm.gpu_target()
-    on_gpu = gpu is not None and target.runs_on(ctm.Target.parse(gpu))
+    on_gpu = ctm.gpu_target() is not None and target.runs_on(default_device().chip)
     passed, verdict = job.check(job.call(**options, device="gpu" if on_gpu else "sim"))
     print(f"ran {'on the GPU' if on_gpu else 'in the simulator, with its checks on'}: {verdict}")
     return passed
@@ -101,6 +102,8 @@ def _build(arguments: argparse.Namespace) -> bool:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name or a path need not fit the terminal's encoding
     try:
         arguments = _parser().parse_args(argv)
         if arguments.list:

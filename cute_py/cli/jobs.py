@@ -73,7 +73,7 @@ def parse_defines(texts: Sequence[str]) -> dict[str, Any]:
             raise UsageError(f"-D takes NAME=VALUE, not {text!r}.")
         try:
             defines[name] = tuple(map(int, value.split("x"))) if "x" in value else ast.literal_eval(value)
-        except (ValueError, SyntaxError, TypeError, MemoryError):
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             defines[name] = {"true": True, "false": False}.get(value, value)
     return defines
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import math
 import re
 import sys
 import traceback
@@ -22,6 +23,7 @@ import ctm_py as ctm
 from .jobs import Job, RandomInput, UsageError
 
 _DEFAULT_TENSOR = "f32[1024]"
+_MOST_ELEMENTS = 1 << 30
 
 
 def _import(path: Path) -> ModuleType:
@@ -47,10 +49,13 @@ def _describe_failure(error: Exception, path: Path) -> str:
 
 
 def _tensor(name: str, text: Any, random: RandomInput) -> Any:
-    match = re.fullmatch(r"(\w+)\[\s*(\d+(?:\s*[,x]\s*\d+)*)\s*\](\.T)?", str(text))
+    match = re.fullmatch(r"(\w+)\[\s*(\d{1,18}(?:\s*[,x]\s*\d{1,18}){0,31})\s*\](\.T)?", str(text))
     if match is None:
         raise UsageError(f"-D {name} takes a type and a shape, as f16[64,128] or f16[128,64].T, not {text!r}.")
-    array = random(tuple(map(int, re.findall(r"\d+", match[2]))), match[1])
+    shape = tuple(map(int, re.findall(r"\d+", match[2])))
+    if math.prod(extent or 1 for extent in shape) > _MOST_ELEMENTS:
+        raise UsageError(f"-D {name} has more than 2^30 elements. Choose fewer: a build does not depend on sizes.")
+    array = random(shape, match[1])
     return array.T if match[3] else array
 
 

@@ -14,7 +14,7 @@ from .gemm_epilogue import Epilogue
 from .gemm_problem import Fusion, GemmConfig, GemmProblem
 from .overlap import start_with_barriers_ready
 
-TARGETS = ("sm_100a", "sm_100f", "sm_103a", "sm_103f", "sm_110a", "sm_110f")
+TARGETS = ("sm_100a", "sm_100f", "sm_103a", "sm_103f", "sm_107a", "sm_107f", "sm_110a", "sm_110f")
 LOAD_WARP, MMA_WARP, WARPS = 4, 5, 6
 WIDEST_MMA, MOST_STAGES, BARRIER_BYTES = 256, 8, 256
 

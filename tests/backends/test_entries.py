@@ -53,7 +53,7 @@ def test_lines_name_the_python_source(backend):
     ptx = add.compile(VECTOR, VECTOR, VECTOR, arch="sm_120a", backend=backend).ptx
     file, line = re.findall(r"\.loc\s+(\d+) (\d+)", ptx[: ptx.index("st.global.v4")])[-1]
     assert int(line) == line_of(add.function, "t_c.store")
-    assert re.search(rf'\.file\s+{file} "{re.escape(__file__)}"', ptx)
+    assert re.search(rf'\.file\s+{file} "test_entries\.py"', ptx)
 
 
 def test_directives(backend):

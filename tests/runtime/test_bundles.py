@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -6,6 +7,7 @@ from arrays import assert_same, normal
 
 import ctm_py as ctm
 import cute_py as cute
+from ctm_py.runtime.store import checksum
 
 
 @ctm.kernel(block=64)
@@ -66,6 +68,61 @@ def test_a_damaged_bundle_is_refused(folder, damage, message):
     damage(folder)
     with pytest.raises(ctm.BundleError, match=message):
         ctm.load(folder)
+
+
+def nested(depth):
+    return functools.reduce(lambda inner, _: ["add", "i32", inner, 0], range(depth), 1)
+
+
+def rewrite_manifest(folder, **changes):
+    edit_manifest(folder, **changes)
+    edit_manifest(folder, checksum=checksum(json.loads((folder / "axpy.json").read_text())))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"grid": [nested(257)]}, "256 deep"),
+        ({"grid": [nested(400)]}, "nested deeper than the limit"),
+        ({"grid": [functools.reduce(lambda x, _: ["add", "i32", x, x], range(16), 1)]}, "65536 terms"),
+        ({"grid": [["pow", "i32", 9, 9]]}, "malformed term"),
+        ({"grid": [["shl", "i32", 1, 10**30]]}, "malformed term"),
+        ({"grid": [["mul", "i32", "text", 2**31]]}, "malformed term"),
+        ({"grid": [["extent", 0, 7]]}, "malformed term"),
+        ({"grid": [["grid", 0]]}, "depends on itself"),
+        ({"cluster": [0, 1, 1]}, "`cluster`"),
+        ({"entry": 'a"); evil("'}, "`entry`"),
+        ({"arguments": [{"name": "x"}]}, "`arguments`"),
+        ({"sha256": {"/other": ""}}, "`sha256`"),
+        ({"name": "x" * (16 << 20)}, "16 MiB"),
+    ],
+)
+def test_a_manifest_has_limits_and_a_form(folder, changes, message):
+    rewrite_manifest(folder, **changes)
+    with pytest.raises(ctm.BundleError, match=message):
+        ctm.load(folder)
+
+
+def test_endless_nesting_is_refused_but_brackets_in_text_are_not(folder):
+    rewrite_manifest(folder, name='\\"' + "[" * 999, grid=[["add", "i32", nested(255), ["shl", "i32", 1, 2**62]]])
+    y = np.zeros(8, np.float32)
+    ctm.load(folder).launch(y + 1, y, 1.0)
+    assert (y == -1).all()
+    (folder / "axpy.json").write_text("[" * 10**6)
+    with pytest.raises(ctm.BundleError, match="nested deeper"):
+        ctm.load(folder)
+
+
+@pytest.mark.parametrize(("steps", "step"), [(60, lambda n: n ^ (n >> 1)), (600, lambda n: n ^ 5)])
+def test_a_host_formula_has_limits(steps, step):
+    @ctm.kernel(block=1)
+    def endless(n: ctm.Int32):
+        for _ in ctm.static_range(steps):
+            n = step(n)
+        ctm.launch_with(grid=n)
+
+    with pytest.raises(ctm.KernelError, match="at most 65536 terms nested at most 256 deep"):
+        endless.trace(1)
 
 
 def test_a_folder_of_several_kernels_needs_a_name(folder):

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from arrays import BF16, aligned
+from card_cases import ALL_BITS, ROOM_CASES, padded, persistent, reads_by_tma
 
 import ctm_py as ctm
 import cute_py as cute
@@ -109,6 +110,71 @@ def test_c_computes_host_values_as_python_does(tmp_path, n):
     arguments = [matrix(8, 8), n]
     kernel = values.compile(*arguments, arch="sm_90a")
     assert launch_in_c(tmp_path, kernel, arguments) == launch_in_python(kernel, arguments)
+
+
+def run_in_c(folder, kernel, driver):
+    kernel.save(folder, ["header"], "kernel")
+    (folder / "mock.c").write_text(driver)
+    cc(folder, "-std=c99", "-Wno-unused-parameter", "mock.c", "-o", "mock")
+    return subprocess.check_output(folder / "mock", text=True)
+
+
+@pytest.mark.parametrize(("arch", "cleared"), [("sm_90a", False), ("sm_100a", True), ("sm_120a", True)])
+def test_c_clears_bit_85_of_a_small_map_on_blackwell(tmp_path, arch, cleared):
+    head, tail = (
+        MOCK_DRIVER.split('  printf("%d %d')[0],
+        "CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction f",
+    )
+    kernel = reads_by_tma.compile(padded(8), arch=arch)
+    index = [item["type"] for item in kernel.manifest.parameters].index("tensor_map")
+    launches = "".join(f"kernel_launch(&k, 0, (cute_tensor){{256, {{{n}, 64}}, {{128, 1}}}});" for n in (512, 513))
+    driver = f"""{head} memset(map, 255, sizeof *map); return CUDA_SUCCESS; }}
+    {tail}, void **parameters, void **extra) {{
+      for (int i = 0; i < 128; i++) printf("%02x", ((unsigned char *)parameters[{index}])[i]);
+      printf(" "); return CUDA_SUCCESS; }}
+    int main(void) {{ cute_kernel k = {{0, 0, 4, 4}}; {launches} }}"""
+    small, large = (
+        int.from_bytes(bytes.fromhex(text), "little") for text in run_in_c(tmp_path, kernel, driver).split()
+    )
+    assert (small, large) == (ALL_BITS - (cleared << 85), ALL_BITS)
+
+
+def test_c_refuses_a_launch_with_no_room(tmp_path):
+    launches = "".join(
+        f'k.resident_blocks = {resident}; s = kernel_launch(&k, 0, {n}); puts(s.code ? s.why : "");'
+        for resident, n, _ in ROOM_CASES
+    )
+    driver = f"""#include <stdio.h>\n#include "kernel.h"
+    CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction f, void **parameters, void **extra) {{
+      printf("%u", c->gridDimX); return CUDA_SUCCESS; }}
+    int main(void) {{ cute_kernel k = {{0, 0, 4, 4}}; cute_status s; {launches} }}"""
+    lines = run_in_c(tmp_path, persistent.compile(1, arch="sm_90a"), driver).splitlines()
+    for line, (*_, blocks) in zip(lines, ROOM_CASES, strict=True):
+        assert line.startswith("too few clusters of 2") if blocks is None else line == str(blocks or "")
+
+
+MESSAGE = 'a "b" \\ ??/ */ %s %n\nnext 😀 \0 7 \ud800'
+
+
+@ctm.kernel(block=1)
+def odd_names(
+    α: ctm.Int32, u03b1: ctm.Int32, x: ctm.Int32, x_: ctm.Int32, NULL: ctm.Int32, int: ctm.Int32, grid_x: ctm.Int32
+):
+    ctm.launch_with(grid=1)
+    ctm.require(α + u03b1 + x + x_ + NULL + int > grid_x, MESSAGE)
+
+
+def test_names_and_messages_stay_text_in_c(tmp_path):
+    kernel = odd_names.compile(*range(7), arch="sm_90a")
+    names = ["cute", "α", "β", "add", "add_", "3d", "*/ \n", "int", "__atomic"]
+    (tmp_path / "all.c").write_text("".join(kernel.header(name) for name in names))
+    cc(tmp_path, "-std=c99", "-pedantic", "-fsyntax-only", "all.c")
+    if shutil.which("c++"):
+        cc(tmp_path, "-x", "c++", "-fsyntax-only", "all.c")
+    driver = """#include <stdio.h>\n#include "kernel.h"
+    CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction f, void **p, void **e) { return CUDA_SUCCESS; }
+    int main(void) { cute_kernel k = {0, 0, 4, 4}; fputs(kernel_launch(&k, 0, 0, 0, 0, 0, 0, 0, 1).why, stdout); }"""
+    assert run_in_c(tmp_path, kernel, driver) == MESSAGE.replace("\0", "\\x00").replace("\ud800", "\\ud800")
 
 
 @pytest.mark.gpu

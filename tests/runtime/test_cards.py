@@ -1,0 +1,136 @@
+"""Cards that are not at hand, through a mock of the driver."""
+
+import ctypes
+import re
+import subprocess
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from card_cases import ALL_BITS, ROOM_CASES, padded, persistent, reads_by_tma
+
+import ctm_py as ctm
+from ctm_py.runtime import driver, gpu
+from cute_ir import TARGETS, toolchain
+from cute_py import kernels
+
+bindings = pytest.importorskip("cuda.bindings.driver")
+
+
+class MockDriver:
+    """The bindings' types, and functions that succeed."""
+
+    def __init__(self, number, clusters):
+        self.number, self.clusters, self.grids = number, clusters, []
+        self.map = ctypes.create_string_buffer(b"\xff" * 128)
+
+    def __getattr__(self, name):
+        return (lambda *_: (0, 1)) if re.match("cu[A-Z]", name) else getattr(bindings, name)
+
+    def cuDeviceGetName(self, *_):
+        return 0, b"Mock\0"
+
+    def cuDeviceGetAttribute(self, attribute, _):
+        return 0, {"MAJOR": self.number // 10, "MINOR": self.number % 10, "COUNT": 4}[attribute.name[-5:]]
+
+    def cuOccupancyMaxActiveClusters(self, *_):
+        return 0, self.clusters
+
+    def cuTensorMapEncodeTiled(self, *_):
+        return 0, SimpleNamespace(getPtr=lambda: ctypes.addressof(self.map))
+
+    def cuLaunchKernelEx(self, config, *_):
+        self.grids.append(config.gridDimX)
+        return (0,)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def install(number, clusters=2):
+        mock = MockDriver(number, clusters)
+        for module in (driver, gpu):
+            monkeypatch.setattr(module, "cuda", lambda: mock)
+        return driver.Device(0)
+
+    return install
+
+
+def loaded(kernel, device):
+    return gpu.LoadedKernel(kernel.manifest, kernel.cubin, device)
+
+
+@pytest.mark.parametrize(("number", "cleared"), [(90, False), (100, True), (103, True), (121, True)])
+def test_bit_85_of_a_small_map_is_cleared_on_blackwell(card, number, cleared):
+    device = card(number)
+    compiled = reads_by_tma.compile(padded(8), arch=device.target)
+    kernel = loaded(compiled, device)
+
+    def encoded(rows):
+        (described,) = (item for item in kernel._plan([padded(rows)], None).parameters if type(item) is gpu.TensorMapOf)
+        return int.from_bytes(kernel._with_address(described, [padded(rows)]), "little")
+
+    assert (encoded(512), encoded(513)) == (ALL_BITS - (cleared << 85), ALL_BITS)
+
+
+@pytest.mark.parametrize(("resident", "n", "blocks"), ROOM_CASES)
+def test_a_launch_with_no_room_is_refused_unless_it_is_empty(card, resident, n, blocks):
+    kernel = loaded(persistent.compile(1, arch="sm_90a"), card(90, resident // 2))
+    if blocks is None:
+        with pytest.raises(ctm.LaunchError, match="too few clusters of 2 blocks"):
+            kernel.launch([n], None, 0)
+    else:
+        kernel.launch([n], None, 0)
+    assert driver.cuda().grids == ([blocks] if blocks else [])
+
+
+@pytest.mark.parametrize(
+    ("number", "name"),
+    [
+        (72, "sm_70"),
+        (88, "sm_88"),
+        (91, "sm_90"),
+        (107, "sm_107a"),
+        (109, "sm_100f"),
+        (111, "sm_110f"),
+        (125, "sm_120f"),
+    ],
+)
+def test_a_card_gets_its_own_target_or_its_familys(card, number, name):
+    device = card(number)
+    assert device.target.name == name and device.target.runs_on(device.chip)
+
+
+def test_what_a_card_cannot_run_is_refused(card):
+    with pytest.raises(ctm.LaunchError, match=r"built for sm_100a, which the Mock cannot run. Build it for sm_100f"):
+        loaded(persistent.compile(1, arch="sm_100a"), card(109))
+    with pytest.raises(ctm.LaunchError, match="sm_130, which runs no target"):
+        card(130)
+
+
+def test_every_target_of_ptxas_is_known_or_has_a_family():
+    usage = subprocess.check_output([toolchain.require_tool("ptxas"), "--help"], text=True)
+    assert all(ctm.Target.of_card(int(number)) for number in re.findall(r"'sm_(\d+)", usage))
+    assert {"sm_88", "sm_107", "sm_107a", "sm_107f"} <= set(TARGETS)
+
+
+@pytest.mark.parametrize(("arch", "instruction"), [("sm_88", "mma.sync"), ("sm_107a", "tcgen05.mma")])
+def test_the_library_serves_the_newest_targets(backend, arch, instruction):
+    a = np.zeros((128, 64), np.float16)
+    (kernel,) = ctm.kernels_of(kernels.gemm, a, a.T, arch=arch, backend=backend)
+    assert instruction in kernel.ptx and kernel.has_cubin and kernel.manifest.arch == arch
+
+
+def test_an_older_ptxas_takes_the_familys_target_or_says_so(tmp_path, monkeypatch):
+    family, thor = (persistent.compile(1, arch=arch).ptx for arch in ("sm_100f", "sm_110a"))
+    older = tmp_path / "ptxas"
+    older.write_text(
+        f"""#!/bin/sh
+        case $1 in *107*|*110*) echo "ptxas fatal : Value is not defined for option 'gpu-name'" >&2; exit 1;; esac
+        exec "{toolchain.require_tool("ptxas")}" "$@"
+        """
+    )
+    older.chmod(0o755)
+    monkeypatch.setattr(toolchain, "find_tool", lambda name: str(older))
+    binary = toolchain.assemble(family, TARGETS["sm_107a"], {})
+    assert binary.cubin and ".target sm_100f" in binary.ptx and "the cubin is for sm_100f" in binary.warnings[-1]
+    assert "too old for sm_110a" in toolchain.assemble(thor, TARGETS["sm_110a"], {}).why_no_cubin
