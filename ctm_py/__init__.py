@@ -34,6 +34,8 @@ from .disjoint import DisjointSlice, ThreadIndex
 from .errors import BundleError, LaunchError
 from .external import external_function
 from .inline import inline_ptx
+from .interop.autograd import Backward, differentiable
+from .interop.dynamo import opaque_to_dynamo as _opaque_to_dynamo
 from .kernel import Kernel, kernel
 from .launch import launch_with, multiprocessors, on_host, require, require_tensor, resident_blocks, target
 from .mapping import where
@@ -59,6 +61,7 @@ __all__ = [
     "ArrayView",
     "BFloat16",
     "BFloat16x2",
+    "Backward",
     "Bool",
     "BundleError",
     "CompiledKernel",
@@ -108,6 +111,7 @@ __all__ = [
     "autotune",
     "block",
     "cluster",
+    "differentiable",
     "empty",
     "external_function",
     "fence",
@@ -143,3 +147,12 @@ __all__ = [
     "warpgroup",
     "where",
 ]
+
+# The ways into the compiler and the runtime from a host program. `replayed` does the same for every launch.
+for _entry in (
+    *(Kernel.__init__, Kernel.compile, Kernel.trace, TunedKernel.compile, TunedKernel.tune, CompiledKernel.save),
+    *(as_array_view, autotune, empty, gpu_target, kernel, kernels_of, load, placement, result_type, torch_op),
+    *(lazy.copy, lazy.defer, lazy.parallel, lazy.sequence),
+    *(lazy.Operation.sync, lazy.Operation.capture, lazy.Operation._start, lazy.Graph.replay),
+):
+    _opaque_to_dynamo(_entry)

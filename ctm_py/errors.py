@@ -9,5 +9,9 @@ class BrokenContract(LaunchError):
     """Tracing has already shown that these arguments break the contract."""
 
 
+class NoBackward(LaunchError, NotImplementedError):
+    """A gradient reached a call that has no backward."""
+
+
 class BundleError(LaunchError):
     """A bundle is missing, damaged, or of a newer format."""

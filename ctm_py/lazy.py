@@ -8,13 +8,15 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from .errors import LaunchError
-from .runtime.arrays import ArrayView, as_array_view, current_stream, is_array, row_major_strides
-from .runtime.driver import Device, call, cuda, default_device, device, owned
+from .interop.autograd import differentiable, in_callers_grad_mode, note_writes
+from .runtime.arrays import ArrayView, as_array_view, current_stream, is_array, made_current, row_major_strides
+from .runtime.driver import Device, call, cuda, default_device, device
 from .runtime.recording import recording
+from .runtime.streams import among_producers, order
 
 __all__ = ["Graph", "Operation", "copy", "defer", "parallel", "sequence"]
 
@@ -30,17 +32,6 @@ def _pool(gpu: Device) -> Iterator[int]:
     return itertools.cycle([_new_stream() for _ in range(_POOL_STREAMS)])
 
 
-def _event() -> contextlib.AbstractContextManager[Any]:
-    return owned("cuEventCreate", "cuEventDestroy", int(cuda().CUevent_flags.CU_EVENT_DISABLE_TIMING))
-
-
-def _order(earlier: int, later: int) -> None:
-    """What `later` gets from now on waits for what `earlier` has now."""
-    with _event() as event:
-        call("cuEventRecord", event, earlier)
-        call("cuStreamWaitEvent", later, event, 0)
-
-
 class Operation(abc.ABC):
     """Work that has not started. `a >> b` runs b after a, and `a | b` runs them side by side. It can run many times."""
 
@@ -50,6 +41,10 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
         """With no stream, every array is on the host and the work is done at once."""
+
+    def _copied_to(self) -> Iterator[ArrayView]:
+        """What it writes other than by a launch."""
+        return iter(())
 
     def __rshift__(self, other: Operation) -> Operation:
         return sequence(self, other)
@@ -71,7 +66,7 @@ class Operation(abc.ABC):
         with gpu.current():
             stream = next(_pool(gpu))
             for caller in self._callers_streams():
-                _order(caller, stream)
+                order(caller, stream)
             results = self._enqueue(stream, _pool(gpu))
 
         def wait() -> None:
@@ -93,7 +88,7 @@ class Operation(abc.ABC):
         """As `sync`, leaving the event loop free meanwhile."""
         gpu = self._gpu()
         if gpu is None:
-            return (yield from asyncio.to_thread(self.sync).__await__())
+            return (yield from asyncio.to_thread(in_callers_grad_mode(self.sync)).__await__())
         results, wait = self._start(gpu)
         yield from asyncio.to_thread(wait).__await__()
         return results
@@ -114,22 +109,36 @@ class Operation(abc.ABC):
                 graph = call("cuStreamEndCapture", stream)
             executable = call("cuGraphInstantiate", graph, 0)
             cuda().cuGraphDestroy(graph)
-        return Graph(self, gpu, executable, results, recorder.allocations)
+        written = [view for launch in recorder.launches for view in launch.kernel._written(launch.arguments)]
+        return Graph(self, gpu, executable, results, recorder.allocations, [*written, *self._copied_to()])
 
 
 class Graph(Operation):
     """A captured operation, which is an operation again. Every replay writes the same `results`."""
 
-    def __init__(self, source: Operation, gpu: Device, executable: Any, results: Any, scratch: list[Any]) -> None:
-        self.results = results
+    def __init__(
+        self,
+        source: Operation,
+        gpu: Device,
+        executable: Any,
+        results: Any,
+        scratch: list[Any],
+        written: Sequence[ArrayView] = (),
+    ) -> None:
+        self.results, self._written = results, written
         self._source, self._device, self._executable, self._scratch = source, gpu, executable, scratch
         weakref.finalize(self, cuda().cuGraphExecDestroy, executable)
 
     def _views(self) -> Iterator[ArrayView]:
         return self._source._views()
 
+    def _copied_to(self) -> Iterator[ArrayView]:
+        return iter(self._written)
+
     def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
-        call("cuGraphLaunch", self._executable, stream)
+        with among_producers(self._views(), stream or 0, self._device):
+            call("cuGraphLaunch", self._executable, stream)
+        note_writes("the replay of a CUDA graph", self._written)
         return self.results
 
     def replay(self) -> Any:
@@ -158,31 +167,49 @@ class _Call(Operation):
         return self._function(*self._args, **self._kwargs, stream=stream)
 
 
+@differentiable
+def lazy_copy(source: ArrayView, out: ArrayView, handle: int | None) -> None:
+    if handle is None:
+        out.to_numpy()[...] = source.to_numpy()
+    elif out.size:
+        ordinal = source.device if out.device is None else out.device
+        with among_producers((out, source), handle, default_device() if ordinal is None else device(ordinal)):
+            call("cuMemcpyAsync", out.address, source.address, out.size * out.itemsize, handle)
+    note_writes("lazy_copy", [out])
+
+
 class _Copy(Operation):
     def __init__(self, destination: Any, source: Any) -> None:
-        self._result = destination
-        self._to, self._from = as_array_view(destination, "destination"), as_array_view(source, "source")
-        if self._to[1:3] != self._from[1:3] or not self._to.writable:
-            described = (f"{view.dtype} {view.shape}" for view in (self._from, self._to))
+        self._destination, self._source = destination, source
+        self._checked_views()
+
+    def _checked_views(self) -> tuple[ArrayView, ArrayView]:
+        """They are read for each run, since a torch tensor may have moved or lost its memory."""
+        to, source = as_array_view(self._destination, "destination"), as_array_view(self._source, "source")
+        if to[1:3] != source[1:3] or not to.writable:
+            described = (f"{view.dtype} {view.shape}" for view in (source, to))
             raise LaunchError(
                 "a copy needs a writable destination like its source, but got {} into {}".format(*described)
             )
-        for name, view in (("destination", self._to), ("source", self._from)):
+        for name, view in (("destination", to), ("source", source)):
             if any(
                 n > 1 and own != dense
                 for n, own, dense in zip(view.shape, view.strides, row_major_strides(view.shape), strict=True)
             ):
                 raise LaunchError(f"`{name}` of a copy must be contiguous. Defer `elementwise` for other strides.")
+        return to, source
 
     def _views(self) -> Iterator[ArrayView]:
-        return iter((self._to, self._from))
+        return iter(self._checked_views())
+
+    def _copied_to(self) -> Iterator[ArrayView]:
+        return iter(self._checked_views()[:1])
 
     def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
-        if stream is None:
-            self._to.to_numpy()[...] = self._from.to_numpy()
-        elif self._to.size:
-            call("cuMemcpyAsync", self._to.address, self._from.address, self._to.size * self._to.itemsize, stream)
-        return self._result
+        to, source = self._checked_views()
+        with contextlib.nullcontext() if stream is None else made_current(stream, (to, source)):
+            lazy_copy(source, to, stream)
+        return self._destination
 
 
 class _Group(Operation):
@@ -199,16 +226,19 @@ class _Group(Operation):
     def _views(self) -> Iterator[ArrayView]:
         return itertools.chain.from_iterable(part._views() for part in self._parts)
 
+    def _copied_to(self) -> Iterator[ArrayView]:
+        return itertools.chain.from_iterable(part._copied_to() for part in self._parts)
+
     def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
         if stream is None or not self._side_by_side:
             results = tuple(part._enqueue(stream, spare) for part in self._parts)
         else:
             branches = [next(spare) for _ in self._parts]
             for branch in branches:
-                _order(stream, branch)
+                order(stream, branch)
             results = tuple(part._enqueue(branch, spare) for part, branch in zip(self._parts, branches, strict=True))
             for branch in branches:
-                _order(branch, stream)
+                order(branch, stream)
         return results if self._side_by_side else results[-1] if results else None
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from cute_ir import KernelError
 from cute_ir.dtypes import Bool, Scalar
 
+from .interop.autograd import Backward
 from .kernel import Kernel
 from .tuning import TunedKernel
 
@@ -51,6 +52,8 @@ def torch_op(
     """
     import torch
 
+    from .interop.torch_nodes import register_backward
+
     plain = kernel.kernel if isinstance(kernel, TunedKernel) else kernel
     tuned = {key for config in getattr(kernel, "configs", ()) for key in config}
     names = [key for key in plain.signature.declared if key not in fixed and key not in tuned]
@@ -81,28 +84,17 @@ def torch_op(
 
     op = torch.library.custom_op(name, run, mutates_args=() if outputs else written, schema=schema)
     op.register_fake(outputs or (lambda *arguments: None))
-    if backward:
-        _register_backward(op, backward)
+    if outputs:
+        places = [f"argument{index}" for index in range(len(taken))]
+        register_backward(op, name, places, _by_name(backward, places) if backward else None)
     return op
 
 
-def _register_backward(op: Any, backward: Callable[..., Any]) -> None:
-    import torch
+def _by_name(backward: Callable[..., Any], parameters: list[str]) -> Backward:
+    def gradients(gradient: Any, arguments: Mapping[str, Any], needed: Collection[str]) -> dict[str, Any]:
+        several = isinstance(gradient, tuple)
+        result = tuple(arguments[f"result{i}"] for i in range(len(gradient))) if several else arguments["result"]
+        found = backward(gradient, tuple(arguments[key] for key in parameters), result)
+        return dict(zip(parameters, found if isinstance(found, tuple | list) else (found,), strict=True))
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        values = (*inputs, *(output if isinstance(output, tuple) else (output,)))
-        ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in values))
-        ctx.others = [None if isinstance(value, torch.Tensor) else value for value in values]
-
-    def differentiate(ctx: Any, *gradients: Any) -> Any:
-        values = tuple(
-            other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)
-        )
-        arguments, results = values[: -len(gradients)], values[-len(gradients) :]
-        return (
-            backward(gradients[0], arguments, results[0])
-            if len(gradients) == 1
-            else backward(gradients, arguments, results)
-        )
-
-    op.register_autograd(differentiate, setup_context=save)
+    return Backward(gradients, keeps_result=True)

@@ -6,9 +6,11 @@ import contextlib
 import ctypes
 import functools
 import math
+import operator
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -17,12 +19,14 @@ from cute_ir.dtypes import DType, as_dtype, storage_bits
 from cute_ir.errors import KernelError
 
 from ..errors import LaunchError
+from ..interop import torch_tensors
 from . import dlpack
 from .recording import current_recorder
 
 _ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
 # JAX's arrays are immutable. Those that `empty` made are the exception, since kernels have yet to fill them.
 _unpublished: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+chosen_stream: ContextVar[int | None] = ContextVar("stream", default=None)  # the `stream=` of the running call
 
 
 class ArrayView(NamedTuple):
@@ -119,14 +123,13 @@ def _element_type(dtype: Any) -> DType:
 
 
 def _from_torch(tensor: Any) -> ArrayView:
-    if not (tensor.is_cuda or tensor.is_cpu) or tensor.layout is not sys.modules["torch"].strided or tensor.is_neg():
-        raise LaunchError(
-            f"it is not a plain strided tensor on a GPU or the CPU, but {tensor.layout} on {tensor.device}"
-        )
+    torch_tensors.check_plain(tensor)
     device = tensor.get_device() if tensor.is_cuda else None
-    return ArrayView(
-        tensor.data_ptr(), _element_type(tensor.dtype), tuple(tensor.shape), tensor.stride(), device, True, tensor
-    )
+    address, dtype, shape, strides = tensor.data_ptr(), _element_type(tensor.dtype), tensor.shape, tensor.stride()
+    if 0 not in shape:  # torch has no negative strides
+        reach = sum(map(operator.mul, shape, strides)) - sum(strides) + 1
+        torch_tensors.check_storage(tensor, address + reach * tensor.itemsize)
+    return ArrayView(address, dtype, tuple(shape), strides, device, True, tensor)
 
 
 def _from_interface(array: Any, interface: dict[str, Any], device: int | None) -> ArrayView:
@@ -156,7 +159,7 @@ def _read(array: Any) -> ArrayView:
     if torch is not None and isinstance(array, torch.Tensor):
         return _from_torch(array)
     if hasattr(array, "__dlpack__") and framework_of(array) != "cupy":
-        exported = dlpack.export(array)
+        exported = dlpack.export(array, chosen_stream.get() or 0)
         strides = exported.strides or row_major_strides(exported.shape)
         writable = (exported.writable and framework_of(array) != "jax") or id(array) in _unpublished
         owner = dlpack.Borrowed(array, exported.capsule)
@@ -193,18 +196,29 @@ def is_array(value: Any) -> bool:
 def framework_of(array: Any) -> str:
     if isinstance(array, dlpack.Borrowed):
         array = array.array
-    packages = (base.__module__.partition(".")[0].removesuffix("lib") for base in type(array).__mro__)
+    return _framework_of_class(cast(Any, type(array)))
+
+
+@functools.lru_cache(maxsize=256)
+def _framework_of_class(cls: type) -> str:
+    packages = (base.__module__.partition(".")[0].removesuffix("lib") for base in cls.__mro__)
     return next((package for package in packages if package in ("torch", "cupy", "jax", "numpy")), "")
 
 
-def current_stream(view: ArrayView) -> int:
-    """The stream on which the array's framework is working. 0 is CUDA's default stream."""
+def producer_stream(view: ArrayView) -> int | None:
+    """The stream on which the array's framework is working, if it tells."""
     framework = framework_of(view.owner)
     if framework == "torch":
         return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(view.device))
     if framework == "cupy":
         return int(sys.modules["cupy"].cuda.get_current_stream(view.device).ptr)
-    return int(getattr(view.owner, "__cuda_array_interface__", {}).get("stream") or 0)
+    stream = getattr(view.owner, "__cuda_array_interface__", {}).get("stream")
+    return None if stream is None else int(stream)
+
+
+def current_stream(view: ArrayView) -> int:
+    """The stream of a launch whose first array this is. 0 is CUDA's default stream."""
+    return producer_stream(view) or 0
 
 
 def stream_handle(stream: Any) -> int:
@@ -217,8 +231,18 @@ def stream_handle(stream: Any) -> int:
         raise LaunchError(f"`stream` must be a CUDA stream or its handle, not {type(stream).__name__}") from None
 
 
-def made_current(stream: Any, arguments: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def made_current(stream: Any, arguments: Iterable[Any]) -> Iterator[None]:
     """Makes the stream the framework's current one, so that its allocator knows where new arrays are used."""
+    token = chosen_stream.set(stream_handle(stream))
+    try:
+        with _framework_stream(stream, arguments):
+            yield
+    finally:
+        chosen_stream.reset(token)
+
+
+def _framework_stream(stream: Any, arguments: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
     view = next((as_array_view(value) for value in arguments if is_array(value)), None)
     framework = framework_of(view.owner) if view and view.device is not None else ""
     manager: Any = contextlib.nullcontext()
@@ -241,7 +265,7 @@ def empty(shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
 def _allocate(shape: tuple[int, ...], element: DType, view: ArrayView) -> Any:
     framework = framework_of(view.owner)
     if framework == "torch":
-        return view.owner.new_empty(shape, dtype=getattr(sys.modules["torch"], element.numpy.name))
+        return view.owner.new_empty(shape, dtype=torch_tensors.torch_dtype(element.numpy.name))
     if framework == "jax":
         array = sys.modules["jax"].numpy.zeros(shape, element.numpy, device=view.owner.array.device).block_until_ready()
         _unpublished[id(array)] = array

@@ -12,11 +12,11 @@ from cute_ir import Binary, KernelError, Resources, toolchain
 from cute_ir.source import with_local_paths
 
 from ..errors import LaunchError
+from ..interop.autograd import note_writes
 from . import bundle
 from .arrays import ArrayView, as_array_view, current_stream, stream_handle
-from .contract import scalar_argument
-from .dlpack import Borrowed
-from .driver import Device, call
+from .contract import TensorType, scalar_argument
+from .driver import Device
 from .gpu import LoadedKernel
 from .header import c_header
 from .manifest import Argument, Manifest
@@ -24,6 +24,7 @@ from .placement import choose_device
 from .recording import Launch, current_recorder
 from .replay import replayed
 from .staging import on_device
+from .streams import among_producers
 
 FORMS = ("ir", "ll", "mlir", "ptx", "cubin", "sass", "header")
 
@@ -157,6 +158,16 @@ class CompiledKernel:
             recorder.launches.append(Launch(self, arguments, grid, gpu, stream))
             if recorder.dry:
                 return
+        self._execute(arguments, grid, gpu, stream, simulator)
+        note_writes(f"the kernel {self.manifest.name}", self._written(arguments))
+
+    def _written(self, arguments: Sequence[Any]) -> list[ArrayView]:
+        pairs = zip(self.manifest.arguments, arguments, strict=True)
+        return [view for declared, view in pairs if isinstance(declared.type, TensorType) and declared.type.writable]
+
+    def _execute(
+        self, arguments: Sequence[Any], grid: Any, gpu: Device | None, stream: Any, simulator: Mapping[str, Any] | None
+    ) -> None:
         if gpu is None:
             from .simulated import simulate
 
@@ -165,11 +176,8 @@ class CompiledKernel:
         first = next((view for view in arguments if type(view) is ArrayView), None)
         if first is not None and first.device is not None:
             handle = current_stream(first) if stream is None else stream_handle(stream)
-            loaded.launch(arguments, grid, handle)
-            # DLPack has no way to tell the producer of pending work, so it is finished before the producer goes on.
-            if any(type(view) is ArrayView and type(view.owner) is Borrowed for view in arguments):
-                with gpu.current():
-                    call("cuStreamSynchronize", handle)
+            with among_producers(arguments, handle, gpu):
+                loaded.launch(arguments, grid, handle)
             return
         with on_device(self.manifest.arguments, arguments, gpu) as staged:
             loaded.launch(staged, grid, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ from ..errors import LaunchError
 _HOST_DEVICES, _GPU_DEVICES = (1, 3), (2, 13)  # CPU and pinned; CUDA and managed
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _NAMED_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
-_READ_ONLY_FLAG = 1
-_LEGACY_DEFAULT_STREAM = 1
+_READ_ONLY_FLAG, _COPIED_FLAG = 1, 2
+_VERSION = (1, 0)
+LEGACY_DEFAULT_STREAM = 1  # what the protocols call the driver's stream 0
 
 
 class _Tensor(ctypes.Structure):
@@ -60,24 +62,38 @@ class Exported(NamedTuple):
     capsule: Any
 
 
-def export(array: Any) -> Exported:
-    """On a GPU, the producer orders its pending work before CUDA's default stream."""
+def _capsule(array: Any, stream: int | None) -> Any:
+    """A kernel's writes to a copy would be lost. Older producers lack the later keywords."""
+    try:
+        for keywords in ({"max_version": _VERSION, "copy": False}, {"max_version": _VERSION}):
+            with contextlib.suppress(TypeError):
+                return array.__dlpack__(stream=stream, **keywords)
+        return array.__dlpack__(stream=stream)
+    except BufferError as error:
+        raise LaunchError(f"its producer cannot share its memory through DLPack without a copy: {error}") from None
+
+
+def export(array: Any, stream: int) -> Exported:
+    """On a GPU, the producer orders its pending work before what `stream` gets from now on."""
     device_type = int(array.__dlpack_device__()[0])
     if device_type not in _HOST_DEVICES + _GPU_DEVICES:
         raise LaunchError(
             f"it is on a device of DLPack type {device_type}, which is neither the host nor an NVIDIA GPU"
         )
-    stream = _LEGACY_DEFAULT_STREAM if device_type in _GPU_DEVICES else None
-    try:
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:
-        capsule = array.__dlpack__(stream=stream)
-    name = _capsule_name(capsule)
+    capsule = _capsule(array, (stream or LEGACY_DEFAULT_STREAM) if device_type in _GPU_DEVICES else None)
+    name = _capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
     if name == b"dltensor_versioned":
         managed = _Versioned.from_address(_capsule_pointer(capsule, name))
+        major, minor = managed.version
+        if major != _VERSION[0]:  # the rest may be laid out in any other way
+            raise LaunchError(f"its producer gave DLPack version {major}.{minor}, but only {_VERSION[0]}.x is known")
+        if managed.flags & _COPIED_FLAG:
+            raise LaunchError("its producer gave a copy through DLPack, and not the array's own memory")
         tensor, writable = managed.tensor, not managed.flags & _READ_ONLY_FLAG
-    else:
+    elif name == b"dltensor":
         tensor, writable = _Tensor.from_address(_capsule_pointer(capsule, name)), True
+    else:
+        raise LaunchError(f"its `__dlpack__` gave {capsule!r}, not an unused DLPack capsule")
     dtype = _NAMED_TYPES.get(tensor.code) or f"{_TYPE_NAMES.get(tensor.code, f'type {tensor.code} of ')}{tensor.bits}"
     return Exported(
         tensor.data + tensor.byte_offset,

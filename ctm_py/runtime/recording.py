@@ -30,6 +30,8 @@ class Recorder:
     launches: list[Launch] = field(default_factory=list)
     allocations: list[Any] = field(default_factory=list)
     watches: list[Watch] = field(default_factory=list)
+    conditions: dict[Callable[[], Any], Any] = field(default_factory=dict)  # what each must give for a replay
+    seen_by_autograd: bool = False  # a replay would leave autograd out
 
 
 current_recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)

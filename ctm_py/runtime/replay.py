@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
+from ..interop.dynamo import opaque_to_dynamo, traced_as_of
 from .arrays import ArrayView, made_current
 from .gpu import PreparedLaunch
 from .recording import Recorder, current_recorder, recording
@@ -40,6 +41,7 @@ class _Replay:
         views = [view for launch in launches for view in launch.arguments if type(view) is ArrayView]
         if (
             not views
+            or recorder.seen_by_autograd
             or any(view.device is None for view in views)
             or any(launch.stream is not None for launch in launches)
         ):
@@ -53,6 +55,7 @@ class _Replay:
         self._ranges = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in made]
         self.guards = guards_of(given)
         self.captured = [pair for watch in dict.fromkeys(recorder.watches) for pair in watch.captured]
+        self.captured += recorder.conditions.items()
         # No tensor is kept alive: a later call with the same key brings the same memory.
         self._launches = [
             (
@@ -155,4 +158,4 @@ def replayed(function: FunctionT) -> FunctionT:
                 return find_or_record(key, args, kwargs)
         return replay.run(given)
 
-    return cast(FunctionT, call)
+    return cast(FunctionT, opaque_to_dynamo(call, traced_as_of(function)))

@@ -32,7 +32,8 @@ def is_strided(tensor: Any) -> bool:
 
 def layout_of(tensor: Any) -> Hashable:
     """All that a launch takes from a tensor, but for its address."""
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()
+    modes = sys.modules["torch"]._C._len_torch_dispatch_stack()  # under one of these, torch may be tracing
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg(), tensor.requires_grad, modes
 
 
 def _native_guard(*tensors: Any) -> Guard:

@@ -1,5 +1,7 @@
 """Tuned kernels, written in the public language. Copy one and change it."""
 
+import sys
+
 from .activations import gelu, silu
 from .attention_prefill import attention
 from .attention_problem import AttentionConfig
@@ -47,4 +49,4 @@ __all__ = [
     "transpose",
 ]
 
-offer_to_torch(globals())
+offer_to_torch(sys.modules[__name__])

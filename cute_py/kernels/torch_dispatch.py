@@ -1,26 +1,50 @@
-"""Has `torch.compile` call a library kernel as its custom op, without importing torch for those who do not use it."""
+"""Makes the library's functions known to autograd and `torch.compile`, without importing torch for those without it."""
 
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
+import ctm_py as ctm
+
+from .backwards import backward_of
+
 OPS = ("attention", "gemm", "layernorm", "rmsnorm", "rope", "softmax", "swiglu", "transpose")
+_DEVICE_FUNCTIONS = ("gelu", "silu")
+_WRITTEN = ("out", "residual_out", "lse")
+_WRITTEN_BY = {"append_to_cache": ("k_cache", "v_cache")}
 
 
 def _as_op(name: str) -> Callable[..., Any]:
-    def traced(*args: Any, **kwargs: Any) -> Any:
+    def as_op(*args: Any, **kwargs: Any) -> Any:
         from cute_py import torch_ops
 
-        return getattr(torch_ops, name)(*args, **kwargs)
+        return torch_ops.call_as_op(name, args, kwargs)
 
-    return traced
+    return as_op
 
 
-def offer_to_torch(library: dict[str, Any]) -> None:
-    for name in OPS:
-        library[name]._torchdynamo_inline = _as_op(name)
-    if sys.modules.get("torch") is not None:
+def _for_torch(name: str, function: Callable[..., Any], library: ModuleType) -> Callable[..., Any]:
+    offered = ctm.differentiable(
+        function,
+        writes=_WRITTEN_BY.get(name, _WRITTEN),
+        backward=backward_of(name, library),
+        as_op=_as_op(name) if name in OPS else None,
+    )
+    return ctm.replayed(offered) if hasattr(function, "__wrapped__") else offered
+
+
+def offer_to_torch(library: ModuleType) -> None:
+    """Replaces each public host function, in the package and in the module that defines it."""
+    for name in library.__all__:
+        function = getattr(library, name)
+        if inspect.isfunction(function) and name not in _DEVICE_FUNCTIONS:
+            offered = _for_torch(name, function, library)
+            for module in (library, sys.modules[function.__module__]):
+                setattr(module, name, offered)
+    if hasattr(getattr(sys.modules.get("torch"), "library", None), "custom_op"):
         importlib.import_module("cute_py.torch_ops")

@@ -1,0 +1,212 @@
+"""Tells autograd what launches read and wrote, so that a gradient is right or raises, and is never dropped.
+
+A call runs first, unseen by autograd. Then a node is put on each tensor that it made or wrote.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+from ..errors import LaunchError
+from ..runtime.arrays import ArrayView, chosen_stream, is_array, made_current
+from ..runtime.recording import current_recorder
+from .dynamo import opaque_to_dynamo
+from .torch_tensors import is_being_traced
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+Arguments = Mapping[str, Any]
+
+_PLAIN_TYPES = {int, float, bool, str, type(None)}
+_NO_DUAL_LEVEL = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward:
+    """A function's backward.
+
+    `gradients(gradient, arguments, needed)` gives a gradient for each name in `needed`, in a dictionary. `arguments`
+    are the call's, by name. With several results `gradient` is a tuple, in which any may be None. `covers(arguments)`
+    says whether a call has this backward. With `keeps_result`, the arguments include "result", or "result0" and on.
+    """
+
+    gradients: Callable[[Any, Arguments, Collection[str]], Arguments]
+    covers: Callable[[Arguments], bool] = lambda arguments: True
+    keeps_result: bool = False
+
+
+def _arrays_in(values: Iterable[Any]) -> list[Any]:
+    """At any depth of tuples, lists and dataclasses. A view stands for its owner."""
+    found, pending, seen = [], list(values), set()
+    for value in pending:
+        if type(value) in _PLAIN_TYPES or id(value) in seen or isinstance(value, type):
+            continue
+        seen.add(id(value))
+        if type(value) is ArrayView:
+            pending.append(value.owner)
+        elif is_array(value):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            pending += value
+        elif hasattr(value, "__dataclass_fields__"):
+            pending += [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return found
+
+
+def _tensors_in(values: Iterable[Any]) -> list[Any]:
+    torch = sys.modules["torch"]
+    unmade = torch.nn.parameter.UninitializedTensorMixin  # it answers no question, and is refused later
+    return [array for array in _arrays_in(values) if isinstance(array, torch.Tensor) and not isinstance(array, unmade)]
+
+
+@functools.cache
+def _dual_level() -> Callable[[], int]:
+    """Reads the level of forward-mode differentiation without a Python frame."""
+    return functools.partial(getattr, sys.modules["torch"].autograd.forward_ad, "_current_level")
+
+
+def _is_tracked(name: str, tensors: Sequence[Any]) -> bool:
+    """Whether autograd follows any of them now. A recording of the call is repeated only while it does not."""
+    torch, level = sys.modules["torch"], _dual_level()
+    if level() != _NO_DUAL_LEVEL and any(torch.autograd.forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise LaunchError(f"{name} has no forward-mode derivative, and would lose the tangent of a dual tensor")
+    requires_grad = any(tensor.requires_grad for tensor in tensors)
+    tracked: bool = requires_grad and torch.is_grad_enabled()
+    if recorder := current_recorder.get():
+        recorder.conditions[level] = _NO_DUAL_LEVEL
+        if requires_grad:
+            recorder.conditions[torch.is_grad_enabled] = False
+        if tracked or level() != _NO_DUAL_LEVEL:
+            recorder.seen_by_autograd = True
+    return tracked
+
+
+def _is_trained(tensor: Any) -> bool:
+    """A leaf that requires grad, or a view of one. Autograd cannot give it another history."""
+    if not tensor._is_view():
+        return bool(tensor.requires_grad and tensor.is_leaf)
+    return bool(tensor._base.is_leaf if tensor._base.requires_grad else tensor.requires_grad)
+
+
+def note_writes(name: str, views: Iterable[ArrayView]) -> None:
+    """Values that autograd saved of these are out of date, and so is the history of those that it computed."""
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    tensors = [*{id(view.owner): view.owner for view in views if isinstance(view.owner, torch.Tensor)}.values()]
+    if not tensors:
+        return
+    if _is_tracked(name, tensors):
+        from .torch_nodes import attach
+
+        for tensor in tensors:
+            if tensor.requires_grad and not _is_trained(tensor):
+                attach(f"{name}, which overwrote a tensor of the graph,", [tensor], [])
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+def in_callers_grad_mode(function: Callable[[], Any]) -> Callable[[], Any]:
+    """For another thread, since each has its own mode."""
+    if (torch := sys.modules.get("torch")) is None:
+        return function
+    inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    def run() -> Any:
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad):
+            return function()
+
+    return run
+
+
+def _named(signature: inspect.Signature, args: Sequence[Any], kwargs: Arguments) -> dict[str, Any]:
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def _check_writable(name: str, written: Sequence[Any], given: Sequence[Any]) -> None:
+    for tensor in written:
+        if tensor.is_inference():
+            kind = "a tensor that was made in inference mode"
+        elif _is_trained(tensor) and any(other.requires_grad and other is not tensor for other in given):
+            kind = "a leaf that requires grad"
+        else:
+            continue
+        raise LaunchError(
+            f"{name} would write to {kind}, which cannot carry the gradient of its other arguments. "
+            "Call it under torch.no_grad(), or give it another tensor to write to."
+        )
+
+
+def differentiable(
+    function: FunctionT,
+    *,
+    writes: Collection[str] = ("out",),
+    backward: Backward | None = None,
+    as_op: Callable[..., Any] | None = None,
+) -> FunctionT:
+    """Makes the results of a host function carry the gradient of the torch tensors that it takes.
+
+    `writes` names the parameters that it writes to. Without a `backward` that covers a call, the call works and
+    `backward()` raises. `as_op` takes the same arguments while torch traces, and calls a custom op or returns
+    NotImplemented. `@replayed` goes above, and then a call that autograd does not follow pays nothing.
+    """
+    name, signature = function.__name__, inspect.signature(function)
+
+    def tracked(given: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from .torch_nodes import attach, keep_views_usable
+
+        arguments = _named(signature, args, kwargs)
+        written = _tensors_in(arguments.get(key) for key in writes)
+        _check_writable(name, written, given)
+        read = _tensors_in(value for key, value in arguments.items() if key not in writes)
+        keep_views_usable(given, written)
+        versions = [tensor.is_inference() or tensor._version for tensor in read]
+        # The caller's recording will not be repeated, so `function` may keep its own. A graph's capture has a stream.
+        token = current_recorder.set(None if kwargs.get("stream") is None else current_recorder.get())
+        try:
+            with sys.modules["torch"].no_grad():
+                result = function(*args, **kwargs)
+        finally:
+            current_recorder.reset(token)
+        made = [tensor for tensor in _tensors_in([result]) if not any(tensor is other for other in given)]
+        outputs = [tensor for tensor in (*written, *made) if tensor.is_floating_point() and not _is_trained(tensor)]
+        if backward is None or not backward.covers(arguments):
+            attach(name if backward is None else f"{name} with these arguments", outputs, read)
+        elif versions != [tensor.is_inference() or tensor._version for tensor in read]:
+            attach(f"{name}, which wrote to the memory of an input,", outputs, read)
+        else:
+            kept = {key: value for key, value in arguments.items() if key not in writes}
+            attach(name, outputs, read, backward, kept, result)
+        return result
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("stream") is not None and chosen_stream.get() is None:
+            with made_current(kwargs["stream"], _arrays_in((*args, *kwargs.values()))):
+                return call(*args, **kwargs)
+        recorder = current_recorder.get()
+        if sys.modules.get("torch") is None or (recorder and recorder.dry):
+            return function(*args, **kwargs)
+        given = _tensors_in((*args, *kwargs.values()))
+        if not given:
+            return function(*args, **kwargs)
+        if as_op and (given[0].is_meta or is_being_traced()):
+            if (result := as_op(*args, **kwargs)) is not NotImplemented:
+                return result
+        return tracked(given, args, kwargs) if _is_tracked(name, given) else function(*args, **kwargs)
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        result = as_op(*args, **kwargs) if as_op else NotImplemented
+        return graph_break(*args, **kwargs) if result is NotImplemented else result
+
+    @opaque_to_dynamo
+    def graph_break(*args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)
+
+    return cast(FunctionT, opaque_to_dynamo(call, traced if as_op else None))

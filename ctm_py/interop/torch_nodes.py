@@ -1,0 +1,156 @@
+"""The nodes that calls leave in autograd's graph, in eager mode and in the graphs of `torch.compile`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from ..errors import NoBackward
+
+if TYPE_CHECKING:
+    from .autograd import Arguments, Backward
+
+
+def _no_backward(name: str) -> NoBackward:
+    return NoBackward(
+        f"{name} has no backward. If no gradient should pass through it, call it under torch.no_grad() or on "
+        "detached tensors. Otherwise write a torch.autograd.Function around it."
+    )
+
+
+def save_arguments(ctx: Any, arguments: Arguments) -> None:
+    """Autograd must hold the tensors itself, to notice changes to them and to run its hooks."""
+    tensors = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
+    ctx.save_for_backward(*(tensor.clone() if tensor.is_inference() else tensor for tensor in tensors.values()))
+    ctx.saved_names, ctx.others = list(tensors), {key: arguments[key] for key in arguments if key not in tensors}
+
+
+def saved_arguments(ctx: Any) -> dict[str, Any]:
+    return {**ctx.others, **dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))}
+
+
+class _Call(NamedTuple):
+    """`places` are those of the node's outputs among the call's `results`, and `inputs` name its other tensors."""
+
+    name: str
+    backward: Backward | None
+    arguments: Arguments
+    places: list[int]
+    results: int
+    inputs: list[str]
+
+
+class CutePyCall(torch.autograd.Function):  # type: ignore[misc,unused-ignore]
+    """Takes the tensors that a finished call wrote, then those that it read, and last its `_Call`."""
+
+    @staticmethod
+    def forward(ctx: Any, *values: Any) -> Any:
+        call = values[-1]
+        outputs = values[: len(call.places)]
+        ctx.mark_dirty(*outputs)
+        ctx.call = call._replace(arguments={})
+        if call.backward:
+            save_arguments(ctx, call.arguments)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        call, count = ctx.call, len(gradients)
+        if call.backward is None:
+            raise _no_backward(call.name)
+        by_place = dict(zip(call.places, gradients, strict=True))
+        gradient = gradients[0] if call.results == 1 else tuple(map(by_place.get, range(call.results)))
+        needed = [key for key, needs in zip(call.inputs, ctx.needs_input_grad[count:], strict=False) if needs]
+        found = call.backward.gradients(gradient, saved_arguments(ctx), needed)
+        # What the outputs held before has no part in the result.
+        overwritten = [
+            torch.zeros_like(own) if needs else None
+            for own, needs in zip(gradients, ctx.needs_input_grad, strict=False)
+        ]
+        return *overwritten, *map(found.get, call.inputs), None
+
+
+def attach(
+    name: str,
+    outputs: Sequence[Any],
+    read: Sequence[Any],
+    backward: Backward | None = None,
+    arguments: Arguments | None = None,
+    result: Any = None,
+) -> None:
+    """Makes a call that has run the history of its `outputs`."""
+    keep_views_usable([], outputs)
+    arguments, results = dict(arguments or {}), result if isinstance(result, tuple) else (result,)
+    named = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
+    places = {id(value): place for place, value in enumerate(results)}
+    unnamed = [tensor for tensor in read if tensor.requires_grad and not any(tensor is own for own in named.values())]
+    if backward and (unnamed or any(id(output) not in places for output in outputs)):
+        name, backward = f"{name} with these arguments", None
+    if backward and backward.keeps_result:
+        arguments |= named_results(result)
+    # A node that writes to a view may have no other output.
+    for group in [[output] for output in outputs] if any(output._is_view() for output in outputs) else [outputs]:
+        inputs = named.values() if backward else [t for t in read if not any(t is output for output in group)]
+        call = _Call(name, backward, arguments, [places.get(id(t), 0) for t in group], len(results), list(named))
+        if group:
+            CutePyCall.apply(*group, *inputs, call)
+
+
+def keep_views_usable(read: Sequence[Any], written: Sequence[Any]) -> None:
+    """Lets autograd work a view's history out again from its base, once either has been written.
+
+    By default it refuses to for a view from `unbind`, `split` or `no_grad`, as in `k_cache, v_cache = cache`.
+    """
+    core = torch._C._autograd
+    kinds = core.CreationMeta
+    for tensors, allowed in ((read, ()), (written, (kinds.NO_GRAD_MODE, kinds.INFERENCE_MODE))):
+        for tensor in tensors:
+            if tensor._is_view() and core._get_creation_meta(tensor) in (kinds.MULTI_OUTPUT_NODE, *allowed):
+                core._set_creation_meta(tensor, kinds.DEFAULT)
+
+
+def _missing_gradient(gradients: list[Any], name: str, shape: list[int], dtype: Any, device: Any) -> Any:
+    # A compiled graph runs its whole backward, with zeros for the results that the loss does not use.
+    if any(gradient.float().any() for gradient in gradients):
+        raise _no_backward(name)
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+_missing_gradient_op = torch.library.custom_op(
+    "ctm_py::missing_gradient",
+    _missing_gradient,
+    mutates_args=(),
+    schema="(Tensor[] gradients, str name, SymInt[] shape, ScalarType dtype, Device device) -> Tensor",
+)
+_missing_gradient_op.register_fake(
+    lambda gradients, name, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device)
+)
+
+
+def register_backward(op: Any, name: str, parameters: Sequence[str], backward: Backward | None) -> None:
+    """Gives a custom op the backward. Without one, its backward raises when it runs, and not when it is compiled."""
+
+    def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        arguments = dict(zip(parameters, inputs, strict=True))
+        ctx.forms = {k: (v.shape, v.dtype, v.device) for k, v in arguments.items() if isinstance(v, torch.Tensor)}
+        ctx.is_covered = backward is not None and backward.covers(arguments)
+        if backward and ctx.is_covered:
+            save_arguments(ctx, arguments | (named_results(output) if backward.keeps_result else {}))
+
+    def differentiate(ctx: Any, *gradients: Any) -> Any:
+        needed = [key for key, needs in zip(parameters, ctx.needs_input_grad, strict=False) if needs]
+        if backward and ctx.is_covered:
+            found = backward.gradients(gradients[0] if len(gradients) == 1 else gradients, saved_arguments(ctx), needed)
+        else:
+            about = f"{name} with these arguments" if backward else name
+            given = [gradient for gradient in gradients if gradient is not None]
+            found = {key: _missing_gradient_op(given, about, *ctx.forms[key]) for key in needed}
+        return tuple(map(found.get, parameters))
+
+    op.register_autograd(differentiate, setup_context=setup)
+
+
+def named_results(result: Any) -> dict[str, Any]:
+    return {f"result{i}": part for i, part in enumerate(result)} if isinstance(result, tuple) else {"result": result}
