@@ -10,12 +10,13 @@ import ctm_py as ctm
 def follow_previous_kernel(next_starts_early: Any = True) -> None:
     """Every thread calls it before its first access to global memory.
 
-    A next kernel of few blocks should not start early: they would all crowd onto the multiprocessors that are idle.
+    It lets the next kernel start only after its own wait, so that one can overlap this kernel but no earlier one.
+    A next kernel of few blocks should not start early: they would all crowd onto the SMs that are idle.
     """
     if ctm.target().number >= 90:
+        ctm.grid.wait_for_previous()
         if next_starts_early:
             ctm.grid.launch_dependents()
-        ctm.grid.wait_for_previous()
 
 
 def start_with_barriers_ready(next_starts_early: Any = True) -> None:
