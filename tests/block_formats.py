@@ -35,3 +35,12 @@ def random_matrix(shape, name, seed, tensor_scale=None):
     common = None if tensor_scale is None else np.float32([tensor_scale])
     matrix = BlockScaled(packed(values), in_chunks(scales.astype(scale)), name, common)
     return matrix, values.astype(np.float64) * np.repeat(scales, block, axis=1) * (tensor_scale or 1)
+
+
+def with_stale_padding(shape, name, seed):
+    """The padding holds 0xFF, which is NaN in both types of scale. Nothing may write to the scales."""
+    matrix, exact = random_matrix(shape, name, seed)
+    is_scale = in_chunks(np.ones((shape[0], shape[1] // FORMATS[name][2]), np.uint8))
+    matrix.scales[is_scale == 0] = 0xFF
+    matrix.scales.flags.writeable = False
+    return matrix, exact

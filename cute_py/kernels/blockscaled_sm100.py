@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import ctm_py as ctm
 import cute_py as cute
 
+from .blockscaled_padding import ScalePadding
 from .blockscaled_tensor import BlockFormat
 from .gemm_epilogue import Epilogue
 from .gemm_problem import Fusion, GemmConfig, GemmProblem
@@ -50,6 +53,7 @@ def blackwell_blockscaled_gemm(
     stages = config.stages or min(stages_that_fit(tiles, epilogue), tmem.free_columns // stage_columns)
     loads = cute.TmaMmaPipeline(tmem, stages, **tiles)
     loads.add_tmem(**factors)
+    padding = ScalePadding(a.shape[1], forms[0], count)
     start_with_barriers_ready()
 
     def load() -> None:
@@ -66,11 +70,26 @@ def blackwell_blockscaled_gemm(
                     )
         loads.drain()
 
+    def clear_padding(stage: Any) -> None:
+        """Only a pair's leader learns that a stage has arrived, so it clears both blocks' scales."""
+        tiles = stage.a_scales, stage.b_scales
+        if mma.blocks == 1:
+            padding.clear(tiles, ctm.warp.SIZE)
+            ctm.fence.async_shared()
+        else:
+            ctm.fence.memory("cluster")
+            padding.clear(tiles, ctm.warp.SIZE, ranks=(ctm.cluster.rank(), ctm.cluster.rank() + 1))
+            ctm.fence.memory("cluster")
+            ctm.fence.async_all()
+        ctm.warp.sync()
+
     def multiply() -> None:
         for _ in problem.tiles:
             with sums.fill() as product:
                 for step in ctm.runtime_range(problem.steps, unroll=1):
                     stage = loads.wait()
+                    if step == padding.k_tile:
+                        clear_padding(stage)
                     mma.copy(stage.a_scales, stage.a_factors)
                     mma.copy(stage.b_scales, stage.b_factors)
                     mma.gemm(product, stage.a, stage.b, accumulate=step > 0, scales=(stage.a_factors, stage.b_factors))

@@ -8,7 +8,9 @@ from typing import Any
 
 import ctm_py as ctm
 import cute_py as cute
+from cute_py.teams import sync_threads
 
+from .blockscaled_padding import ScalePadding
 from .blockscaled_tensor import BlockFormat
 from .gemm_epilogue import Epilogue
 from .gemm_mma_sync import check_stages, divide_work, multiply_stages, store_tile
@@ -48,6 +50,7 @@ def mma_sync_blockscaled_gemm(
         a_scales=(a_scales.dtype, cute.scale_layout((tile_m, count))),
         b_scales=(b_scales.dtype, cute.scale_layout((tile_n, count))),
     )
+    padding = ScalePadding(a.shape[1], forms[0], count)
     start_with_barriers_ready()
 
     def load() -> None:
@@ -60,7 +63,14 @@ def mma_sync_blockscaled_gemm(
                     loads.load(cute.scale_tile(b_scales, (tile_n, count), (tile[1], step)), stage.b_scales)
         loads.drain()
 
+    k_tile = 0
+
     def slices_of(stage: Any) -> Iterator[list[cute.TensorMut]]:
+        nonlocal k_tile
+        if k_tile == padding.k_tile:
+            padding.clear((stage.a_scales, stage.b_scales), mma.threads)
+            sync_threads(mma.threads)
+        k_tile += 1
         a_tile, b_tile = stage.a.recast(atom.dtype), stage.b.recast(atom.b_dtype)
         scales = mma.load_a_scales(stage.a_scales), mma.load_b_scales(stage.b_scales)
         return (
@@ -76,8 +86,9 @@ def mma_sync_blockscaled_gemm(
         cute.gemm(mma, sums, a_slice, b_slice, scales=scales)
 
     def compute() -> None:
+        nonlocal k_tile
         for tile in problem.tiles:
-            sums = mma.accumulator((tile_m, tile_n), initial=0)
+            sums, k_tile = mma.accumulator((tile_m, tile_n), initial=0), 0
             multiply_stages(loads, problem.steps, slices_of, functools.partial(multiply, sums))
             store_tile(epilogue, mma, [sums], tile)
         epilogue.finish()

@@ -67,8 +67,8 @@ class BlockScaled:
     """A (rows, K) matrix whose element (r, k) is `data[r, k] × scale[r, k // block] × tensor_scale`.
 
     `data` holds fp8 values, or bytes of two fp4 values with the first in the low half. `scales` is contiguous, in the
-    chunks of 128 × 4 that cuBLAS and `torch._scaled_mm` take, padded with zeros; `from_row_scales` takes a plain matrix
-    of them. `tensor_scale` is None, or an array of one f32 beside the others.
+    chunks of 128 × 4 that cuBLAS and `torch._scaled_mm` take, whose padding may hold anything; `from_row_scales`
+    takes a plain matrix of them. `tensor_scale` is None, or an array of one f32 beside the others.
     """
 
     data: Any

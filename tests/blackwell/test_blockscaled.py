@@ -4,10 +4,19 @@ import ml_dtypes
 import numpy as np
 import pytest
 from arrays import BF16, aligned, assert_same, normal, poisoned, small_integers
-from block_formats import FORMATS, in_chunks, packed, random_matrix
+from block_formats import FORMATS, in_chunks, packed, random_matrix, with_stale_padding
 
 import ctm_py as ctm
-from cute_py.kernels import BlockScaled, GemmConfig, blockscaled_gemm, dequantize, from_row_scales, quantize, row_scales
+from cute_py.kernels import (
+    BlockScaled,
+    GemmConfig,
+    blockscaled_gemm,
+    dequantize,
+    from_row_scales,
+    gemv,
+    quantize,
+    row_scales,
+)
 
 ARCHS = ["sm_100a", "sm_120a"]
 
@@ -55,6 +64,25 @@ def test_a_block_that_is_not_finite_comes_back_as_nan(run, name):
     np.testing.assert_allclose(back[2], 3, rtol=1e-6)
 
 
+@pytest.mark.parametrize(("name", "blocks"), [("mxfp8", 5), ("mxfp4", 10), ("nvfp4", 6), ("nvfp4", 19), ("nvfp4", 4)])
+def test_stale_padding_stays_out_of_the_product(options, name, blocks):
+    (a, exact_a), (b, exact_b) = (with_stale_padding((rows, blocks * FORMATS[name][2]), name, rows) for rows in (5, 40))
+    assert_same(blockscaled_gemm(a, b, out=poisoned((5, 40), np.float32), **options), exact_a @ exact_b.T)
+
+
+def test_stale_padding_stays_out_of_the_other_calls(run_llvm):
+    (a, exact_a), (x, exact_x) = with_stale_padding((5, 96), "nvfp4", 1), with_stale_padding((1, 96), "nvfp4", 2)
+    assert_same(dequantize(a, **run_llvm.options()), exact_a)
+    assert_same(gemv(a, x, out_dtype="f32", **run_llvm.options()), exact_a @ exact_x[0])
+    assert np.isfinite(row_scales(a, **run_llvm.options()).astype(np.float32)).all()
+
+
+def test_a_nan_scale_beside_the_padding_spoils_its_row(options):
+    (a, exact_a), (b, exact_b) = random_matrix((5, 96), "nvfp4", 1), random_matrix((40, 96), "nvfp4", 2)
+    a.scales[512 + 16 * 2 + 1], exact_a[2] = 0x7F, np.nan  # the last of the row's 6 scales
+    assert_same(blockscaled_gemm(a, b, out=poisoned((5, 40), np.float32), **options), exact_a @ exact_b.T)
+
+
 def test_plain_scales(run_llvm):
     options, scales = run_llvm.options(), np.random.default_rng(0).integers(0, 120, (130, 5), np.uint8)
     x = from_row_scales(np.zeros((130, 40), np.uint8), scales, "nvfp4", tensor_scale=0.25, **options)
@@ -73,7 +101,7 @@ def test_plain_scales(run_llvm):
     ids=lambda value: value if isinstance(value, str) else f"{value.tile} in {value.cluster}",
 )
 def test_sm100_with_ragged_edges_and_more_tiles_than_blocks(run, name, config):
-    (a, exact_a), (b, exact_b) = random_matrix((264, 288), name, 1), random_matrix((264, 288), name, 2)
+    (a, exact_a), (b, exact_b) = with_stale_padding((264, 288), name, 1), with_stale_padding((264, 288), name, 2)
     out = poisoned((264, 264), np.float32)
     assert_same(blockscaled_gemm(a, b, out=out, config=config, **run.options("sm_100a")), exact_a @ exact_b.T)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from arrays import assert_same, poisoned, small_integers
-from block_formats import random_matrix
+from block_formats import random_matrix, with_stale_padding
 
 import ctm_py as ctm
 from cute_py.kernels import GemmConfig, blockscaled_gemm
@@ -14,7 +14,7 @@ PRODUCTS = {"mxfp8": "QMMA.SF.16832", "mxfp4": "OMMA.SF.16864", "nvfp4": "OMMA.S
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_ragged_edges_and_more_tiles_than_blocks(run, name):
     depth = 288 if name == "mxfp8" else 544  # three steps, through two stages
-    (a, exact_a), (b, exact_b) = random_matrix((136, depth), name, 1), random_matrix((72, depth), name, 2)
+    (a, exact_a), (b, exact_b) = with_stale_padding((136, depth), name, 1), with_stale_padding((72, depth), name, 2)
     out, options = poisoned((136, 72), np.float32), run.options("sm_120a")
     if run.device == "sim":
         options["simulator"] = {"multiprocessors": 1}
