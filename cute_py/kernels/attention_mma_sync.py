@@ -9,7 +9,7 @@ import ctm_py as ctm
 import cute_py as cute
 
 from .attention_problem import AttentionConfig, AttentionProblem
-from .attention_softmax import OnlineSoftmax, Scoring, correct
+from .attention_softmax import Scoring, correct
 from .overlap import follow_previous_kernel
 
 ROWS = 16  # of a warp
@@ -57,7 +57,7 @@ def mma_sync_attention(
         _start_loading(problem.k_tile(work, work.last_key_tile), keys)
         _finish_loading()
         query = mma.load_a(queries)
-        softmax, sums = OnlineSoftmax(mma, rows, config.slack), mma.accumulator((rows, size), initial=0)
+        softmax, sums = problem.softmax(mma), mma.accumulator((rows, size), initial=0)
         for key_tile in work.key_tiles():
             _start_loading(problem.v_tile(work, key_tile), values)
             products = mma.accumulator(config.tile)

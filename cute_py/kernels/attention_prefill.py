@@ -102,16 +102,16 @@ def checked_scoring(size: int, causal: Any, scale: Any, window: Any, score_mod: 
     if causal not in (False, True):
         raise ctm.LaunchError(f"`causal` is True or False, not {causal!r}")
     scale = size**-0.5 if scale is None else scale
-    if not isinstance(scale, numbers.Real) or not abs(float(scale)) < 1e38:
-        raise ctm.LaunchError(f"`scale` must be a finite number, not {scale!r}")
+    if not isinstance(scale, numbers.Real) or not abs(float(scale)) <= float(np.finfo(np.float32).max):
+        raise ctm.LaunchError(f"`scale` must be a number that is finite in f32, not {scale!r}")
     if not isinstance(score_inputs, tuple | list):
         raise ctm.LaunchError("`score_inputs` must be a tuple of tensors")
     if not callable(score_mod) and (score_mod is not None or score_inputs):
         raise ctm.LaunchError("`score_mod` must be a function of (score, batch, head, query, key, *score_inputs)")
     inputs: Any = tuple(ctm.as_array_view(item, f"score_inputs[{at}]") for at, item in enumerate(score_inputs))
     factor: Any = float(scale)
-    # Otherwise the largest score is found before scaling, which needs a positive normal f32.
-    modify = _unmodified if score_mod is None and factor < 1e-37 else score_mod
+    # Otherwise the largest score is found before scaling, which needs a positive normal f32 in base 2 too.
+    modify = _unmodified if score_mod is None and not 1e-37 <= factor < 1e38 else score_mod
     return Scoring(factor, *_reach(causal, window), modify, inputs)
 
 

@@ -164,6 +164,10 @@ class AttentionProblem:
     def v_tile(self, work: Work, key_tile: Any) -> Any:
         return self._rows_of(self.v, work.batch, work.kv_head, self.config.tile[1], key_tile)
 
+    def softmax(self, holder: RowHolder) -> OnlineSoftmax:
+        """For one tile of queries. A score function may add a mask, whose scores are large."""
+        return OnlineSoftmax(holder, self.config.tile[0], self.config.slack, self.scoring.modify is not None)
+
     def scores(
         self, holder: RowHolder, products: cute.Fragment, work: Work, key_tile: Any
     ) -> tuple[cute.Fragment, Any]:

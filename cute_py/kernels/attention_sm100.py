@@ -13,7 +13,7 @@ import ctm_py as ctm
 import cute_py as cute
 
 from .attention_problem import AttentionConfig, AttentionProblem, Work
-from .attention_softmax import OnlineSoftmax, Scoring, correct
+from .attention_softmax import Scoring, correct
 from .overlap import start_with_barriers_ready
 
 ROWS, STORED_COLUMNS = 128, 64  # of a warpgroup
@@ -96,7 +96,7 @@ def blackwell_attention(
         return tile.local_tile((ROWS, width), (ctm.warpgroup.index(), 0))
 
     def weigh_and_store(work: Work) -> None:
-        softmax = OnlineSoftmax(_RowPerThread(), rows, config.slack)
+        softmax = problem.softmax(_RowPerThread())
         for key_tile in work.key_tiles():
             raw = own_rows(products.wait(), columns).load()
             products.release()

@@ -94,9 +94,9 @@ def hopper_attention(
             weights.store(pv.as_a(new_weights).load())
             return correction
 
-        started, last_work, last_softmax = False, problem.work_at(0), OnlineSoftmax(qk, rows, config.slack)
+        started, last_work, last_softmax = False, problem.work_at(0), problem.softmax(qk)
         for work in problem:
-            query, softmax = queries.wait().q, OnlineSoftmax(qk, rows, config.slack)
+            query, softmax = queries.wait().q, problem.softmax(qk)
             step(query, softmax.weigh, work, work.last_key_tile)  # it completes the sums of the last work
             if started:
                 store(sums, last_softmax, last_work)

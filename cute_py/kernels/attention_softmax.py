@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,6 +23,7 @@ import cute_py as cute
 LOG2_E = math.log2(math.e)
 MOST_SLACK = 14  # a weight of 2 to this power still fits f16
 _LOWEST = float(np.finfo(np.float32).min)  # finite, so that a row of masked scores gets no ∞ - ∞
+_LARGE = 2.0**15  # a shift's `half` below this is rounded by so little that its score's weight is 1 in bf16
 
 
 class RowHolder(Protocol):
@@ -35,25 +36,63 @@ class RowHolder(Protocol):
     def reduce_rows(self, values: cute.Fragment, function: Any = ..., *, partial: bool = ...) -> cute.Fragment: ...
 
 
-class OnlineSoftmax:
-    """For a tile of so many rows. A shift moves only when a score exceeds it by more than `slack`, in base 2."""
+class Shift(NamedTuple):
+    """The number 2 × half + rest, in base 2, that is taken off a row's scores.
 
-    def __init__(self, holder: RowHolder, rows: int, slack: float = 0) -> None:
-        self.holder, self.slack = holder, slack
-        self.shift, self.total = holder.per_row(rows, _LOWEST), holder.per_row(rows, 0.0)
+    One f32 would not do. It overflows for a score such as f32's lowest, which masks use, and the rounding of a large
+    one goes into the exponent: 10¹⁰ × log₂e is rounded by up to 512. `rest` is that rounding, or 0 unless it is large.
+    """
+
+    half: Any
+    rest: Any
+
+    @staticmethod
+    def to(score: Any, factor: Any) -> Shift:
+        half = score * (factor * 0.5)
+        return Shift(half, cute.where(abs(half) < _LARGE, 0.0, 2 * ctm.math.fma(score, factor * 0.5, -half)))
+
+    def taken_off(self, scores: Any, factor: Any) -> Any:
+        """scores × factor - self. The product is never rounded on its own."""
+        return ctm.math.fma(ctm.math.fma(scores, factor * 0.5, -self.half), 2.0, -self.rest)
+
+    def minus(self, other: Shift) -> Any:
+        return ctm.math.fma(self.half - other.half, 2.0, self.rest - other.rest)
+
+    def replaced(self, condition: Any, other: Shift) -> Shift:
+        return Shift(cute.where(condition, other.half, self.half), cute.where(condition, other.rest, self.rest))
+
+    def log_sum(self, total: Any) -> Any:
+        """The natural log-sum-exp of scores whose weights have this total."""
+        return ctm.math.fma(self.half, 2 * math.log(2), (self.rest + ctm.math.fast.log2(total)) * math.log(2))
+
+
+NO_SHIFT = Shift(_LOWEST, 0.0)  # of a row that has seen no key: below every finite score
+
+
+class OnlineSoftmax:
+    """For a tile of so many rows. A shift moves only when a score exceeds it by more than `slack`, in base 2.
+
+    `weigh_settled` is slow in a row whose largest score so far is beyond about ±45,000, as under an additive mask.
+    With `often_large` it is not, but takes a second fma for each score. The results are the same.
+    """
+
+    def __init__(self, holder: RowHolder, rows: int, slack: float = 0, often_large: bool = False) -> None:
+        self.holder, self.slack, self.often_large = holder, slack, often_large
+        self.shift = Shift(holder.per_row(rows, NO_SHIFT.half), holder.per_row(rows, NO_SHIFT.rest))
+        self.total = holder.per_row(rows, 0.0)
+        # The shift as one f32. If it is too large for that, -∞ sends `weigh_settled` to `weigh` with no further test.
+        self._small_shift = holder.per_row(rows, -math.inf)
 
     def weigh(self, scores: cute.Fragment, factor: Any = 1) -> tuple[cute.Fragment, cute.Fragment]:
         """The weights of scores that a positive `factor` brings to base 2, and each row's correction of older sums."""
-        scaled = scores * factor  # rounded before the shift is taken off, so that a huge score still gets the weight 1
-        largest = self.holder.reduce_rows(scaled, ctm.math.fmax)
-        if self.slack:
-            shift = cute.where(largest > self.shift + self.slack, largest, self.shift)
-        else:
-            shift = ctm.math.fmax(largest, self.shift)
-        correction = ctm.math.fast.exp2(self.shift - shift)
-        weights = ctm.math.fast.exp2(scaled - shift)
+        largest = self.holder.reduce_rows(scores, ctm.math.fmax)
+        moves, moved = self.shift.taken_off(largest, factor) > self.slack, Shift.to(largest, factor)
+        shift = self.shift.replaced(moves, moved)
+        correction = ctm.math.fast.exp2(self.shift.minus(shift))
+        weights = ctm.math.fast.exp2(shift.taken_off(scores, factor))
         self.total = ctm.math.fma(self.total, correction, self.holder.reduce_rows(weights, partial=True))
-        self.shift = shift
+        small_shift = cute.where(abs(moved.half) < _LARGE, 2 * moved.half, -math.inf)
+        self.shift, self._small_shift = shift, cute.where(moves, small_shift, self._small_shift)
         return weights, correction
 
     def weigh_settled(self, scores: cute.Fragment, factor: Any = 1) -> tuple[cute.Fragment, cute.Fragment]:
@@ -61,9 +100,12 @@ class OnlineSoftmax:
 
         By now the shifts seldom move, so it looks for the largest scores only if some weight comes out too large.
         """
-        weights = ctm.math.fast.exp2(ctm.math.fma(scores, factor, -self.shift))
-        part, correction = self.holder.reduce_rows(weights, partial=True), cute.full(self.shift.shape, 1.0)
-        if ctm.warp.any(any(part > 2.0**MOST_SLACK)):
+        if self.often_large:
+            weights = ctm.math.fast.exp2(self.shift.taken_off(scores, factor))
+        else:
+            weights = ctm.math.fast.exp2(ctm.math.fma(scores, factor, -self._small_shift))
+        part, correction = self.holder.reduce_rows(weights, partial=True), cute.full(self.total.shape, 1.0)
+        if ctm.warp.any(not all(part <= 2.0**MOST_SLACK)):  # or NaN, which a hidden score less -∞ is
             weights, correction = self.weigh(scores, factor)
         else:
             self.total += part
@@ -72,8 +114,12 @@ class OnlineSoftmax:
     def finish(self) -> tuple[cute.Fragment, cute.Fragment]:
         """What each row's sums are multiplied by, and its natural log-sum-exp. With no key they are 0 and -∞."""
         total = self.holder.reduce_rows(self.total)
-        log_sum = (self.shift + ctm.math.fast.log2(total)) * math.log(2)
-        return cute.where(total == 0, 0.0, ctm.math.fast.reciprocal(total)), log_sum
+        return normalizer(total), self.shift.log_sum(total)
+
+
+def normalizer(total: Any) -> Any:
+    """What sums whose weights have this total are multiplied by."""
+    return cute.where(total == 0, 0.0, ctm.math.fast.reciprocal(total))
 
 
 def correct(sums: cute.TensorMut, correction: cute.Fragment) -> None:
@@ -101,7 +147,7 @@ class Scoring:
         if self.modify is None:
             return products, self.scale * LOG2_E
         scores = cute.apply(self.modify, products * self.scale, *place, *self.inputs)
-        return scores.to(ctm.Float32) * LOG2_E, 1.0
+        return scores.to(ctm.Float32), LOG2_E
 
 
 class KeyMask:

@@ -13,7 +13,7 @@ from cute_py import ceil_div
 
 from .attention_prefill import TILE_SIZES, checked_scoring
 from .decode_cache import cache_views, index_view, without_idle_strides
-from .decode_split import ROWS, DecodeConfig, decode_kernel, merge_kernel
+from .decode_split import ROWS, STATE, DecodeConfig, decode_kernel, merge_kernel
 from .row_launch import output, require_one_device, written_safely
 
 _RESIDENT_WARPS = 4  # of each multiprocessor, which fill its shared memory
@@ -119,7 +119,7 @@ def decode_attention(
         if splits == 1:
             parts = [view and view.broadcast_to((1, *view.shape)) for view in finals]
         else:
-            shapes = (splits, batches, heads, size), (splits, batches, heads)
+            shapes = (splits, batches, heads, size), (splits, batches, heads, STATE)
             parts = [ctm.as_array_view(ctm.empty(shape, ctm.Float32, like=query)) for shape in shapes]
         decode_kernel.launch(
             _grouped(query, 1, kv_heads),

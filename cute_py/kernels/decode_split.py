@@ -19,14 +19,14 @@ import ctm_py as ctm
 import cute_py as cute
 
 from .attention_problem import MOST_TOKENS
-from .attention_softmax import KeyMask, OnlineSoftmax, Scoring, correct
+from .attention_softmax import NO_SHIFT, KeyMask, OnlineSoftmax, Scoring, Shift, correct, normalizer
 from .decode_cache import VECTOR, PagedCache
 from .overlap import follow_previous_kernel
 
 ROWS = 16  # query heads of one warp
 _MERGING_LANES = 8  # that share the splits of one vector of the result
 _MERGED_VECTOR = 4
-_LOWEST = -3e38  # finite, so that a split with no weight gets no ∞ - ∞
+STATE = 4  # floats of a split's softmax: its shift's two, its total, and one that fills the vector
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,7 @@ def decode_kernel(
 ) -> None:
     """`q` is (batch, KV heads, group, head size). `out` has the splits before that, and `lse` has no head size.
 
+    For a merge, `lse` has a last axis of `STATE`, since a large log-sum-exp is too coarse to weigh a split by.
     The head size is at most `size`, and the page size a multiple of `page_multiple`.
     """
     cache, dtype, stages = PagedCache(k_cache, v_cache, page_table), q.dtype, config.stages
@@ -106,7 +107,7 @@ def decode_kernel(
     ctm.require_tensor(page_table, shape=(batches, None))
     ctm.require_tensor(lengths, shape=(batches,))
     if lse is not None:
-        ctm.require_tensor(lse, shape=out.shape[:4])
+        ctm.require_tensor(lse, shape=(*out.shape[:4], STATE) if lse.rank == 5 else out.shape[:4])
     ctm.require(q.shape[3] <= size, f"the head size is at most {size}")
     ctm.require(k_cache.shape[1] % page_multiple == 0, f"the page size must be a multiple of {page_multiple}")
     ctm.require(cache.capacity <= MOST_TOKENS, f"a sequence's pages may hold up to {MOST_TOKENS} keys")
@@ -165,18 +166,28 @@ def decode_kernel(
         mma.multiply(sums, weights, values[:, :, step % stages].T)
         ctm.block.sync()
 
-    factors, log_sums = softmax.finish()
-    mma.store_c(sums.load() * factors, out[split, batch, kv_head, :, :].local_tile((ROWS, size), (row_tile, 0)))
+    totals = mma.reduce_rows(softmax.total)
+    rows_out = out[split, batch, kv_head, :, :].local_tile((ROWS, size), (row_tile, 0))
+    mma.store_c(sums.load() * normalizer(totals), rows_out)
     if lse is not None:
-        for member, log_sum in zip(members, log_sums, strict=True):
+        for member, half, rest, total in zip(members, *softmax.shift, totals, strict=True):
             if mma.leads_rows() & (member < group):
-                lse[split, batch, kv_head, member] = log_sum
+                if lse.rank == 5:
+                    lse[split, batch, kv_head, member, :].local_tile(STATE, 0).store(
+                        cute.Fragment([half, rest, total, total])
+                    )
+                else:
+                    lse[split, batch, kv_head, member] = Shift(half, rest).log_sum(total)
+
+
+def _higher(a: tuple[Any, Any], b: tuple[Any, Any]) -> Shift:
+    return Shift(*a).replaced(Shift(*b).minus(Shift(*a)) > 0, Shift(*b))
 
 
 @ctm.kernel
 def merge_kernel(
     parts: cute.Tensor,
-    part_lse: cute.Tensor,
+    states: cute.Tensor,
     lengths: cute.Tensor,
     out: cute.TensorMut,
     lse: cute.TensorMut | None,
@@ -186,7 +197,7 @@ def merge_kernel(
 ) -> None:
     """Weighs each used split by its share of the softmax's total. `parts` is (splits, batch, heads, head size)."""
     splits, batches, heads, columns = parts.shape
-    ctm.require_tensor(part_lse, shape=(splits, batches, heads))
+    ctm.require_tensor(states, shape=(splits, batches, heads, STATE))
     ctm.require_tensor(lengths, shape=(batches,))
     ctm.require_tensor(out, shape=(batches, heads, columns))
     if lse is not None:
@@ -195,22 +206,22 @@ def merge_kernel(
     ctm.launch_with(block=size // _MERGED_VECTOR * _MERGING_LANES, grid=batches * heads)
     head, batch = cute.idx2crd(ctm.block.index(), (heads, batches))
     vector, lane = divmod(ctm.thread.index(), _MERGING_LANES)
-    inside, exp = vector * _MERGED_VECTOR < columns, ctm.math.fast.exp
+    inside, exp2 = vector * _MERGED_VECTOR < columns, ctm.math.fast.exp2
     follow_previous_kernel()
 
-    peak, total, sums = ctm.Float32(_LOWEST), ctm.Float32(0), cute.full(_MERGED_VECTOR, 0, ctm.Float32)
+    shift = Shift(*map(ctm.Float32, NO_SHIFT))
+    total, sums = ctm.Float32(0), cute.full(_MERGED_VECTOR, 0, ctm.Float32)
     for split in ctm.runtime_range(lane, Splits(lengths[batch], splits, scoring, config).used, _MERGING_LANES):
         part = parts[split, batch, head, :].local_tile(_MERGED_VECTOR, cute.where(inside, vector, 0)).load()
-        log_sum = part_lse[split, batch, head]
-        higher = ctm.math.fmax(peak, log_sum)
-        old, new = exp(peak - higher), exp(log_sum - higher)
-        peak, total, sums = higher, total * old + new, sums * old + part.reshape(sums.shape) * new
+        half, rest, part_total, _ = states[split, batch, head, :].local_tile(STATE, 0).load()
+        higher = _higher(shift, (half, rest))
+        old, new = exp2(shift.minus(higher)), exp2(Shift(half, rest).minus(higher)) * part_total
+        shift, total, sums = higher, total * old + new, sums * old + part.reshape(sums.shape) * new
 
-    highest = cute.warp_reduce(peak, ctm.math.fmax, _MERGING_LANES)
-    share = exp(peak - highest)
+    highest = Shift(*cute.warp_reduce(tuple(shift), lambda a, b: tuple(_higher(a, b)), _MERGING_LANES))
+    share = exp2(shift.minus(highest))
     total, sums = (cute.warp_reduce(own * share, width=_MERGING_LANES) for own in (total, sums))
     if inside & (lane == 0):
-        factor = cute.where(total == 0, 0.0, ctm.math.fast.reciprocal(total))
-        out[batch, head, :].local_tile(_MERGED_VECTOR, vector).store(sums * factor)
+        out[batch, head, :].local_tile(_MERGED_VECTOR, vector).store(sums * normalizer(total))
     if lse is not None and ctm.thread.index() == 0:
-        lse[batch, head] = highest + ctm.math.fast.log2(total) * math.log(2)
+        lse[batch, head] = highest.log_sum(total)
