@@ -1,11 +1,12 @@
 """CuTe's layout algebra on ordinary Python values, with proofs and pictures."""
 
-from . import methods as _methods
 from .arrays import from_numpy, from_numpy_strides, offsets, to_numpy_strides
 from .basis import ScaledBasis
 from .casts import downcast, recast, recast_layout, upcast
 from .composing import composition, with_shape
+from .coordinates import get_1d_coord, get_flat_coord, get_hier_coord, idx2crd
 from .errors import LayoutError
+from .hints import Coord, IntLike, Shape, Stride, Tiler
 from .int_tuple import (
     MAX_DEPTH,
     IntTuple,
@@ -13,7 +14,6 @@ from .int_tuple import (
     compatible,
     congruent,
     crd2idx,
-    idx2crd,
     inner_product,
     leaves,
     map_leaves,
@@ -58,7 +58,7 @@ from .structure import (
     slice_and_offset,
     values,
 )
-from .swizzle import ComposedLayout, Swizzle
+from .swizzle import AnyLayout, ComposedLayout, Swizzle
 from .tiling import (
     blocked_product,
     flat_divide,
@@ -77,16 +77,22 @@ from .tiling import (
 __all__ = [
     "MAX_DEPTH",
     "SEARCH_LIMIT",
+    "AnyLayout",
     "ComposedLayout",
+    "Coord",
     "Counterexample",
+    "IntLike",
     "IntTuple",
     "Layout",
     "LayoutError",
     "Picture",
     "RuntimeInt",
     "ScaledBasis",
+    "Shape",
+    "Stride",
     "Swizzle",
     "SwizzleChoice",
+    "Tiler",
     "Traffic",
     "Verdict",
     "append",
@@ -120,6 +126,9 @@ __all__ = [
     "flatten",
     "from_numpy",
     "from_numpy_strides",
+    "get_1d_coord",
+    "get_flat_coord",
+    "get_hier_coord",
     "global_sectors",
     "group",
     "idx2crd",
@@ -176,5 +185,3 @@ __all__ = [
     "zipped_divide",
     "zipped_product",
 ]
-
-_methods.install({name: globals()[name] for name in __all__})

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .basis import ScaledBasis
 from .composing import running_modes
@@ -14,7 +15,13 @@ from .layout import Layout, leaf_modes
 from .structure import is_static, size
 from .swizzle import AnyLayout, ComposedLayout, Swizzle, plain
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
 Array: TypeAlias = Any
+
+MAX_OFFSETS = 1 << 26
 
 
 def require_static(layout: AnyLayout, operation: str) -> None:
@@ -54,16 +61,16 @@ def _require_64_bits(owner: Any, magnitude: int) -> None:
         raise LayoutError(f"the offsets of {owner} are too large for 64-bit integers")
 
 
-def offsets(layout: AnyLayout) -> Array:
+def offsets(layout: AnyLayout) -> NDArray[np.int64]:
     """Every offset, in an array with an axis for each mode: `offsets(layout)[i, j] == layout(i, j)`."""
     import numpy as np
 
     require_static(layout, "offsets")
-    try:
-        indices = np.arange(size(layout), dtype=np.int64)
-    except (MemoryError, ValueError, OverflowError):
-        raise LayoutError(f"the {size(layout)} offsets of {layout} do not fit in memory") from None
-    return offsets_at(layout, indices).reshape(product_each(layout.shape), order="F")
+    if math.prod(extent or 1 for extent in product_each(layout.shape)) > MAX_OFFSETS:
+        raise LayoutError(f"the offsets of {layout} do not fit in memory: the limit is {MAX_OFFSETS}. Slice it first")
+    indices = np.arange(size(layout), dtype=np.int64)
+    table: NDArray[np.int64] = offsets_at(layout, indices)
+    return table.reshape(product_each(layout.shape), order="F")
 
 
 def to_numpy_strides(layout: Layout, itemsize: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -83,7 +90,7 @@ def from_numpy_strides(shape: Sequence[int], strides: Sequence[int], itemsize: i
     return Layout(in_bytes.shape, tuple(stride // itemsize for stride in in_bytes.stride))
 
 
-def from_numpy(array: Array) -> Layout:
+def from_numpy(array: NDArray[np.generic]) -> Layout:
     """The layout of a NumPy array, from its first element."""
     if not all(hasattr(array, name) for name in ("shape", "strides", "itemsize")):
         raise LayoutError(f"from_numpy needs a NumPy array, not {type(array).__name__}")

@@ -7,26 +7,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from .errors import LayoutError
-from .integers import Int, as_integer, as_static, equal, identity_of, integer_text, is_constant, multiply
+from .integers import Int, IntLike, as_integer, as_static, equal, identity_of, integer_text, is_constant, multiply
 
 MAX_AXIS = 1023
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class ScaledBasis:
     """`scale` steps along `axis`. The scale is itself a ScaledBasis where that axis is nested."""
 
     scale: Int
     axis: int
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.scale, ScaledBasis):
-            object.__setattr__(self, "scale", as_integer(self.scale, "the scale of a coordinate stride"))
-        object.__setattr__(self, "axis", as_static(self.axis, "the axis of a coordinate stride", least=0))
+    def __init__(self, scale: IntLike | ScaledBasis, axis: int) -> None:
+        checked = scale if isinstance(scale, ScaledBasis) else as_integer(scale, "the scale of a coordinate stride")
+        object.__setattr__(self, "scale", checked)
+        object.__setattr__(self, "axis", as_static(axis, "the axis of a coordinate stride", least=0))
         if self.axis > MAX_AXIS:
             raise LayoutError(f"the axis of a coordinate stride is at most {MAX_AXIS}, not {self.axis}")
 
-    def __mul__(self, factor: Int) -> ScaledBasis:
+    def __mul__(self, factor: IntLike) -> ScaledBasis:
         scale = self.scale * factor if isinstance(self.scale, ScaledBasis) else multiply(self.scale, factor)
         return ScaledBasis(scale, self.axis)
 

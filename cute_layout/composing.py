@@ -13,18 +13,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, overload
 
 from .basis import ScaledBasis
 from .errors import LayoutError, unproved
-from .int_tuple import IntTuple, product
+from .hints import Shape, Tiler
+from .int_tuple import IntTuple, as_shape, product
 from .integers import Int, at_most, exact_quotient, integer_text, is_constant, multiple_text, multiply
 from .layout import Layout, Mode, Operations, concatenated, is_empty, joined, leaf_modes, merged, side_by_side, trusted
 from .search import search
 from .structure import by_mode
-from .swizzle import ComposedLayout, Swizzle, on_domain, plain
-
-Tiler: TypeAlias = Any  # a layout, an integer, None, or a tuple of tilers with one for each mode
+from .swizzle import AnyLayout, ComposedLayout, Swizzle, on_domain, plain
 
 
 def _fits(count: Int, step: Int, extent: Int) -> bool:
@@ -178,7 +177,7 @@ def nested_like(profile: IntTuple, parts: Iterator[Mode]) -> Mode:
     return side_by_side([nested_like(item, parts) if type(item) is tuple else next(parts) for item in profile])
 
 
-def _compose(a: Layout, b: Tiler) -> Layout:
+def _compose(a: Layout, b: Any) -> Layout:
     if type(b) is not Layout:
         if b is None:
             return a
@@ -193,7 +192,13 @@ def _compose(a: Layout, b: Tiler) -> Layout:
     return trusted(shape, stride)
 
 
-def composition(a: Layout | ComposedLayout | Swizzle, b: Tiler) -> Any:
+@overload
+def composition(a: Layout, b: Tiler) -> Layout: ...
+@overload
+def composition(a: Layout, b: ComposedLayout | Swizzle) -> ComposedLayout: ...
+@overload
+def composition(a: ComposedLayout | Swizzle, b: Tiler | ComposedLayout | Swizzle) -> ComposedLayout: ...
+def composition(a: Layout | ComposedLayout | Swizzle, b: Tiler | ComposedLayout | Swizzle) -> Layout | ComposedLayout:
     """R with R(i) = a(b(i)), whose shape refines b's. If there is no such layout, it is refused.
 
     An integer n means n:1. A tuple composes mode by mode, where None keeps a mode and modes past its end are dropped.
@@ -202,7 +207,7 @@ def composition(a: Layout | ComposedLayout | Swizzle, b: Tiler) -> Any:
     if type(a) is Layout and type(b) is Layout:
         return _compose(a, b)
     if isinstance(a, Swizzle):
-        return ComposedLayout(a, 0, b if isinstance(b, Operations) else Layout(b))
+        return ComposedLayout(a, 0, b if isinstance(b, AnyLayout) else Layout(as_shape(b)))
     if isinstance(a, ComposedLayout):
         return a.over(composition(a.outer, b))
     a = plain(a, "composition")
@@ -212,6 +217,6 @@ def composition(a: Layout | ComposedLayout | Swizzle, b: Tiler) -> Any:
 
 
 @on_domain
-def with_shape(layout: Layout, shape: IntTuple) -> Layout:
+def with_shape(layout: Layout, shape: Shape) -> Layout:
     """The same values in the same order, under another shape."""
     return _compose(layout, Layout(shape))

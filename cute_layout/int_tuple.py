@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from .basis import ScaledBasis, weighted_sum
 from .errors import LayoutError, unproved
+from .hints import Coord, IntLike, NestedInts, Shape, Stride
 from .integers import (
     Int,
     as_integer,
@@ -20,7 +21,10 @@ from .integers import (
     natural_divmod,
 )
 
-IntTuple: TypeAlias = Any
+if TYPE_CHECKING:
+    from .swizzle import AnyLayout
+
+IntTuple: TypeAlias = Any  # an integer or a tuple of them, nested in a way that only the running program knows
 
 MAX_DEPTH = 32
 
@@ -54,7 +58,7 @@ def as_coordinate(value: Any) -> IntTuple:
     return normalised(value, lambda leaf: None if leaf is None else as_integer(leaf, "a coordinate"))
 
 
-def leaves(value: IntTuple) -> tuple[Any, ...]:
+def leaves(value: object) -> tuple[Any, ...]:
     """The integers of a nested tuple, first to last."""
     if type(value) is not tuple:
         return (value,)
@@ -71,7 +75,7 @@ def map_leaves(function: Callable[[Any], Any], value: IntTuple) -> IntTuple:
     return tuple([map_leaves(function, item) for item in value]) if type(value) is tuple else function(value)
 
 
-def unflatten(flat: Iterable[Any], profile: IntTuple) -> IntTuple:
+def unflatten(flat: Iterable[object], profile: object) -> IntTuple:
     """`flat`, nested like `profile`."""
     items, wanted = list(flat), len(leaves(profile))
     if len(items) != wanted:
@@ -80,19 +84,19 @@ def unflatten(flat: Iterable[Any], profile: IntTuple) -> IntTuple:
     return map_leaves(lambda _: items.pop(), profile)
 
 
-def product(value: IntTuple) -> Int:
-    result: Int = 1
+def product(value: Shape) -> int:
+    result: int = 1
     for leaf in leaves(as_stride(value)):
         result = multiply(result, leaf)
     return result
 
 
-def product_each(value: IntTuple) -> tuple[Int, ...]:
+def product_each(value: Shape) -> tuple[int, ...]:
     """The size of each mode."""
     return tuple(map(product, value)) if isinstance(value, tuple | list) else (product(value),)
 
 
-def product_like(value: IntTuple, profile: IntTuple) -> IntTuple:
+def product_like(value: Shape, profile: Coord) -> NestedInts:
     """The sizes of the parts of `value` that the leaves of `profile` stand for."""
     if not isinstance(profile, tuple | list):
         return product(value)
@@ -101,19 +105,19 @@ def product_like(value: IntTuple, profile: IntTuple) -> IntTuple:
     return tuple(map(product_like, value, profile))
 
 
-def congruent(a: IntTuple, b: IntTuple) -> bool:
+def congruent(a: object, b: object) -> bool:
     """Whether the two are nested alike."""
     return weakly_congruent(a, b) and weakly_congruent(b, a)
 
 
-def weakly_congruent(a: IntTuple, b: IntTuple) -> bool:
+def weakly_congruent(a: object, b: object) -> bool:
     """Whether `b` is nested like `a`, or further."""
     if not isinstance(a, tuple | list):
         return True
     return isinstance(b, tuple | list) and len(a) == len(b) and all(map(weakly_congruent, a, b))
 
 
-def compatible(a: IntTuple, b: IntTuple) -> bool:
+def compatible(a: Shape, b: Shape) -> bool:
     """Whether the shapes have one size, and every coordinate of `a` is one of `b`."""
     if not weakly_congruent(a, b):
         return False
@@ -121,16 +125,17 @@ def compatible(a: IntTuple, b: IntTuple) -> bool:
     return all(at_most(mine, theirs) and at_most(theirs, mine) for mine, theirs in pairs)
 
 
-def inner_product(a: IntTuple, b: IntTuple) -> Any:
+def inner_product(a: Stride, b: Stride) -> IntTuple:
     a, b = as_stride(a), as_stride(b)
     if not congruent(a, b):
         raise LayoutError(f"{tuple_text(a)} and {tuple_text(b)} are not nested alike")
     return weighted_sum(zip(leaves(a), leaves(b), strict=True))
 
 
-def _divided(a: IntTuple, b: IntTuple, divide: Callable[[Int, Int], Int]) -> IntTuple:
+def _divided(a: IntTuple, b: IntTuple, divide: Callable[[Int, Int], Int]) -> NestedInts:
     if type(a) is not tuple:
-        return divide(a, product(b))
+        quotient: int = divide(a, product(b))
+        return quotient
     if type(b) is tuple:
         if len(b) > len(a):
             raise LayoutError(f"{tuple_text(b)} has more modes than {tuple_text(a)}")
@@ -142,7 +147,13 @@ def _divided(a: IntTuple, b: IntTuple, divide: Callable[[Int, Int], Int]) -> Int
     return tuple(quotients)
 
 
-def ceil_div(a: IntTuple, b: IntTuple) -> IntTuple:
+@overload
+def ceil_div(a: IntLike, b: Shape) -> int: ...
+@overload
+def ceil_div(a: tuple[IntLike, ...], b: Shape) -> tuple[int, ...]: ...
+@overload
+def ceil_div(a: Shape, b: Shape) -> NestedInts: ...
+def ceil_div(a: Shape, b: Shape) -> NestedInts:
     """Division that rounds up: mode by mode for two tuples, and from the first mode on for a tuple and an integer."""
     return _divided(as_stride(a), as_stride(b), divide_up)
 
@@ -157,14 +168,21 @@ def _shape_quotient(a: Int, b: Int) -> Int:
     raise unproved(multiple_text(a, b))
 
 
-def shape_div(a: IntTuple, b: IntTuple) -> IntTuple:
+@overload
+def shape_div(a: IntLike, b: Shape) -> int: ...
+@overload
+def shape_div(a: tuple[IntLike, ...], b: Shape) -> tuple[int, ...]: ...
+@overload
+def shape_div(a: Shape, b: Shape) -> NestedInts: ...
+def shape_div(a: Shape, b: Shape) -> NestedInts:
     """Like `ceil_div`, but of each pair of integers one must divide the other."""
     return _divided(as_shape(a), as_shape(b), _shape_quotient)
 
 
-def round_up(a: Int, b: Int) -> Int:
+def round_up(a: IntLike, b: IntLike) -> int:
     """The least multiple of `b` that is at least `a`."""
-    return multiply(divide_up(as_integer(a, "a size"), as_integer(b, "a size")), b)
+    multiple: int = multiply(divide_up(as_integer(a, "a size"), as_integer(b, "a size")), b)
+    return multiple
 
 
 def compact_strides(shape: IntTuple, first: Int = 1) -> IntTuple:
@@ -191,13 +209,7 @@ def digits_of(coord: IntTuple, shape: IntTuple) -> list[Int]:
     return [*digits, coord] if extents else []
 
 
-def idx2crd(index: IntTuple, shape: IntTuple) -> IntTuple:
-    """The coordinate of an index, nested like `shape`. An index past the end runs on along the last leaf."""
-    shape = as_shape(shape)
-    return unflatten(digits_of(as_coordinate(index), shape), shape)
-
-
-def crd2idx(coord: IntTuple, shape: Any, stride: IntTuple = None) -> Any:
+def crd2idx(coord: Coord, shape: Shape | AnyLayout, stride: Stride | None = None) -> IntTuple:
     """The offset of a coordinate, in a layout or in a shape with the given strides (column-major by default)."""
     if callable(shape) and hasattr(shape, "shape"):
         return shape(coord)
@@ -205,10 +217,10 @@ def crd2idx(coord: IntTuple, shape: Any, stride: IntTuple = None) -> Any:
     if stride is None:
         sizes = leaves(shape)
         stride = unflatten((product(sizes[:leaf]) for leaf in range(len(sizes))), shape)
-    return inner_product(idx2crd(coord, shape), stride)
+    return inner_product(unflatten(digits_of(as_coordinate(coord), shape), shape), stride)
 
 
-def tuple_text(value: IntTuple) -> str:
+def tuple_text(value: object) -> str:
     if type(value) is tuple:
         return "(" + ",".join(map(tuple_text, value)) + ")"
     return "_" if value is None else integer_text(value)

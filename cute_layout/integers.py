@@ -11,11 +11,13 @@ import operator
 import sys
 from collections.abc import Hashable, Iterable
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, Protocol, SupportsIndex, TypeAlias, cast
 
 from .errors import LayoutError
 
-Int: TypeAlias = Any
+Int: TypeAlias = Any  # within the algebra, which does arithmetic on all three kinds alike
+
+_MOST_DECIMAL_BITS = 14000  # Python refuses to print 4,300 digits
 
 
 class RuntimeInt:
@@ -42,14 +44,24 @@ class RuntimeInt:
         return -math.inf, math.inf
 
     @property
-    def factors(self) -> tuple[Int, ...]:
+    def factors(self) -> tuple[IntLike, ...]:
         """The values that it was made from, if it is a product."""
         return ()
 
     @staticmethod
-    def natural_divmod(index: Int, extent: Int) -> tuple[Int, Int]:
+    def natural_divmod(index: IntLike, extent: IntLike) -> tuple[IntLike, IntLike]:
         """`divmod` of an index that is not negative by an extent that is positive."""
         raise NotImplementedError
+
+
+class Symbolic(Protocol):
+    """A sympy expression."""
+
+    @property
+    def free_symbols(self) -> object: ...
+
+
+IntLike: TypeAlias = SupportsIndex | RuntimeInt | Symbolic
 
 
 def symbolic() -> ModuleType:
@@ -101,11 +113,11 @@ def identity_of(value: Int) -> Hashable:
     return value.identity if isinstance(value, RuntimeInt) else value
 
 
-def known_divisor(value: Int) -> int:
+def known_divisor(value: IntLike) -> int:
     """The largest number that `value` is known to be a multiple of; 0 for zero."""
     if isinstance(value, RuntimeInt):
         return value.divisibility
-    return int(symbolic().known_divisor(value)) if is_symbolic(value) else abs(int(value))
+    return int(symbolic().known_divisor(value)) if is_symbolic(value) else abs(int(cast(int, value)))
 
 
 def multiply(a: Int, b: Int) -> Int:
@@ -229,7 +241,7 @@ def integer_text(value: Int) -> str:
     if is_nameless(value):
         divisor = known_divisor(value)
         return "?" if divisor == 1 else f"?{{div={divisor}}}"
-    return str(value)
+    return f"{value:#x}" if type(value) is int and value.bit_length() > _MOST_DECIMAL_BITS else str(value)
 
 
 def multiple_text(value: Int, divisor: Int) -> str:

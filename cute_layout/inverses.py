@@ -11,6 +11,7 @@ from typing import Any
 from .basis import ScaledBasis
 from .composing import composition
 from .errors import LayoutError, unproved
+from .hints import Shape
 from .int_tuple import IntTuple, as_shape, leaves, product, tuple_text
 from .integers import (
     Int,
@@ -111,7 +112,7 @@ def _repeats(within: IntTuple, reach: Int) -> Int:
     return count
 
 
-def complement(layout: Layout, within: IntTuple = None) -> Layout:
+def complement(layout: Layout, within: Layout | Shape | None = None) -> Layout:
     """The increasing layout of the offsets at which copies of `layout` tile memory without overlap.
 
     The copies cover `within`, a size or a shape, by default the layout's own cosize. Where a stride is no multiple of
@@ -177,6 +178,7 @@ def right_inverse(layout: LayoutT) -> LayoutT:
     if isinstance(layout, ComposedLayout):
         inverse = _through_swizzle(layout, right_inverse(layout.outer))
         count, swizzle = size(inverse), layout.inner
+        assert isinstance(swizzle, Swizzle)
         lowest_source = 1 << swizzle.base + max(swizzle.shift, 0)
         if exact_quotient(count, swizzle.span) is None and not at_most(count, lowest_source):
             raise LayoutError(f"{layout} has no right inverse: the swizzle moves offsets out of its first {count}")
@@ -273,7 +275,7 @@ def _steps_in_common(a: Layout, common: list[Mode], extent: Int, place: Int) -> 
     return 1
 
 
-def max_common_vector(a: Layout | ComposedLayout, b: Layout | ComposedLayout) -> Int:
+def max_common_vector(a: Layout | ComposedLayout, b: Layout | ComposedLayout) -> int:
     """How many elements, from the first on, are contiguous in both layouts. See `widest_vector` for a whole copy."""
     return size(max_common_layout(a, b))
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from .basis import ScaledBasis, continues, path_and_scale, weighted_sum
 from .errors import LayoutError
+from .hints import Coord, Shape, Stride
 from .int_tuple import (
     IntTuple,
     as_coordinate,
@@ -28,25 +29,9 @@ from .int_tuple import (
     unflatten,
 )
 from .integers import Int, as_static, identity_of, is_nameless, multiply
+from .methods import Operations as Operations
 
 Mode: TypeAlias = tuple[Int, Any]  # an extent and its stride
-
-
-class Operations:
-    """What Layout and ComposedLayout share. The package adds each of its operations to this class as a method."""
-
-    __slots__ = ()
-
-    @staticmethod
-    def parse(text: str, **symbols: Any) -> Any:
-        """The layout or swizzled layout that C++ CuTe, CuTeDSL, `str` or `repr` printed. Names take `symbols`."""
-        from .parser import parse
-
-        return parse(text, symbols)
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
 
 
 @dataclass(frozen=True, slots=True, init=False, eq=False, repr=False)
@@ -56,13 +41,13 @@ class Layout(Operations):
     shape: IntTuple
     stride: IntTuple
 
-    def __init__(self, shape: IntTuple, stride: IntTuple = None) -> None:
+    def __init__(self, shape: Shape, stride: Stride | None = None) -> None:
         _set_shape(self, as_shape(shape))
         _set_stride(self, compact_strides(self.shape) if stride is None else as_stride(stride))
         if not congruent(self.shape, self.stride):
             raise LayoutError(f"the shape and stride of {self} are not nested alike")
 
-    def __call__(self, *coord: IntTuple) -> Any:
+    def __call__(self, *coord: Coord) -> Any:
         """The offset at an index or a coordinate. With None in the coordinate, the layout of the modes so marked."""
         point = as_coordinate(coord[0] if len(coord) == 1 else coord)
         if any(digit is None for digit in leaves(point)):
@@ -198,17 +183,17 @@ def kept_modes(coord: IntTuple, layout: Layout, keep_marked: bool = True) -> Lay
     return layout if modes and type(coord) is not tuple else concatenated(modes)
 
 
-def make_layout(*modes: Any, stride: IntTuple = None) -> Layout:
+def make_layout(*modes: Layout | Stride, stride: Stride | None = None) -> Layout:
     """The layout whose modes are the given layouts; or, given a shape and perhaps a stride, `Layout` of them."""
-    if all(type(mode) is Layout for mode in modes) and stride is None:
-        return concatenated(modes)
-    parts = modes if stride is None else (*modes, stride)
+    parts: tuple[Any, ...] = modes if stride is None else (*modes, stride)
+    if all(type(part) is Layout for part in parts) and stride is None:
+        return concatenated(parts)
     if not modes or len(parts) > 2 or any(isinstance(part, Operations) for part in parts):
         raise LayoutError("make_layout takes plain layouts to put side by side, or one shape and one stride")
     return Layout(*parts)
 
 
-def make_identity_layout(shape: IntTuple, nested: bool = False) -> Layout:
+def make_identity_layout(shape: Shape, nested: bool = False) -> Layout:
     """The layout that maps a coordinate to itself: flattened, with an axis for each leaf, or `nested` like `shape`."""
 
     def basis(part: IntTuple) -> IntTuple:
@@ -223,7 +208,7 @@ def make_identity_layout(shape: IntTuple, nested: bool = False) -> Layout:
     return trusted(shape, basis(shape) if nested else unflatten(basis(leaves(shape)), shape))
 
 
-def make_ordered_layout(shape: IntTuple, order: IntTuple) -> Layout:
+def make_ordered_layout(shape: Shape, order: Shape) -> Layout:
     """A compact layout whose modes get their strides in the given order, lowest first. Ties go left to right."""
     shape, order = as_shape(shape), as_stride(order)
     if type(shape) is not tuple and type(order) is tuple and len(order) == 1:

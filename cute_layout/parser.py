@@ -16,11 +16,14 @@ from .errors import LayoutError
 from .int_tuple import MAX_DEPTH
 from .integers import as_integer, multiply, symbolic
 from .layout import Layout, Operations
-from .swizzle import ComposedLayout, Swizzle
+from .swizzle import AnyLayout, ComposedLayout, Swizzle
+
+MAX_TEXT = 1 << 16
+_MOST_FACTORS, _MOST_UNKNOWNS = 4096, 128
 
 _SPACE = re.compile(r"\s*")
 _NUMBER = r"_?(-?[0-9]{1,200})(?![0-9A-Za-z_.])"
-_UNKNOWN = r"\?(?:\s*\{\s*(?:i(?:32|64))?[\s,]*(?:div\s*=\s*([1-9][0-9]{0,18}))?\s*\})?"
+_UNKNOWN = r"\?(?:\s*+\{\s*+(?:i(?:32|64))?[\s,]*+(?:div\s*+=\s*+([1-9][0-9]{0,18}))?\s*+\})?"
 _POINTER = r"smem_ptr\s*\[\s*([0-9]{1,4})b\s*\]\s*\(\s*unset\s*\)"
 _WRAPPER = re.compile(r'\s*(?:!cute\.(?:composed_)?layout<\s*"(.*)"\s*>|"(.*)")\s*', re.DOTALL)
 _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
@@ -40,7 +43,7 @@ class _Pointer(NamedTuple):
 class _Parser:
     def __init__(self, text: str, symbols: Mapping[str, Any]) -> None:
         self.text, self.symbols = text, symbols
-        self.position = self.depth = 0
+        self.position = self.depth = self.factors = self.unknowns = 0
 
     def take(self, pattern: str) -> re.Match[str] | None:
         self.position = _SPACE.match(self.text, self.position).end()  # type: ignore[union-attr]
@@ -74,6 +77,13 @@ class _Parser:
         return int(self.expect(_NUMBER, "an integer")[1])
 
     def factor(self) -> Any:
+        value = self._factor()
+        self.factors, self.unknowns = self.factors + 1, self.unknowns + (type(value) is not int)
+        if self.factors > _MOST_FACTORS or self.unknowns > _MOST_UNKNOWNS:
+            raise LayoutError(f"the limit is {_MOST_FACTORS} integers, and {_MOST_UNKNOWNS} that are not static")
+        return value
+
+    def _factor(self) -> Any:
         if unknown := self.take(_UNKNOWN):
             return int(unknown[1] or 1) * symbolic().unknown()
         for name, symbol in self.symbols.items():
@@ -125,7 +135,7 @@ class _Parser:
         result = parts.pop()
         if isinstance(result, Swizzle | _Pointer):
             raise LayoutError("a swizzle must be followed by a layout")
-        result = result if isinstance(result, Operations) else Layout(result)
+        result = result if isinstance(result, AnyLayout) else Layout(result)
         while parts:
             offset = 0 if isinstance(parts[-1], Swizzle | Operations) or len(parts) == 1 else parts.pop()
             inner = parts.pop()
@@ -141,13 +151,15 @@ def _on_elements(swizzle: Any, bits: int) -> Swizzle:
     return swizzle.on_elements(bits)
 
 
-def parse(text: str, symbols: Mapping[str, Any]) -> Any:
+def parse(text: str, symbols: Mapping[str, Any]) -> AnyLayout:
     if not isinstance(text, str):
         raise LayoutError(f"Layout.parse takes text, not {type(text).__name__}")
+    if len(text) > MAX_TEXT:
+        raise LayoutError(f"Layout.parse reads at most {MAX_TEXT} characters, not {len(text)}")
     wrapped = _WRAPPER.fullmatch(text)
     parser = _Parser(wrapped[1] or wrapped[2] or "" if wrapped else text, symbols)
     try:
-        layout = parser.layout()
+        layout: AnyLayout = parser.layout()
         parser.take(",")
         parser.expect(r"\Z", "the end")
     except LayoutError as error:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, overload
 
 from .basis import ScaledBasis, path_and_scale
 from .errors import LayoutError
+from .hints import Coord, NestedInts, Shape, Stride
 from .int_tuple import (
     IntTuple,
     as_coordinate,
@@ -17,7 +18,7 @@ from .int_tuple import (
     tuple_text,
     unflatten,
 )
-from .integers import Int, as_static, at_most, is_constant, multiply
+from .integers import as_static, at_most, is_constant, multiply
 from .layout import (
     Layout,
     Operations,
@@ -34,7 +35,17 @@ from .layout import (
 from .swizzle import AnyLayout, ComposedLayout, LayoutT, Swizzle, on_domain, plain
 
 UNIT = Layout(1, 0)
+MAX_VALUES = 1 << 24
+_MAX_SLOW_VALUES = 1 << 18  # coordinates and symbols are worked out one by one
+MAX_RANK = 1 << 16
 _LARGEST_EXACT_COSIZE = 1 << 16
+
+
+class Shaped(Protocol):
+    """A layout, or a tensor that has one."""
+
+    @property
+    def shape(self) -> object: ...
 
 
 def _shape_of(value: Any, mode: int | Sequence[int]) -> IntTuple:
@@ -45,24 +56,24 @@ def _shape_of(value: Any, mode: int | Sequence[int]) -> IntTuple:
     return shape
 
 
-def size(value: AnyLayout | IntTuple, mode: int | Sequence[int] = ()) -> Int:
+def size(value: Shaped | Shape, mode: int | Sequence[int] = ()) -> int:
     """The number of coordinates, of the whole or of the mode at the path `mode`."""
     return product(_shape_of(value, mode))
 
 
-def rank(value: AnyLayout | IntTuple, mode: int | Sequence[int] = ()) -> int:
+def rank(value: Shaped | Shape, mode: int | Sequence[int] = ()) -> int:
     """The number of modes."""
     shape = value if mode == () and type(value) is tuple else _shape_of(value, mode)
     return len(shape) if type(shape) is tuple else 1
 
 
-def depth(value: AnyLayout | IntTuple) -> int:
+def depth(value: Shaped | Shape) -> int:
     """How deep the shape is nested; 0 for an integer."""
     shape = _shape_of(value, ())
     return 1 + max(map(depth, shape), default=0) if type(shape) is tuple else 0
 
 
-def is_static(value: AnyLayout | Swizzle | IntTuple) -> bool:
+def is_static(value: AnyLayout | Swizzle | Stride) -> bool:
     """Whether it holds no symbol and no run-time integer."""
     if isinstance(value, ComposedLayout):
         return all(map(is_static, (value.inner, value.offset, value.outer)))
@@ -72,7 +83,7 @@ def is_static(value: AnyLayout | Swizzle | IntTuple) -> bool:
     return all(type(path_and_scale(leaf)[1]) is int for leaf in leaves(parts))
 
 
-def cosize(layout: AnyLayout) -> Int:
+def cosize(layout: AnyLayout) -> int:
     """The length of memory that holds every offset. Strides count by their absolute value.
 
     Through a swizzle it is the largest offset plus 1; past 65,536 elements, rounded up to the swizzle's span.
@@ -88,19 +99,23 @@ def cosize(layout: AnyLayout) -> Int:
         return 0
     if any(type(stride) is ScaledBasis for _, stride in modes):
         raise LayoutError(f"{layout} gives coordinates, not offsets, so it has no cosize")
-    return 1 + sum(multiply(extent - 1, stride if at_most(0, stride) else abs(stride)) for extent, stride in modes)
+    reach: int = sum(multiply(extent - 1, stride if at_most(0, stride) else abs(stride)) for extent, stride in modes)
+    return 1 + reach
 
 
 def values(layout: AnyLayout) -> list[Any]:
-    """The value at each index of a layout of static shape, in order."""
+    """The value at each index of a layout of static shape, in order. The limit is 2^24 plain integers."""
     if isinstance(layout, ComposedLayout):
         return [layout.inner(layout.shifted(value)) for value in values(layout.outer)]
     modes = leaf_modes(plain(layout, "values"))
     count = as_static(size(layout), f"to list the values of {layout}, its size")
-    if not count or any(type(stride) is not int for _, stride in modes):
+    is_plain = all(type(stride) is int for _, stride in modes)
+    if count > (limit := MAX_VALUES if is_plain else _MAX_SLOW_VALUES):
+        raise LayoutError(f"{layout} has too many values to list: the limit is {limit}. Slice it first")
+    if not count or not is_plain:
         return [layout(index) for index in range(count)]
     offsets = [0]
-    for extent, stride in modes:
+    for extent, stride in merged(modes):
         offsets = [offset + digit * stride for digit in range(extent) for offset in offsets]
     return offsets
 
@@ -114,7 +129,7 @@ def by_mode(operation: Callable[[Layout, Any], Layout], layout: Layout, tiler: S
 
 
 @on_domain
-def coalesce(layout: Layout, profile: IntTuple = None) -> Layout:
+def coalesce(layout: Layout, profile: Coord = None) -> Layout:
     """The layout with the same values and the fewest modes; with a profile, within each of its modes."""
     if isinstance(profile, tuple | list):
         return concatenated(by_mode(coalesce, layout, profile))
@@ -132,14 +147,22 @@ def filter_zeros(layout: Layout) -> Layout:
 
 
 @on_domain
-def filter(layout: Layout, profile: IntTuple = None) -> Layout:
+def filter(layout: Layout, profile: Coord = None) -> Layout:
     """Coalesced, and without the modes of stride 0; with a profile, within each of its modes."""
     if isinstance(profile, tuple | list):
         return concatenated(by_mode(filter, layout, profile))
     return coalesce(filter_zeros(layout))
 
 
-def flatten(value: AnyLayout | IntTuple) -> Any:
+@overload
+def flatten(value: Layout) -> Layout: ...
+@overload
+def flatten(value: ComposedLayout) -> ComposedLayout: ...
+@overload
+def flatten(value: tuple[Coord, ...]) -> tuple[int, ...]: ...
+@overload
+def flatten(value: Coord | Stride) -> NestedInts: ...
+def flatten(value: IntTuple) -> IntTuple:
     """A layout or a tuple without its inner nesting."""
     if isinstance(value, ComposedLayout):
         return value.over(flatten(value.outer))
@@ -167,6 +190,8 @@ def group(layout: Layout, begin: int, end: int | None = None) -> Layout:
 
 def _padding(layout: Layout, mode: Layout, up_to_rank: int | None) -> list[Layout]:
     count = 1 if up_to_rank is None else as_static(up_to_rank, "the rank to pad to", rank(layout)) - rank(layout)
+    if count > MAX_RANK:
+        raise LayoutError(f"that is too many modes to pad with: the limit is {MAX_RANK}")
     return [plain(mode, "padding")] * count
 
 
@@ -193,7 +218,7 @@ def replace(layout: Layout, number: int, mode: Layout) -> Layout:
     return concatenated(modes) if type(layout.shape) is tuple else mode
 
 
-def slice_and_offset(coord: IntTuple, layout: LayoutT) -> tuple[LayoutT, Any]:
+def slice_and_offset(coord: Coord, layout: LayoutT) -> tuple[LayoutT, int]:
     """(S, offset) with layout(coord) = offset + S(the digits that `coord` marks with None).
 
     A ComposedLayout keeps the offset inside, since a swizzle does not distribute over a sum, and 0 is returned.
@@ -205,13 +230,13 @@ def slice_and_offset(coord: IntTuple, layout: LayoutT) -> tuple[LayoutT, Any]:
     return kept_modes(point, plain(layout, "slice_and_offset")), offset_at(point, layout)
 
 
-def slice_(layout: LayoutT, coord: IntTuple) -> LayoutT:
+def slice_(layout: LayoutT, coord: Coord) -> LayoutT:
     """The modes that `coord` marks with None."""
     return slice_and_offset(coord, layout)[0]
 
 
 @on_domain
-def dice(layout: Layout, coord: IntTuple) -> Layout:
+def dice(layout: Layout, coord: Coord) -> Layout:
     """The modes that `coord` does not mark with None."""
     return kept_modes(as_coordinate(coord), layout, keep_marked=False)
 

@@ -7,11 +7,12 @@ Swizzle(2, 1, 3)    offset  0b YY _ ZZ _
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 from .errors import LayoutError
+from .hints import ArrayT, Coord, IntLike
 from .int_tuple import IntTuple
 from .integers import Int, as_integer, as_static, identity_of, integer_text, is_symbolic, power_of_two
 from .layout import Layout, Operations
@@ -52,6 +53,10 @@ class Swizzle:
         """It moves an offset only within its aligned run of this many."""
         return 1 << self.bits + self.base + max(-self.shift, 0) if self.bits else 1
 
+    @overload
+    def __call__(self, offset: ArrayT) -> ArrayT: ...  # type: ignore[overload-overlap]  # arrays have __index__
+    @overload
+    def __call__(self, offset: IntLike) -> int: ...
     def __call__(self, offset: Int) -> Int:
         if not getattr(offset, "ndim", 0):
             offset = as_integer(offset, "a swizzle's argument")
@@ -88,18 +93,20 @@ class Swizzle:
         return f"Swizzle({self.bits}, {self.base}, {self.shift})"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class ComposedLayout(Operations):
     """coord -> inner(offset + outer(coord)). `inner` is usually a swizzle, and may be a layout."""
 
-    inner: Any
-    offset: Int
-    outer: Any
+    inner: Swizzle | AnyLayout
+    offset: int
+    outer: AnyLayout
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.inner, Swizzle | Operations) or not isinstance(self.outer, Operations):
+    def __init__(self, inner: Swizzle | AnyLayout, offset: IntLike, outer: AnyLayout) -> None:
+        if not isinstance(inner, Swizzle | Operations) or not isinstance(outer, Operations):
             raise LayoutError("a ComposedLayout takes a swizzle or a layout, then an offset, then a layout")
-        object.__setattr__(self, "offset", as_integer(self.offset, "the offset of a ComposedLayout"))
+        object.__setattr__(self, "inner", inner)
+        object.__setattr__(self, "offset", as_integer(offset, "the offset of a ComposedLayout"))
+        object.__setattr__(self, "outer", outer)
 
     @property
     def shape(self) -> IntTuple:
@@ -109,20 +116,23 @@ class ComposedLayout(Operations):
         """The same inner function and offset after another layout."""
         return ComposedLayout(self.inner, self.offset, outer)
 
-    def __call__(self, *coord: IntTuple) -> Any:
+    def __call__(self, *coord: Coord) -> Any:
         """The value at an index or a coordinate. With None in the coordinate, the slice, which keeps its offset."""
         value = self.outer(*coord)
         if isinstance(value, Operations):
             return self.slice_and_offset(coord[0] if len(coord) == 1 else coord)[0]
         return self.inner(self.shifted(value))
 
-    def shifted(self, value: Any) -> Int:
-        if type(value) is tuple:
+    def shifted(self, value: int) -> int:
+        if isinstance(value, tuple):
             raise LayoutError(f"{self.inner} takes offsets, but {self.outer} gives coordinates")
         return self.offset + value
 
     def __getitem__(self, mode: int | slice) -> ComposedLayout:
         return self.over(self.outer[mode])
+
+    def __iter__(self) -> Iterator[ComposedLayout]:
+        return map(self.over, self.outer)
 
     def _key(self) -> Hashable:
         return self.inner, identity_of(self.offset), self.outer
@@ -142,12 +152,15 @@ class ComposedLayout(Operations):
 
 
 AnyLayout: TypeAlias = Layout | ComposedLayout
-LayoutT = TypeVar("LayoutT", Layout, ComposedLayout)
+LayoutT = TypeVar("LayoutT", Layout, ComposedLayout, AnyLayout)
 P = ParamSpec("P")
 
 
 class DomainOperation(Protocol[P]):
-    def __call__(self, layout: LayoutT, /, *args: P.args, **kwargs: P.kwargs) -> LayoutT: ...
+    @overload
+    def __call__(self, layout: Layout, /, *args: P.args, **kwargs: P.kwargs) -> Layout: ...
+    @overload
+    def __call__(self, layout: ComposedLayout, /, *args: P.args, **kwargs: P.kwargs) -> ComposedLayout: ...
 
 
 def plain(layout: Any, operation: str) -> Layout:

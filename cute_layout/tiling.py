@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
-from .composing import Tiler, compose_leaves, compose_modes, composition, nested_like, running_modes
+from .composing import compose_leaves, compose_modes, composition, nested_like, running_modes
 from .errors import LayoutError, unproved
-from .int_tuple import IntTuple, as_shape, map_leaves, product, product_each, tuple_text
+from .hints import Shape, Tiler
+from .int_tuple import as_shape, map_leaves, product, product_each, tuple_text
 from .integers import Int, at_most, divide_up, exact_quotient, integer_text, is_constant, multiple_text, multiply
 from .inverses import gaps_of, right_inverse
 from .layout import (
@@ -24,7 +26,7 @@ from .structure import UNIT, append, by_mode, cosize, is_static, rank, size
 from .swizzle import on_domain, plain
 
 
-def _as_tile(tiler: Tiler) -> Layout:
+def _as_tile(tiler: Any) -> Layout:
     return plain(tiler, "a tiler") if isinstance(tiler, Operations | str) else Layout(tiler)
 
 
@@ -198,19 +200,19 @@ def _interleaved(block: Layout, tiler: Tiler, copies_first: bool) -> Layout:
 
 
 @on_domain
-def blocked_product(block: Layout, tiler: Layout) -> Layout:
+def blocked_product(block: Layout, tiler: Layout | Shape) -> Layout:
     """((block m, copies m), (block n, copies n)): each copy of the block stays together."""
     return _interleaved(block, tiler, copies_first=False)
 
 
 @on_domain
-def raked_product(block: Layout, tiler: Layout) -> Layout:
+def raked_product(block: Layout, tiler: Layout | Shape) -> Layout:
     """((copies m, block m), (copies n, block n)): the copies of the block interleave."""
     return _interleaved(block, tiler, copies_first=True)
 
 
 @on_domain
-def tile_to_shape(block: Layout, shape: IntTuple, order: IntTuple = None) -> Layout:
+def tile_to_shape(block: Layout, shape: Shape, order: Shape | None = None) -> Layout:
     """Copies of `block` that fill `shape` exactly, laid out along the modes in `order`, lowest first."""
     shape = as_shape(shape)
     context = f"cannot fill the shape {tuple_text(shape)} with {block}"
@@ -227,7 +229,7 @@ def tile_to_shape(block: Layout, shape: IntTuple, order: IntTuple = None) -> Lay
     return blocked_product(block, make_ordered_layout(tuple(counts), 0 if order is None else order))
 
 
-def make_layout_tv(threads: Layout, values: Layout) -> tuple[IntTuple, Layout]:
+def make_layout_tv(threads: Layout, values: Layout) -> tuple[tuple[int, ...], Layout]:
     """The shape of a tile, and the layout from (thread, value) to an index into it.
 
     `threads` maps a place in the grid of threads to a thread, and `values` a place in one thread's patch to a value.

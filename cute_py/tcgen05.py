@@ -88,6 +88,7 @@ class Tcgen05Mma:
         """This block's share of (N, K), in shared memory."""
         dtype, (count, _) = self.atom.stored_types[1], _steps(shape, (self.atom.n, self.atom.stored_depth))
         one = operand_layout(dtype, (self.b_rows, shape[1]), contiguous)
+        assert isinstance(one.outer, Layout)
         rows, depth = one.outer
         stacked = cl.coalesce(cl.make_layout(rows, Layout(count, cl.cosize(one.outer))))
         return dtype, ComposedLayout(one.inner, 0, cl.make_layout(stacked, depth))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import colorsys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from ..errors import LayoutError
+from ..hints import Shape
 from ..int_tuple import IntTuple, as_shape, leaves, product_each, tuple_text
 from ..integers import as_static, integer_text, power_of_two
 from ..layout import Layout
@@ -52,7 +53,7 @@ def _panels(cells: Sequence[Cell], shape: IntTuple) -> list[Panel]:
     area = rows * extents[1]
     return [
         Panel(
-            tuple_text((None, None, *layers.idx2crd(layer))),
+            tuple_text((None, None, *leaves(layers.idx2crd(layer)))),
             [cells[layer * area + row : (layer + 1) * area : rows] for row in range(rows)],
             place=(layer, 0),
         )
@@ -113,7 +114,7 @@ def _owner_cells(tv: AnyLayout, count: int) -> list[Cell]:
     ]
 
 
-def draw_tv(tv: AnyLayout, shape: IntTuple) -> Picture:
+def draw_tv(tv: AnyLayout, shape: Shape) -> Picture:
     """Which thread (T) holds each element of a tile of `shape`, and as which of its values (V)."""
     tile = Layout(shape)
     if obstacle := _obstacle(_checked(tv, "draw_tv")) or _obstacle(tile):
@@ -131,7 +132,18 @@ def _operand(name: str, tv: Layout, shape: tuple[int, int], place: tuple[int, in
     return Panel(title, list(zip(*rows, strict=True)) if transposed else rows, place=place)
 
 
-def draw_mma(atom: Any) -> Picture:
+class MmaLayouts(Protocol):
+    @property
+    def shape_mnk(self) -> Shape: ...
+    @property
+    def a_layout(self) -> Layout: ...
+    @property
+    def b_layout(self) -> Layout: ...
+    @property
+    def c_layout(self) -> Layout: ...
+
+
+def draw_mma(atom: MmaLayouts) -> Picture:
     """The owners of A, B and C, for any object with `shape_mnk`, `a_layout`, `b_layout` and `c_layout`."""
     if missing := [name for name in ("shape_mnk", "a_layout", "b_layout", "c_layout") if not hasattr(atom, name)]:
         raise LayoutError(f"draw_mma needs an MMA atom, but a {type(atom).__name__} has no {', '.join(missing)}")

@@ -26,6 +26,7 @@ BANKS = 32
 BANK_BITS = 32
 SECTOR_BITS = 256
 WIDEST_SHARED_BITS = 128
+MAX_SWIZZLE_TRIALS = 1 << 26  # swizzles tried, times the addresses of each trial
 
 Access: TypeAlias = AnyLayout | tuple[AnyLayout, int]  # a thread-value layout, alone or with its vector length
 
@@ -157,7 +158,12 @@ def find_swizzle(layout: Layout, accesses: Sequence[Access], *, bits: int) -> Sw
         tables.append((address_table(plain(layout, "find_swizzle"), tv), vector))
     unswizzled = [_conflicts(_starts(table, vector), vector, bits) for table, vector in tables]
     whole, length = address_table(layout), cosize(layout)
-    for swizzle in _candidates((length - 1).bit_length(), bits):
+    addresses = max(sum(table.size for table, _ in tables), 1 << 11)  # a trial of fewer takes as long
+    for trial, swizzle in enumerate(_candidates((length - 1).bit_length(), bits)):
+        if trial * addresses > MAX_SWIZZLE_TRIALS:
+            raise LayoutError(
+                f"find_swizzle gave up at its limit of {MAX_SWIZZLE_TRIALS} addresses tried. Give it a smaller tile"
+            )
         if (
             all(
                 _conflicts(swizzle(table[:, ::vector]), vector, bits) and table_vectors(swizzle(table), vector)

@@ -131,7 +131,13 @@ def test_every_operation_on_a_layout_is_a_method():
     first_parameters = {name: next(iter(inspect.signature(getattr(cl, name)).parameters)) for name in functions}
     operations = [name for name, first in first_parameters.items() if first in ("layout", "block")]
     assert len(operations) > 40
-    assert all(getattr(Layout, name) is getattr(ComposedLayout, name) is getattr(cl, name) for name in operations)
+    for name in operations:
+        assert getattr(Layout, name) is getattr(ComposedLayout, name)
+        method, function = (list(inspect.signature(getattr(owner, name)).parameters.values()) for owner in (Layout, cl))
+        assert [(p.name, p.kind) for p in method] == [(p.name, p.kind) for p in function]
+        assert all(
+            mine.default == its.default or mine.name == "mode" for mine, its in zip(method, function, strict=True)
+        )
 
 
 @quick
