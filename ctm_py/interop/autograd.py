@@ -99,15 +99,15 @@ def note_writes(name: str, views: Iterable[ArrayView]) -> None:
     tensors = [*{id(view.owner): view.owner for view in views if isinstance(view.owner, torch.Tensor)}.values()]
     if not tensors:
         return
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
     if _is_tracked(name, tensors):
         from .torch_nodes import attach
 
         for tensor in tensors:
             if tensor.requires_grad and not _is_trained(tensor):
                 attach(f"{name}, which overwrote a tensor of the graph,", [tensor], [])
-    for tensor in tensors:
-        if not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)
 
 
 def in_callers_grad_mode(function: Callable[[], Any]) -> Callable[[], Any]:

@@ -93,9 +93,10 @@ def attach(
     # A node that writes to a view may have no other output.
     for group in [[output] for output in outputs] if any(output._is_view() for output in outputs) else [outputs]:
         inputs = named.values() if backward else [t for t in read if not any(t is output for output in group)]
-        call = _Call(name, backward, arguments, [places.get(id(t), 0) for t in group], len(results), list(named))
+        kept = {key: _usable(value) for key, value in arguments.items()} if backward else {}
+        call = _Call(name, backward, kept, [places.get(id(t), 0) for t in group], len(results), list(named))
         if group:
-            CutePyCall.apply(*group, *inputs, call)
+            CutePyCall.apply(*map(_usable, (*group, *inputs)), call)
 
 
 def keep_views_usable(read: Sequence[Any], written: Sequence[Any]) -> None:
@@ -108,7 +109,21 @@ def keep_views_usable(read: Sequence[Any], written: Sequence[Any]) -> None:
     for tensors, allowed in ((read, ()), (written, (kinds.NO_GRAD_MODE, kinds.INFERENCE_MODE))):
         for tensor in tensors:
             if tensor._is_view() and core._get_creation_meta(tensor) in (kinds.MULTI_OUTPUT_NODE, *allowed):
-                core._set_creation_meta(tensor, kinds.DEFAULT)
+                if tensor.output_nr == 0:  # it cannot for a later output of a node, which is left to `_usable`
+                    core._set_creation_meta(tensor, kinds.DEFAULT)
+
+
+def _usable(value: Any) -> Any:
+    """The value, or a new view in place of one whose history autograd has given up, as after `rope(k, out=k)`."""
+    core = torch._C._autograd
+    if isinstance(value, torch.Tensor) and value._is_view():
+        try:
+            _ = value.grad_fn
+        except RuntimeError:
+            if core._get_creation_meta(value) != core.CreationMeta.MULTI_OUTPUT_NODE:
+                raise
+            return value._base.as_strided(value.shape, value.stride(), value.storage_offset())
+    return value
 
 
 def _missing_gradient(gradients: list[Any], name: str, shape: list[int], dtype: Any, device: Any) -> Any:

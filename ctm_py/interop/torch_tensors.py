@@ -34,19 +34,20 @@ _UNWRAPPING = {
     "FunctionalTensor": "To be traced, a kernel must be a custom op: see ctm.torch_op.",
 }
 
-_plain_key_sets: set[str] = set()
+_plain_key_sets: set[int | str] = set()
 
 
 def _check_keys(tensor: Any) -> None:
-    keys = repr(sys.modules["torch"]._C._dispatch_keys(tensor))
-    if keys in _plain_key_sets:
+    keys = sys.modules["torch"]._C._dispatch_keys(tensor)
+    bits = keys.raw_repr() if hasattr(keys, "raw_repr") else repr(keys)  # torch 2.4 has only the slow way
+    if bits in _plain_key_sets:
         return
-    if others := [key for key in keys.partition("(")[2].rstrip(")").split(", ") if key not in _PLAIN_KEYS]:
+    if others := [key for key in repr(keys).partition("(")[2].rstrip(")").split(", ") if key not in _PLAIN_KEYS]:
         cause = next((cause for start, cause in _CAUSES.items() for key in others if key.startswith(start)), None)
         raise LaunchError(
             cause or f"it is not a plain strided tensor on a GPU or the CPU, but {tensor.layout} on {tensor.device}"
         )
-    _plain_key_sets.add(keys)
+    _plain_key_sets.add(bits)
 
 
 def _has_own_memory(tensor: Any) -> bool:

@@ -10,8 +10,10 @@ from types import ModuleType
 from typing import Any
 
 import ctm_py as ctm
+from ctm_py.interop.dynamo import opaque_to_dynamo
 
 from .backwards import backward_of
+from .blockscaled_tensor import BlockScaled
 
 OPS = ("attention", "gemm", "layernorm", "rmsnorm", "rope", "softmax", "swiglu", "transpose")
 _DEVICE_FUNCTIONS = ("gelu", "silu")
@@ -46,5 +48,7 @@ def offer_to_torch(library: ModuleType) -> None:
             offered = _for_torch(name, function, library)
             for module in (library, sys.modules[function.__module__]):
                 setattr(module, name, offered)
+    for method in ("__post_init__", "data_view", "scale_chunks", "tensor_scale_view"):
+        opaque_to_dynamo(getattr(BlockScaled, method))
     if hasattr(getattr(sys.modules.get("torch"), "library", None), "custom_op"):
         importlib.import_module("cute_py.torch_ops")

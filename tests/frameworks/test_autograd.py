@@ -120,6 +120,17 @@ def test_a_missing_backward_is_named(ints, name):
         loss.backward()
 
 
+def test_the_parts_of_a_projection_can_be_written_in_place(ints):
+    weight = ints(2, 24, grad=True)
+    q, k, v = (weight * 1).split(8, dim=1)
+    for part in (q, k):
+        kernels.elementwise(lambda value: value + 1, part, out=part)
+    result = kernels.elementwise(lambda a, b, c: a + b + c, q, k, v)
+    assert torch.equal(result, weight.view(2, 3, 8).sum(1) + 2)
+    with pytest.raises(ctm.LaunchError, match="elementwise has no backward"):
+        result.sum().backward()
+
+
 def test_only_what_can_have_a_gradient_gets_one(ints):
     x = ints(8, grad=True)
     assert not kernels.elementwise(lambda v: v > 0, x).requires_grad
