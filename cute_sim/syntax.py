@@ -10,6 +10,7 @@ from .errors import SimulationError
 
 NAME = r"[A-Za-z_$%][\w$]*"
 _COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
+_NOTE = re.compile(r"// cute_sim: ((?:unset|shared)\.\w+ [\w%, -]*;)\s*")
 _MODULE_ITEM = re.compile(
     rf"""\s*+(?:
         \.(?:version|target|address_size)\b[^\n]*
@@ -57,9 +58,16 @@ def unreadable(line: Line, why: str) -> SimulationError:
     return SimulationError("unsupported", f"PTX line {line.number}: {why}\n    {line.text[:160]}")
 
 
+def _uncommented(found: re.Match[str]) -> str:
+    """A string stays, a note to the simulator becomes a statement, and any other comment leaves only its lines."""
+    if note := _NOTE.fullmatch(found[0]):
+        return note[1]
+    return found[0] if found[0][0] == '"' else "\n" * found[0].count("\n")
+
+
 class _Scanner:
     def __init__(self, ptx: str) -> None:
-        self.text = _COMMENT.sub(lambda found: found[0] if found[0][0] == '"' else "\n" * found[0].count("\n"), ptx)
+        self.text = _COMMENT.sub(_uncommented, ptx)
         self.position, self.counted, self.number = 0, 0, 1
         self.sources: tuple[tuple[int, int], ...] = ()
 

@@ -53,7 +53,8 @@ class Instruction:
     """Calling it emits it.
 
     In `ptx`, `$0`, `$1`, ... are the results and then the operands. The first `in_place` operands share their
-    registers with the results. An operand declared as a `Space` is a pointer into it.
+    registers with the results. An operand declared as a `Space` is a pointer into it. A `pairwise` one works
+    on the two halves of each register apart.
     """
 
     name: str
@@ -64,6 +65,7 @@ class Instruction:
     effects: Effects = Effects.MEMORY
     collective: Collective | None = None
     in_place: int = 0
+    pairwise: bool = False
 
     def __call__(self, *arguments: Any) -> Any:
         """The result, or a list where there is not exactly one."""

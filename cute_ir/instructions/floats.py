@@ -27,7 +27,9 @@ def packed(opcode: str, half: DType, operands: int) -> Instruction:
     form, register = f"{half.short_name}x2", integer_type(2 * half.bits, False)
     ptx = f"{opcode}.{form} {_registers(operands + 1)};"
     targets = SINCE_SM80 if (opcode, form) == ("fma.rn", "bf16x2") else _PACKED_TARGETS[form]
-    return Instruction(f"{opcode}.{form}", ptx, (register,), (register,) * operands, targets, Effects.PURE)
+    return Instruction(
+        f"{opcode}.{form}", ptx, (register,), (register,) * operands, targets, Effects.PURE, pairwise=True
+    )
 
 
 def count_bits(opcode: str, bits: int) -> Instruction:
@@ -47,7 +49,7 @@ def narrow_pair(dtype: DType) -> Instruction:
     opcode = f"cvt.{'rp' if form == 'ue8m0x2' else 'rn'}.satfinite.{form}.f32"
     in_byte = f"{{ .reg .b8 pair; {opcode} pair, $1, $2; cvt.u16.u8 $0, pair; }}"
     ptx = in_byte if form == "e2m1x2" else f"{opcode} $0, $1, $2;"
-    return Instruction(f"cvt.{form}", ptx, (Uint16,), (Float32, Float32), targets, Effects.PURE)
+    return Instruction(f"cvt.{form}", ptx, (Uint16,), (Float32, Float32), targets, Effects.PURE, pairwise=True)
 
 
 def widen_pair(dtype: DType) -> Instruction:
@@ -56,7 +58,7 @@ def widen_pair(dtype: DType) -> Instruction:
     opcode = f"cvt.rn.{'bf16x2' if form == 'ue8m0x2' else 'f16x2'}.{form}"
     in_byte = f"{{ .reg .b8 pair; cvt.u8.u16 pair, $1; {opcode} $0, pair; }}"
     ptx = in_byte if form == "e2m1x2" else f"{opcode} $0, $1;"
-    return Instruction(f"cvt.{form}", ptx, (Uint32,), (Uint16,), targets, Effects.PURE)
+    return Instruction(f"cvt.{form}", ptx, (Uint32,), (Uint16,), targets, Effects.PURE, pairwise=True)
 
 
 WIDEN_FP4_WORD = Instruction(  # the hardware picks each byte out of the word for free
@@ -68,6 +70,7 @@ WIDEN_FP4_WORD = Instruction(  # the hardware picks each byte out of the word fo
     (Uint32,),
     _NARROWEST_FLOATS,
     Effects.PURE,
+    pairwise=True,
 )
 
 

@@ -10,7 +10,7 @@ from ..core import Block, Builder, Module, Op
 from ..dead_code import without_dead_code
 from ..errors import KernelError
 from ..instructions.threads import TRAP_UNLESS
-from . import accesses, copies, mma_sync, tcgen05, wgmma
+from . import accesses, copies, mma_sync, tcgen05, unset, wgmma
 
 GEMM_RULES: dict[str, Callable[[Op], None]] = {"wgmma": wgmma.lower_gemm, "mma.sync": mma_sync.lower_gemm}
 
@@ -57,7 +57,7 @@ def lower(module: Module, keep: Callable[[Op], bool] = lambda op: False) -> Modu
         builder.source = module.source
         copies.prefetch_tensor_maps(module)
         try:
-            lowered.body += lower_block(wgmma.with_pinned_registers(module.body))
+            lowered.body += lower_block(wgmma.with_pinned_registers(unset.with_unset_notes(module, builder)))
         except KernelError as error:
             error.source = error.source or builder.source
             raise

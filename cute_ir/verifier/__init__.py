@@ -16,6 +16,7 @@ from .outline import Outline
 from .registers import check_register_budget, warn_of_register_indices
 from .resources import check_limits, check_target, check_writes
 from .tmem import check_tmem
+from .unset import check_unset_registers
 from .walker import run_outline
 
 _RULES = (
@@ -68,4 +69,5 @@ def verify(module: Module) -> None:
                     where = f"the condition at {value.op.source}" if value.op else f"`{outline.name_of(value)}`"
                     error.remedy += f" This happens when {where} is {str(outcome != negated).lower()}."
                     raise
+    check_unset_registers(module)
     warn_of_register_indices(module)

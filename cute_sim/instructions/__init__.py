@@ -16,6 +16,7 @@ from . import (  # noqa: F401
     mbarriers,
     mma,
     moves,
+    notes,
     tcgen05,
     tensor_copies,
     thread_copies,
