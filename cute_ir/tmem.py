@@ -64,8 +64,49 @@ class TmemAllocation:
         return self.label
 
 
+@dataclass(eq=False, frozen=True)
+class _Overlay(Origin):
+    """A tile over the columns of another."""
+
+    under: View | None = None
+
+
 def pointer_at(address: Scalar, dtype: DType, name: str, alignment: int) -> Pointer:
     return define(Pointer.unknown(dtype, Origin(name, Space.TMEM), alignment), "alias", address)
+
+
+def pointer_over(place: View, dtype: DType, name: str) -> Pointer:
+    origin = _Overlay(name, Space.TMEM, under=place)
+    return define(Pointer.unknown(dtype, origin, place.alignment), "alias", address_of(place)[0])
+
+
+def _under(view: View) -> View | None:
+    return view.pointer.origin.under if isinstance(view.pointer.origin, _Overlay) else None
+
+
+def owner_of(view: View) -> Origin:
+    """The tile for which the view's columns were reserved."""
+    while (under := _under(view)) is not None:
+        view = under
+    return view.pointer.origin
+
+
+def _remainder(number: Any, modulus: int) -> int | None:
+    if not isinstance(number, Scalar) or number.constant is not None:
+        return int(getattr(number, "constant", number)) % modulus
+    if number.divisor % modulus == 0:
+        return 0
+    if number.op is None or number.op.name not in ("add", "convert"):
+        return None
+    parts = [_remainder(operand, modulus) for operand in number.op.operands]
+    return None if None in parts else sum(filter(None, parts)) % modulus
+
+
+def byte_in_lane(view: View, modulus: int) -> int | None:
+    """Where the view starts in a lane, modulo a power of two up to 32 bytes, unless a run-time value decides."""
+    size, under = view.dtype.bits // 8, _under(view)
+    base, offset = 0 if under is None else byte_in_lane(under, modulus), _remainder(view.offset, modulus // size)
+    return None if base is None or offset is None else (base + offset * size) % modulus
 
 
 def base_of(view: View) -> Scalar:

@@ -153,7 +153,7 @@ def tmem_tensor(
     if isinstance(place, ctm.TmemGuard):
         pointer = place.reserve(element, columns, name)
     elif columns <= (room := tmem_columns(place.dtype, place.layout) * (place._view.alignment % 4 == 0)):
-        pointer = tmem_ops.pointer_at(tmem_ops.address_of(place._view)[0], element, name, place._view.alignment)
+        pointer = tmem_ops.pointer_over(place._view, element, name)
     else:
         raise ctm.KernelError(
             f"`{name}` needs {columns} columns, but this tile of `{place.name}` has {room} whole ones"

@@ -90,6 +90,7 @@ class _Tensor:
                 for cell in self.cells_of(write.starts or (), write.bits):
                     writers.setdefault(cell, []).append(index)
             self.kinds = {cell: tuple(indices) for cell, indices in writers.items()}
+        self.last_query: dict[Any, int] = {}
         self.in_line: dict[int, Doubt] | None = None  # the cells of a temporary, which need no notes
 
     def cells_of(self, starts: Iterable[Any], bits: int) -> list[Any]:
@@ -229,7 +230,13 @@ class _Watch:
         shared = tensor.kinds if access.starts is not None else None
         kinds = list(range(len(cells))) if shared is None else [shared.get(cell, ()) for cell in cells]
         asked = dict(zip(kinds, cells, strict=True))
-        answers = {kind: _doubt(notes.query_register(tensor.number, cell)) for kind, cell in asked.items()}
+        answers: dict[Any, Doubt] = {}
+        for kind, cell in asked.items():
+            if shared is not None and tensor.last_query.get(kind) in self.checked:  # what was set stays set
+                answers[kind] = {}
+            else:
+                state = notes.query_register(tensor.number, cell)
+                answers[kind], tensor.last_query[kind] = _doubt(state), state.id
         return [answers[kind] for kind in kinds]
 
     def _write(self, op: Op, access: Access) -> None:

@@ -24,7 +24,7 @@ _ONLY_ADDRESSING = ("view", "transform", "slice", "advance", "alias", "set", "te
 
 
 class Access(NamedTuple):
-    """`starts` has each element's first bit, or is None if a run-time value decides. `mask` is all that it may touch."""
+    """`starts` has each element's first bit, or is None if a run-time value decides. `mask` is all it may touch."""
 
     memory: View | Pointer
     origin: Origin
@@ -124,6 +124,10 @@ class RegisterAccesses:
         for op, position, memory in found:
             if pointer_of(memory).origin in self.allocations:
                 self._add(op, position, _access(op, memory))
+        wanted = {read.origin for op, reads in self.reads.items() for read in reads if read is not self.writes.get(op)}
+        for op, write in self.writes.items():
+            if op.name == "gemm" and write.origin not in wanted:  # a product that nothing reads uses nothing
+                self.reads.pop(op, None)
 
     def _add(self, op: Op, position: int, access: Access) -> None:
         self.last_use[access.origin] = op

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core import Module, Op
 from ..errors import KernelError
-from . import accesses, collectives, operands, pipelines, signals, teams
+from . import accesses, collectives, operands, pipelines, signals, teams, tmem_pairs
 from .definitions import check_definitions
 from .mbarriers import check_mbarriers
 from .named_barriers import check_named_barriers
@@ -16,6 +16,7 @@ from .outline import Outline
 from .registers import check_register_budget, warn_of_register_indices
 from .resources import check_limits, check_target, check_writes
 from .tmem import check_tmem
+from .tmem_operands import check_tmem_columns, check_tmem_is_set
 from .unset import check_unset_registers
 from .walker import run_outline
 
@@ -26,12 +27,22 @@ _RULES = (
     check_limits,
     check_writes,
     check_tmem,
+    check_tmem_columns,
     teams.check_copy_layouts,
 )
-_WATCHERS = (collectives.watch, signals.watch, pipelines.watch, accesses.watch, teams.watch, operands.watch)
+_WATCHERS = (
+    collectives.watch,
+    signals.watch,
+    pipelines.watch,
+    accesses.watch,
+    teams.watch,
+    operands.watch,
+    tmem_pairs.watch,
+)
 _RULES_ON_RUNS = (
     collectives.check_collectives,
     collectives.check_cluster_halves,
+    tmem_pairs.check_pairs,
     operands.check_operands,
     accesses.check_accesses,
     teams.check_teams,
@@ -44,7 +55,7 @@ _MOST_FREE_CONDITIONS = 3
 
 
 def _counts(op: Op) -> list[tuple[object, int]]:
-    return [*pipelines.counts(op), *collectives.counts(op)]
+    return [*pipelines.counts(op), *collectives.counts(op), *tmem_pairs.counts(op)]
 
 
 def _check_run(outline: Outline, given: list[tuple[object, bool]]) -> None:
@@ -70,4 +81,5 @@ def verify(module: Module) -> None:
                     error.remedy += f" This happens when {where} is {str(outcome != negated).lower()}."
                     raise
     check_unset_registers(module)
+    check_tmem_is_set(module)
     warn_of_register_indices(module)

@@ -54,7 +54,7 @@ def _in_groups(threads: Mask, group: Collective) -> Mask:
     return threads.reshape(-1, size)
 
 
-def _cluster_half(op: Op) -> bool | None:
+def cluster_half(op: Op) -> bool | None:
     """True for an arrival at the cluster's barrier, and False for a wait."""
     instruction = op.attrs.get("instruction")
     return "arrive" in instruction.ptx if instruction and instruction.name == "barrier.cluster" else None
@@ -71,7 +71,7 @@ def _missing(run: Run, visit: Visit) -> Mask | None:
     if group is Collective.CLUSTER and absent.any():  # each role may have its own copy of this barrier
         for other in run.visits:
             if (
-                _cluster_half(other.op) == _cluster_half(visit.op)
+                cluster_half(other.op) == cluster_half(visit.op)
                 and (run.exists & ~other.threads & ~other.returned).any()
             ):
                 absent &= ~other.threads
@@ -103,20 +103,20 @@ def check_collectives(run: Run) -> None:
 
 def counts(op: Op) -> list[tuple[Any, int]]:
     """A thread's arrivals at the cluster's barrier, less its waits."""
-    arrives = _cluster_half(op)
+    arrives = cluster_half(op)
     return [] if arrives is None else [(Collective.CLUSTER, 1 if arrives else -1)]
 
 
 def check_cluster_halves(run: Run) -> None:
     def fails(visit: Visit) -> bool:
         pending = visit.tallies.get(Collective.CLUSTER, Tally())
-        return visit.fails(pending.least > 0 if _cluster_half(visit.op) else pending.most <= 0)
+        return visit.fails(pending.least > 0 if cluster_half(visit.op) else pending.most <= 0)
 
     if "barrier.cluster" in run.inline_ptx:
         return
-    for visit in proven((visit for visit in run.visits if _cluster_half(visit.op) is not None), fails):
+    for visit in proven((visit for visit in run.visits if cluster_half(visit.op) is not None), fails):
         cause = (
-            "arrives at {} twice, with no wait between" if _cluster_half(visit.op) else "waits at {} without arriving"
+            "arrives at {} twice, with no wait between" if cluster_half(visit.op) else "waits at {} without arriving"
         )
         remedy = "Each thread alternates ctm.cluster.arrive() and ctm.cluster.wait()."
         raise KernelError("this " + cause.format("the cluster's barrier"), visit.op.source, remedy)

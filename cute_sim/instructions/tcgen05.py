@@ -23,7 +23,7 @@ from .bulk_copies import each_thread, in_rank, ranks_in
 from .descriptors import Descriptor, field, read_operand, read_units, unit_addresses, unpad
 from .mbarriers import Mbarriers
 from .mma import fragment_values
-from .tmem import LANES, TensorMemory, cta_group
+from .tmem import LANES, TensorMemory, cta_group, require_column
 
 
 class Kind(NamedTuple):
@@ -124,6 +124,7 @@ class Mma:
         self, slot: int, address: int, lanes: Array, rows: Array, first_byte: int, shape: Shape, actor: Actor
     ) -> Array:
         """Row r's factors are in the bytes of column r // 32, lane r % 32, of each quarter of the lanes."""
+        require_column(address, 2, "scales", actor.issuers[0])
         words = self.tmem.load(self._cells(slot, address, lanes // 32 * 32 + rows % 32, rows // 32, actor), actor)
         if first_byte % self.scale_count:
             raise Fault("tmem", f"selects byte {first_byte} for {self.scale_count} scale factors", actor.issuers[0])
@@ -134,6 +135,7 @@ class Mma:
     def _read_a(self, slot: int, one: Group, lanes: Array, shape: Shape, actor: Actor) -> Array:
         operand = int(self.a(one).item())
         if self.a_in_tmem:
+            require_column(operand, 4, "A", actor.issuers[0])
             words = self.tmem.load(self._cells(slot, operand, lanes[:, None], np.arange(8), actor), actor)
             return fragment_values(words, shape.a_type, 256 // shape.k)
         descriptor, transposed = Descriptor.of_tcgen05(operand), bool(field(shape.bits, 15, 1))
@@ -157,6 +159,7 @@ class Mma:
         b = np.concatenate([read_operand(machine, slot, descriptor, *operand, actor) for slot in slots])
         b = -b if field(shape.bits, 13, 1) != field(shape.bits, 14, 1) else b
         address = int(self.d(one)[0])
+        require_column(address, 4, "its accumulator", thread)
         if address >> 16 not in ((0, 16) if shape.rows * self.blocks == 64 else (0,)):
             raise Fault("tmem", f"puts an accumulator at lane {address >> 16}", thread)
         for slot in slots:
@@ -193,6 +196,7 @@ def _copy(decoder: Decoder) -> Step:
 
     def issue(thread: int, one: Group) -> None:
         actor, address = tmem.actor("pipe", one.ids), int(into(one)[0])
+        require_column(address, 4, "its destination", thread)
         addresses = unit_addresses(Descriptor.of_tcgen05(int(descriptors[thread])), rows, bits // 128, False)
         for slot in _slots(machine, thread, blocks):
             data = read_units(machine, slot, addresses, actor)

@@ -33,6 +33,7 @@ class Columns:
         self.allocated = np.zeros(COLUMNS, np.bool_)
         self.freed_by = np.full(COLUMNS, -1)
         self.relinquished = False
+        self.latest = COLUMNS, -1  # the last allocation, even if it has been freed
 
     def describe(self) -> str:
         return f"free columns of tensor memory: {self.allocated.sum()} of {COLUMNS} are allocated"
@@ -151,6 +152,22 @@ def _count(counts: Array, ids: Array) -> int:
     return count
 
 
+def require_column(address: int, multiple: int, what: str, thread: int) -> None:
+    """The manual states no alignment, but odd columns fault. Triton and CUTLASS keep 4, or for narrow data 2."""
+    if (column := address & 0xFFFF) % multiple:
+        raise Fault("misaligned", f"has {what} at column {column} of tensor memory, no multiple of {multiple}", thread)
+
+
+def _go_on(decoder: Decoder, ids: Array, paired: bool) -> None:
+    """The warps of a pair wait for each other when they allocate, and may when they free."""
+    machine, slot = decoder.machine, int(decoder.machine.threads.slot[ids[0]])
+    if paired and Peer(slot ^ 1, decoder.name) not in machine.blocked:
+        machine.block(Peer(slot, decoder.name), decoder.pc, ids)
+    else:
+        machine.unblock(Peer(slot ^ 1, decoder.name), 1)
+        machine.resume(decoder.pc + 1, ids)
+
+
 @instruction("tcgen05.alloc")
 def _allocate(decoder: Decoder) -> Step:
     machine, pc, unit, paired = decoder.machine, decoder.pc, decoder.machine.unit(TensorMemory), cta_group(decoder) == 2
@@ -161,12 +178,17 @@ def _allocate(decoder: Decoder) -> Step:
         state, count, one = unit.columns[machine.threads.slot[ids[0]]], _count(counts, ids), Group(ids[:1])
         if state.relinquished:
             raise Fault("tmem", "allocates after its block has relinquished the permit", int(ids[0]))
+        if count > state.latest[0]:
+            other = state.latest[1], f"its block allocated only {state.latest[0]} here"
+            remedy = "No allocation may be larger than an earlier one. Allocate the largest first."
+            raise Fault("tmem", f"allocates {count} columns of tensor memory", int(ids[0]), other, remedy)
         free = np.flatnonzero(~state.allocated.reshape(-1, count).any(axis=1))
         if not len(free):
             machine.block(state, pc, ids)
             return False
         start = int(free[0]) * count
         state.allocations[start], state.allocated[start : start + count] = (count, pc), True
+        state.latest = count, pc
         machine.clocks.tick(pc)
         offsets = machine.memory.shared_offsets(result(one), one.ids, 4, 4, False)
         machine.races.store(machine.memory.shared, offsets, np.array([[start]], np.uint32), one.ids)
@@ -175,14 +197,8 @@ def _allocate(decoder: Decoder) -> Step:
 
     def step(group: Group) -> bool:
         for ids in group.ids.reshape(-1, WARP):
-            slot = int(machine.threads.slot[ids[0]])
-            if not allocate(ids):
-                continue
-            if paired and Peer(slot ^ 1, decoder.name) not in machine.blocked:
-                machine.block(Peer(slot, decoder.name), pc, ids)
-            else:
-                machine.unblock(Peer(slot ^ 1, decoder.name), 1)
-                machine.resume(pc + 1, ids)
+            if allocate(ids):
+                _go_on(decoder, ids, paired)
         return True
 
     return decoder.aligned(step)
@@ -190,10 +206,10 @@ def _allocate(decoder: Decoder) -> Step:
 
 @instruction("tcgen05.dealloc")
 def _free(decoder: Decoder) -> Step:
-    machine, unit, _ = decoder.machine, decoder.machine.unit(TensorMemory), cta_group(decoder)
+    machine, unit, paired = decoder.machine, decoder.machine.unit(TensorMemory), cta_group(decoder) == 2
     starts, counts = (decoder.source(operand, decoder.take("b32") or "b32") for operand in decoder.operands)
 
-    def step(group: Group) -> None:
+    def step(group: Group) -> bool:
         for ids in group.ids.reshape(-1, WARP):
             thread, slot = int(ids[0]), int(machine.threads.slot[ids[0]])
             state, start, count = unit.columns[slot], uniform(starts, ids, "address"), _count(counts, ids)
@@ -209,6 +225,8 @@ def _free(decoder: Decoder) -> Step:
             del state.allocations[start]
             state.allocated[start : start + count], state.freed_by[start : start + count] = False, decoder.pc
             machine.unblock(state, 0)
+            _go_on(decoder, ids, paired)
+        return True
 
     return decoder.aligned(step)
 
@@ -259,6 +277,9 @@ def _load_or_store(decoder: Decoder) -> Step:
             if lane < first or lane + lanes.max() >= first + WARP:
                 what = f"accesses lane {lane} of tensor memory, but its warp reaches only lanes {first} to {first + 31}"
                 raise Fault("tmem", what, thread)
+            if packs:
+                require_column(column, 2, "16-bit elements", thread)
+                require_column(column + int(columns[-1, 0]), 2, "the second half of its 16-bit elements", thread)
             offsets = unit.offsets(int(machine.threads.slot[thread]), lane + lanes, column + columns, thread)
             if write is None:
                 unit.store(offsets, unpack(read(warp), 16) if packs else read(warp), unit.actor(kind, ids))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import twins
 
 import ctm_py as ctm
 import cute_py as cute
@@ -52,6 +53,35 @@ def freed_in_a_loop(x):
 def allocated_in_a_loop(x):
     for _ in range(x.size):
         ctm.TmemGuard().free()
+
+
+@refused("one 16-bit element in each column at a multiple of 2 columns", "halves.store")
+def unpacked_at_an_odd_column(x):
+    with ctm.TmemGuard() as tmem:
+        tile = cute.tmem_tensor(tmem, ctm.Float32, ROWS).local_tile((128, 3), (0, 1))
+        halves = cute.tmem_tensor(tile, ctm.Float16, cute.Layout((128, 2), (131072, 2)))
+        halves.store(0)
+
+
+def multiply_into(tile, accumulate):
+    a, b = (cute.shared_tensor(ctm.Float16, cute.operand_layout(ctm.Float16, (rows, 16))) for rows in (128, 8))
+    cute.Tcgen05Mma(Tcgen05Atom(ctm.Float16, 128, 8)).gemm(tile, a, b, accumulate)
+
+
+@refused("the accumulator at a multiple of 4 columns of tensor memory, but this part of `acc` starts 2 past", ".gemm(")
+def accumulator_at_column_ten(x):
+    with ctm.TmemGuard() as tmem:
+        tile = cute.tmem_tensor(tmem, ctm.Float32, ROWS).local_tile((128, 10), (0, 1))
+        acc = cute.tmem_tensor(tile, ctm.Float32, cute.Layout((128, 8), (65536, 1)))
+        multiply_into(acc, accumulate=False)
+
+
+@refused("this MMA adds to `acc`, which is still unset", ".gemm(")
+def accumulator_never_set(x):
+    with ctm.TmemGuard() as tmem:
+        acc = cute.tmem_tensor(tmem, ctm.Float32, cute.Layout((128, 8), (65536, 1)))
+        multiply_into(acc, accumulate=True)
+        x[0] = acc.load()[0]
 
 
 @refused("`second` needs 256 columns of tensor memory, but 288 of its 512 are taken", "second =")
@@ -172,3 +202,20 @@ def test_a_return_before_the_guard_or_through_it_is_sound():
 def test_atoms_that_the_hardware_lacks(arguments, options, message):
     with pytest.raises(ctm.KernelError, match=message):
         Tcgen05Atom(*arguments, **options)
+
+
+def test_a_pair_that_frees_on_either_side_of_a_barrier():
+    @ctm.kernel(block=128, cluster=2)
+    def kernel(wrong: ctm.Const):
+        tmem = ctm.TmemGuard(blocks=2)
+        if ctm.cluster.rank() == 0:
+            tmem.free()  # refused
+            ctm.cluster.sync()
+        elif wrong:
+            ctm.cluster.sync()
+            tmem.free()
+        else:
+            tmem.free()
+            ctm.cluster.sync()
+
+    twins.refused(kernel, saying="block 0 frees tensor memory before a cluster barrier", arch="sm_100a")
