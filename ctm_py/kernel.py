@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 import re
 import threading
+import time
 from collections.abc import Callable, Hashable, Mapping
 from types import FunctionType
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
-from cute_ir import KernelError, Target
+from cute_ir import Binary, KernelError, Target, toolchain
 from cute_ir.core import Module, builder
 from cute_ir.dead_code import without_dead_code
 from cute_ir.source import SourceLine
@@ -21,21 +24,32 @@ from cute_ir.verifier import verify
 from .errors import LaunchError
 from .launch import launch_with
 from .runtime.backends import DEFAULT_BACKEND, find_backend
-from .runtime.cache import build_key, read_build, write_build
+from .runtime.cache import builds
+from .runtime.cache.ir_digest import ir_digest
+from .runtime.cache.reads import Reads
+from .runtime.cache.retraces import Retraces
 from .runtime.compiled import CompiledKernel
-from .runtime.constants import constant_key
 from .runtime.manifest import Manifest
 from .runtime.placement import choose_device, choose_target
 from .runtime.plan import dimensions
-from .runtime.recording import current_recorder
+from .runtime.recording import forbid_replay
 from .runtime.replay import replayed
-from .runtime.watching import Watch
 from .signature import Bound, Signature, enclosing_names
 from .tracing.entry import trace_function
 from .tracing.state import Immutable
 
 _OPTIONS = ("grid", "block", "arch", "backend", "device", "debug", "stream", "simulator")
 _TRACING = threading.RLock()  # a trace undoes and redoes changes to Python state, which another trace might share
+_MOST_CALLS = 4096  # that one kernel remembers; their builds stay
+_versions = itertools.count()
+
+
+class _Version(NamedTuple):
+    """What a kernel's function could read at one time. `number` is equal for equal values, and is quick to hash."""
+
+    signature: Signature
+    reads: Reads
+    number: int
 
 
 class Kernel(Immutable):
@@ -53,16 +67,25 @@ class Kernel(Immutable):
         functools.update_wrapper(self, function)
         self._shape = shape
         self._enclosing = enclosing_names(function)
-        self._compiled: dict[Hashable, CompiledKernel] = {}
-        self._lock = threading.RLock()
+        self._by_call: dict[Hashable, CompiledKernel] = {}
+        self._by_ir: dict[Hashable, CompiledKernel] = {}
         self._building: dict[Hashable, threading.Lock] = {}
-        self._watch = Watch(None)
-        self._versions: dict[Hashable, int] = {}
-        self._current_version = -1
+        self._numbers: dict[Hashable, int] = {}
+        self._version: _Version | None = None
+        self._signature: tuple[list[Any], Signature] | None = None
+        self._retraces = Retraces(self.name)
 
-    @functools.cached_property
+    @property
     def signature(self) -> Signature:
-        return Signature(self.function, _OPTIONS, self._enclosing)
+        function = self.function
+        made_from = [function.__code__, function.__defaults__, *(function.__kwdefaults__ or {}).values()]
+        known = self._signature
+        if known is None or len(known[0]) != len(made_from) or not all(map(operator.is_, known[0], made_from)):
+            known = self._signature = made_from, Signature(function, _OPTIONS, self._enclosing)
+        return known[1]
+
+    def __reads__(self) -> Reads:
+        return self._current().reads
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
@@ -81,9 +104,10 @@ class Kernel(Immutable):
         **kwargs: Any,
     ) -> CompiledKernel:
         """Builds the kernel for arguments like these. It needs no GPU."""
-        bound = self.signature.bind(args, kwargs)
+        version = self._current()
+        bound = version.signature.bind(args, kwargs)
         gpu = None if arch else choose_device(zip((a.name for a in bound.declared), bound.values, strict=True), device)
-        return self._specialise(bound, block, choose_target(gpu, arch), backend or DEFAULT_BACKEND, debug)
+        return self._specialise(version, bound, block, choose_target(gpu, arch), backend or DEFAULT_BACKEND, debug)[0]
 
     @replayed
     def launch(
@@ -103,10 +127,15 @@ class Kernel(Immutable):
 
         `simulator` holds options of `cute_sim.run`, such as `seed`.
         """
-        bound = self.signature.bind(args, kwargs)
+        started, version = time.perf_counter(), self._current()
+        bound = version.signature.bind(args, kwargs)
         gpu = choose_device(zip((a.name for a in bound.declared), bound.values, strict=True), device)
-        compiled = self._specialise(bound, block, choose_target(gpu, arch), backend or DEFAULT_BACKEND, debug)
+        target = choose_target(gpu, arch)
+        compiled, retraced = self._specialise(version, bound, block, target, backend or DEFAULT_BACKEND, debug)
+        found = time.perf_counter()
         compiled._run(bound.values, grid, gpu, stream, simulator)
+        if retraced:
+            self._retraces.note(retraced, found - started, time.perf_counter() - found, gpu is not None)
 
     def trace(
         self, *args: Any, block: Any = None, arch: str | Target | None = None, debug: bool = False, **kwargs: Any
@@ -114,27 +143,41 @@ class Kernel(Immutable):
         """The text of the verified IR, without compiling it."""
         return module_text(self._trace(self.signature.bind(args, kwargs), block, choose_target(None, arch), debug))
 
-    def _version(self) -> int:
-        """A number for the present values of all that the function captures."""
-        if self._current_version < 0 or not self._watch.is_current():
-            with self._lock:
-                watch = Watch(self.function)
-                self._current_version = self._versions.setdefault(watch.key, len(self._versions))
-                self._watch = watch
-        return self._current_version
+    def _current(self) -> _Version:
+        version = self._version
+        if version is None or not version.reads.is_current():
+            signature = self.signature
+            reads = Reads([self.function, *self._shape.values(), *signature.classes()])
+            if len(self._numbers) >= _MOST_CALLS:
+                self._numbers.clear()
+            version = self._version = _Version(signature, reads, self._numbers.setdefault(reads.key, next(_versions)))
+        return version
 
-    def _specialise(self, bound: Bound, block: Any, target: Target, backend: str, debug: bool) -> CompiledKernel:
-        options = (block if block is None else dimensions(block, "the block"), target, backend, debug, *bound.key)
-        key = self._version(), options
-        compiled = self._compiled.get(key)
-        if compiled is None:
-            with self._building.setdefault(key, threading.Lock()):
-                compiled = self._compiled.get(key) or self._load_or_build(bound, block, target, backend, debug)
-                # Tracing may itself change what the function captures, such as a memo of its own.
-                self._compiled[key] = self._compiled[self._version(), options] = compiled
-        if recorder := current_recorder.get():
-            recorder.watches.append(self._watch)
-        return compiled
+    def _specialise(
+        self, version: _Version, bound: Bound, block: Any, target: Target, backend: str, debug: bool
+    ) -> tuple[CompiledKernel, str | None]:
+        """The build, and the cause if it took a trace only to find one that this kernel already had."""
+        constants = Reads(bound.constants, outer=version.reads)
+        options = (block if block is None else dimensions(block, "the block"), target, debug, *bound.kinds)
+        key = version.number, constants.key, backend, options
+        if compiled := self._by_call.get(key):
+            return compiled, None
+        with self._building.setdefault(key, threading.Lock()):
+            if compiled := self._by_call.get(key):
+                return compiled, None
+            unknown, builds_before = version.reads.unknown or constants.unknown, len(self._by_ir)
+            is_shareable = not unknown and version.reads.is_shareable and constants.is_shareable
+            call = (self.name, version.reads.key, constants.key, options) if is_shareable else None
+            compiled = self._load_or_build(bound, block, target, backend, debug, call)
+            if len(self._building) >= _MOST_CALLS:
+                self._building.clear()
+                self._by_call.clear()
+            if version.reads.is_current() and constants.is_current():
+                self._by_call[key] = compiled
+                return compiled, None
+        forbid_replay()
+        cause = f"reads {unknown}" if unknown else "changes Python state that it also reads"
+        return compiled, cause if len(self._by_ir) == builds_before else None
 
     def _trace(self, bound: Bound, block: Any, target: Target, debug: bool) -> Module:
         if block is not None and math.prod(dimensions(block, "the block")) > MAX_THREADS_PER_BLOCK:
@@ -159,24 +202,41 @@ class Kernel(Immutable):
         verify(trace_function(module, self.function, arguments))
         return without_dead_code(module)
 
-    def _load_or_build(self, bound: Bound, block: Any, target: Target, backend: str, debug: bool) -> CompiledKernel:
+    def _load_or_build(
+        self, bound: Bound, block: Any, target: Target, backend: str, debug: bool, call: Any
+    ) -> CompiledKernel:
+        """`call` is given if it holds no code but the library's, and then finds the build with no trace."""
+
         def trace() -> Module:
             with _TRACING:
                 return self._trace(bound, block, target, debug)
 
-        version, code = self._version(), self.function.__code__
-        options = (self.name, code.co_filename, constant_key((self._shape, block)), target, debug, *bound.key)
-        key = build_key(backend, (self._watch.key, options))
-        if key and (stored := read_build(key)):
-            return CompiledKernel(*stored, lambda: module_text(trace()))
-        compiler = find_backend(backend)
+        call_key = builds.call_key(backend, call) if call else None
+        if call_key and (stored := builds.read_call(call_key)):
+            return CompiledKernel(Manifest.from_json(stored[0]), stored[1], lambda: module_text(trace()))
         module = trace()
-        binary = compiler.compile(module)
-        manifest = Manifest.describe(self.name, module, backend, bound.declared, binary.resources, bound.absent)
-        # A stored build is not traced, so a trace that warns or has effects of its own must happen each time.
-        if key and not module.has_warnings and self._version() == version:
-            write_build(key, manifest, binary)
-        return CompiledKernel(manifest, binary, lambda: module_text(module))
+        digest = ir_digest(module)
+        build_key = builds.build_key(backend, module, digest) if digest else None
+        key = digest, backend, *bound.declared, *bound.absent
+        compiled = self._by_ir.get(key)
+        if compiled is None:
+            binary = _compile(module, backend, build_key)
+            manifest = Manifest.describe(self.name, module, backend, bound.declared, binary.resources, bound.absent)
+            compiled = CompiledKernel(manifest, binary, lambda: module_text(module))
+            compiled = self._by_ir.setdefault(key, compiled) if digest else compiled
+        # A trace that warns must do so in every process, and the linker's version is known only from the trace.
+        if call_key and build_key and not module.has_warnings and not toolchain.external_code(module):
+            builds.write_call(call_key, compiled.manifest.to_json(), build_key)
+        return compiled
+
+
+def _compile(module: Module, backend: str, build_key: str | None) -> Binary:
+    binary = builds.read_build(build_key) if build_key else None
+    if binary is None:
+        binary = find_backend(backend).compile(module)
+        if build_key:
+            builds.write_build(build_key, binary)
+    return binary
 
 
 @overload

@@ -24,7 +24,6 @@ from cute_layout import Layout
 
 from .errors import LaunchError
 from .runtime.arrays import ArrayView, as_array_view
-from .runtime.constants import constant_key
 from .runtime.contract import LARGEST_NARROW_OFFSET, LARGEST_WIDE_OFFSET, UNIT, TensorType, scalar_argument
 from .runtime.manifest import Argument
 from .tracing.state import cell_value, slots_of
@@ -52,12 +51,20 @@ class _Declared:
     parts: tuple[_Declared, ...] | None = None
     repeated: bool = False
 
+    def classes(self) -> list[Any]:
+        return [self.type, *(cls for part in self.parts or () for cls in part.classes())]
+
 
 @dataclass
 class Bound:
-    """One call's arguments. `values` are the run-time ones, and `makers` give each one's value in a trace."""
+    """One call's arguments. `values` are the run-time ones, and `makers` give each one's value in a trace.
 
-    key: list[Hashable]
+    `kinds` has the type of each run-time one, None for a constant, and the number of parts for a record or a tuple.
+    Each of the last two also has an item in `constants`.
+    """
+
+    kinds: list[Hashable]
+    constants: list[Any]
     declared: list[Argument]
     values: list[Any]
     makers: list[Callable[[], Any]]
@@ -155,6 +162,10 @@ class Signature:
             if kind is inspect.Parameter.VAR_KEYWORD or (name in reserved and name in self.keywords):
                 raise KernelError(f"a kernel cannot take `{self.python.parameters[name]}` by keyword", source)
 
+    def classes(self) -> list[Any]:
+        """Those of the parameters, whose methods a trace may run."""
+        return [cls for declared in self.declared.values() for cls in declared.classes()]
+
     def _ordered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[_Declared, Any]]:
         """Positional arguments, then the keyword-only ones."""
         count = len(self.positional)
@@ -172,7 +183,7 @@ class Signature:
         return pairs + [(self.declared[name], kwargs[name]) for name in self.keywords]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
-        bound = Bound([], [], [], [], [], [])
+        bound = Bound([], [], [], [], [], [], [])
         for declared, value in self._ordered(args, kwargs):
             bound.makers.append(self._bind_one(declared, value, bound))
         for index in bound.exclusive:
@@ -194,7 +205,8 @@ class Signature:
             raise LaunchError(f"`{name}` must have {len(parts)} items, not {len(items)}")
         # What __post_init__ or a subclass added is built into the kernel, as the methods of its class are.
         others = {key: item for key, item in slots_of(value).items() if all(f".{key}" != part.name for part in parts)}
-        bound.key.append((len(parts), constant_key((type(value), others))))
+        bound.kinds.append(len(parts))
+        bound.constants.append((type(value), others))
         makers = [
             Signature._bind_one(dataclasses.replace(part, name=name + part.name), item, bound)
             for part, item in zip(parts, items, strict=True)
@@ -215,20 +227,21 @@ class Signature:
         """Adds the argument to `bound`, and returns what makes its value inside a trace."""
         name, cls, index = declared.name, declared.type, len(bound.values)
         if cls is None or (value is None and declared.optional):
-            bound.key.append(constant_key(value))
+            bound.kinds.append(None)
+            bound.constants.append(value)
             if value is None:
                 bound.absent.append(name)
             return lambda: value
         if declared.parts is not None:
             return Signature._bind_parts(declared, value, bound)
         if issubclass(cls, Scalar):
-            bound.key.append(cls)
+            bound.kinds.append(cls)
             bound.declared.append(Argument(name, cls.short_name))
             bound.values.append(scalar_argument(name, cls.short_name, value))
             return lambda: _parameter(name, cls.unknown(), ["scalar", index])
         view = as_array_view(value, name)
         tensor = TensorType.of(view, cls.writable)
-        bound.key.append(tensor)
+        bound.kinds.append(tensor)
         bound.declared.append(Argument(name, tensor))
         bound.values.append(view)
         if getattr(cls, "exclusive", False):

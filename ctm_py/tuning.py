@@ -18,16 +18,16 @@ from cute_ir import KernelError
 from .errors import LaunchError
 from .kernel import Kernel
 from .runtime.arrays import ArrayView, current_stream, stream_handle
+from .runtime.cache.reads import Reads
+from .runtime.cache.store import Store
+from .runtime.cache.tuning_key import tuning_key
 from .runtime.compiled import CompiledKernel
-from .runtime.constants import constant_key
 from .runtime.contract import TensorType
-from .runtime.digests import loose_digest
 from .runtime.driver import Device
 from .runtime.placement import choose_device, choose_target
 from .runtime.plan import make_plan
 from .runtime.replay import replayed
 from .runtime.staging import on_device
-from .runtime.store import Store
 from .runtime.trials import time_launches
 from .tracing.state import Immutable
 
@@ -68,8 +68,11 @@ class TunedKernel(Immutable):
         if not configs:
             raise KernelError(f"autotune has no configuration of {kernel.name} to try")
         self.kernel, self.configs = kernel, configs
-        self._tunings: dict[Hashable, Tuning] = {}
+        self._tunings: dict[str, Tuning] = {}
         self._lock = threading.Lock()
+
+    def __reads__(self) -> Reads:
+        return Reads([self.kernel, self.configs])
 
     @replayed
     def launch(self, *args: Any, **kwargs: Any) -> None:
@@ -109,13 +112,8 @@ class TunedKernel(Immutable):
             kwargs.get("backend"),
             kwargs.get("debug"),
         )
-        key = (
-            constant_key(self.kernel.function),
-            constant_key(self.configs),
-            place,
-            *bound.key,
-            *map(_size_class, bound.values),
-        )
+        size_classes = [*map(_size_class, bound.values)]
+        key = tuning_key(self.kernel.function, self.configs, place, bound.kinds, bound.constants, size_classes)
 
         def fitting(config: Config) -> CompiledKernel:
             compiled = self._compile(config, args, kwargs)
@@ -128,7 +126,9 @@ class TunedKernel(Immutable):
             return compiled
 
         with self._lock:
-            tuning = self._tunings.get(key) or self._recall(key, gpu)
+            tuning = self._tunings.get(key)
+            if tuning is None or all(tuning.best is not config for config in self.configs):
+                tuning = self._recall(key, gpu)
             # A winner may still break its contract on another size of the same class.
             if tuning is None or isinstance(_attempt(fitting, tuning.best), str):
                 tuning = self._search(fitting, bound.values, gpu, kwargs)
@@ -137,15 +137,15 @@ class TunedKernel(Immutable):
             self._tunings[key] = tuning
         return tuning
 
-    def _recall(self, key: Hashable, gpu: Device | None) -> Tuning | None:
-        record = _WINNERS.read(loose_digest(key)) if gpu else None
+    def _recall(self, key: str, gpu: Device | None) -> Tuning | None:
+        record = _WINNERS.read(key) if gpu else None
         return Tuning(self.configs[record["winner"]]) if record else None
 
-    def _remember(self, key: Hashable, tuning: Tuning, place: tuple[Any, ...], values: list[Any]) -> None:
+    def _remember(self, key: str, tuning: Tuning, place: tuple[Any, ...], values: list[Any]) -> None:
         winner = min(tuning.seconds, key=tuning.seconds.__getitem__)
         about = {"kernel": self.kernel.name, "device": place[0], "size_class": list(map(_size_class, values))}
         _WINNERS.write(
-            loose_digest(key),
+            key,
             {**about, "winner": winner, "config": repr(tuning.best), "seconds": tuning.seconds[winner]},
         )
 

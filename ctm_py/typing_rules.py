@@ -11,25 +11,35 @@ from cute_ir.dtypes import NUMBERS, DType, as_dtype
 from cute_ir.errors import KernelError
 from cute_ir.targets import TARGETS
 
-from .runtime.constants import constant_key
+from .runtime.cache.reads import Reads
+from .runtime.recording import forbid_replay
 from .tracing.calls import callee
 from .tracing.entry import trace_function
 
+_MOST_KNOWN = 4096
 _known: dict[Hashable, DType] = {}
 
 
 def result_type(function: Callable[..., Any], *dtypes: Any) -> DType:
     """The element type of `function`'s result on run-time scalars of these types."""
-    key = constant_key(function), dtypes
-    if key not in _known:
+    reads = Reads([function, *dtypes])
+    if known := _known.get(reads.key):
+        return known
+    found: list[DType] = []
 
-        def probe() -> None:
-            scalars = [as_dtype(dtype).unknown() for dtype in dtypes]
-            builder().module.parameters += [Parameter("", scalar, None) for scalar in scalars]
-            result = callee(function)(*scalars)
-            if not isinstance(result, NUMBERS):
-                raise KernelError(f"the function must return one number, not {type(result).__name__}")
-            _known[key] = type(as_scalar(result))
+    def probe() -> None:
+        scalars = [as_dtype(dtype).unknown() for dtype in dtypes]
+        builder().module.parameters += [Parameter("", scalar, None) for scalar in scalars]
+        result = callee(function)(*scalars)
+        if not isinstance(result, NUMBERS):
+            raise KernelError(f"the function must return one number, not {type(result).__name__}")
+        found.append(type(as_scalar(result)))
 
-        trace_function(Module("probe", TARGETS["sm_120a"], block=(1, 1, 1)), probe, lambda: ([], {}))
-    return _known[key]
+    trace_function(Module("probe", TARGETS["sm_120a"], block=(1, 1, 1)), probe, lambda: ([], {}))
+    if len(_known) >= _MOST_KNOWN:
+        _known.clear()
+    if reads.is_current():
+        _known[reads.key] = found[-1]
+    else:
+        forbid_replay()
+    return found[-1]

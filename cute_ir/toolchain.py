@@ -47,16 +47,24 @@ def require_tool(name: str) -> str:
 
 
 @functools.cache
-def libdevice() -> bytes:
+def find_libdevice() -> str | None:
     try:
         from cuda.pathfinder import find_bitcode_lib
 
-        return Path(find_bitcode_lib("device")).read_bytes()
+        return str(find_bitcode_lib("device"))
     except (ImportError, RuntimeError):
+        return None
+
+
+@functools.cache
+def libdevice() -> bytes:
+    path = find_libdevice()
+    if path is None:
         raise KernelError(
             "accurate math functions come from NVIDIA's libdevice, which is not installed",
             remedy="Run `pip install cuda-pathfinder nvidia-nvvm` (Linux only).",
-        ) from None
+        )
+    return Path(path).read_bytes()
 
 
 def assemble(

@@ -11,9 +11,9 @@ from pathlib import Path
 from cute_ir import Binary
 
 from ..errors import BundleError
+from .cache.store import checksum, draft_of
 from .manifest import FORMAT, VERSION, Manifest
 from .manifest_checks import MAX_MANIFEST_BYTES, checked_manifest, parse_json
-from .store import checksum, draft_of
 
 
 def _digest(content: bytes) -> str:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from .compiled import CompiledKernel
     from .driver import Device
-    from .watching import Watch
 
 
 class Launch(NamedTuple):
@@ -29,12 +28,18 @@ class Recorder:
     dry: bool
     launches: list[Launch] = field(default_factory=list)
     allocations: list[Any] = field(default_factory=list)
-    watches: list[Watch] = field(default_factory=list)
     conditions: dict[Callable[[], Any], Any] = field(default_factory=dict)  # what each must give for a replay
     seen_by_autograd: bool = False  # a replay would leave autograd out
+    is_replayable: bool = True
 
 
 current_recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+def forbid_replay() -> None:
+    """The call that is being recorded has done something that the next one must do too."""
+    if recorder := current_recorder.get():
+        recorder.is_replayable = False
 
 
 @contextlib.contextmanager

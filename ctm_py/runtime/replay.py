@@ -9,14 +9,30 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Hashable
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import Any, TypeVar, cast
+
+from cute_ir.errors import KernelWarning
 
 from ..interop.dynamo import opaque_to_dynamo, traced_as_of
 from .arrays import ArrayView, made_current
+from .cache.reads import Check, Reads
+from .contract import TensorType
 from .gpu import PreparedLaunch
 from .recording import Recorder, current_recorder, recording
-from .replay_keys import KEY_MAKERS, NotReplayable, guards_of, is_strided, is_tensor_type, layout_of
+from .replay_keys import (
+    KEY_MAKERS,
+    NotReplayable,
+    guards_of,
+    has_twins,
+    is_strided,
+    is_tensor_type,
+    layout_of,
+    parts_of,
+    reads_behind,
+)
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -33,10 +49,60 @@ def _shifted(value: Any, moves: list[tuple[int, int, int]]) -> Any:
     return value
 
 
+@functools.cache
+def _version_raiser() -> Callable[[Sequence[Any]], None]:
+    """What tells autograd that tensors were written. Tensors made in inference mode have no version."""
+    increment: Callable[[Any], None] = sys.modules["torch"]._C._increment_version
+
+    def one_by_one(tensors: Sequence[Any]) -> None:
+        for tensor in tensors:
+            if not tensor.is_inference():
+                increment(tensor)
+
+    try:
+        increment(())
+    except (TypeError, RuntimeError):  # torch 2.4 takes one tensor
+        return one_by_one
+    return increment
+
+
+def _written_picker(recorder: Recorder, given: tuple[Any, ...]) -> Callable[[Any], Sequence[Any]] | None:
+    """What picks from a call's arguments the tensors that its launches write, if there are any."""
+    owners = [
+        view.owner
+        for launch in recorder.launches
+        for declared, view in zip(launch.kernel.manifest.arguments, launch.arguments, strict=True)
+        if isinstance(declared.type, TensorType) and declared.type.writable and is_tensor_type(type(view.owner))
+    ]
+    parts = list(parts_of(given))
+    # The host function may have launched on a view of an argument, which shares that argument's version.
+    views = [owner for owner in owners if not any(owner is tensor for tensor in (*parts, *recorder.allocations))]
+    storages = {view.untyped_storage().data_ptr() for view in views}
+    places = [
+        place
+        for place, part in enumerate(parts)
+        if any(part is owner for owner in owners)
+        or (storages and is_tensor_type(type(part)) and part.untyped_storage().data_ptr() in storages)
+    ]
+    if not places:
+        return None
+    # A tuple among the arguments, such as a grid, shifts the places of the parts after it.
+    top = [place for place, value in enumerate(given) if any(value is parts[written] for written in places)]
+    is_flat = len(top) == len(places)
+    first, *rest = top if is_flat else places
+    pick: Callable[[Any], Sequence[Any]] = itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
+    return pick if is_flat else lambda arguments: pick(list(parts_of(arguments)))
+
+
+def _has_memory(tensor: Any) -> bool:
+    """One whose storage was freed has its offset for an address."""
+    return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.element_size() or not tensor.numel())
+
+
 class _Replay:
     """The launches of one call, the tensors that it made, and which tensors it returned."""
 
-    def __init__(self, recorder: Recorder, given: tuple[Any, ...], result: Any) -> None:
+    def __init__(self, recorder: Recorder, given: tuple[Any, ...], result: Any, checks: list[Check]) -> None:
         made, launches = recorder.allocations, recorder.launches
         views = [view for launch in launches for view in launch.arguments if type(view) is ArrayView]
         if (
@@ -54,8 +120,8 @@ class _Replay:
         ]
         self._ranges = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in made]
         self.guards = guards_of(given)
-        self.captured = [pair for watch in dict.fromkeys(recorder.watches) for pair in watch.captured]
-        self.captured += recorder.conditions.items()
+        self.checks = [*checks, *recorder.conditions.items()]
+        self.written, self.raise_versions = _written_picker(recorder, given), _version_raiser()
         # No tensor is kept alive: a later call with the same key brings the same memory.
         self._launches = [
             (
@@ -85,27 +151,23 @@ class _Replay:
         prepared = self._prepared[addresses] = [launch for launch in launches if launch]
         return prepared
 
-    def run(self, tensors: tuple[Any, ...]) -> Any:
-        launches = self.launches
-        if self.allocators:
-            made = [allocate() for allocate in self.allocators]
-            addresses = tuple([tensor.data_ptr() for tensor in made])
-            tensors, launches = (*tensors, *made), self._prepared.get(addresses) or self._prepare(addresses)
-        stream = self.current_stream(self.device)
-        for launch in launches:
-            launch.enqueue(stream)
-        if (place := self.returns_one) is not None:
-            return None if place < 0 else tensors[place]
-        return tuple([None if place < 0 else tensors[place] for place in self.returns])
+    def allocate(self, given: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[PreparedLaunch]]:
+        """The arguments followed by the new tensors, and the launches on those."""
+        made = [allocate() for allocate in self.allocators]
+        addresses = tuple([tensor.data_ptr() for tensor in made])
+        return (*given, *made), self._prepared.get(addresses) or self._prepare(addresses)
 
 
 def replayed(function: FunctionT) -> FunctionT:
     """Makes repeated calls of a host function on torch tensors cost little more than their launches.
 
     The function must do nothing but launch kernels, make tensors with `ctm.empty`, and return those or its arguments.
+    Of a tensor it may read the shape, the strides and the type, but not the contents.
     """
     replays: dict[Hashable, _Replay] = {}  # by key and layouts
     latest: dict[Hashable, _Replay] = {}  # by key alone
+    host: Reads | None = None
+    has_warned = False
 
     def unrecorded(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs.get("stream") is None:
@@ -113,23 +175,41 @@ def replayed(function: FunctionT) -> FunctionT:
         with made_current(kwargs["stream"], (*args, *kwargs.values())):
             return function(*args, **kwargs)
 
-    def find_or_record(key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = (*args, *kwargs.values())
+    def find(key: Hashable, given: tuple[Any, ...]) -> _Replay | None:
         tensors = [value for value in given if is_tensor_type(type(value))]
-        if "torch" not in sys.modules or kwargs.get("stream") is not None or not all(map(is_strided, tensors)):
+        replay = replays.get((key, *map(layout_of, tensors))) if all(map(is_strided, tensors)) else None
+        if replay is None or not all(read() is value for read, value in replay.checks):
+            return None
+        latest[key] = replay
+        return replay
+
+    def record(key: tuple[Hashable, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal host, has_warned
+        given = (*args, *kwargs.values())
+        parts = list(parts_of(given))
+        tensors = [part for part in parts if is_tensor_type(type(part))]
+        can_replay = "torch" in sys.modules and kwargs.get("stream") is None
+        if not can_replay or not all(is_strided(tensor) and _has_memory(tensor) for tensor in tensors):
             return unrecorded(args, kwargs)
-        whole_key = key, *map(layout_of, tensors)
-        replay = replays.get(whole_key)
-        if replay and all(read() is value for read, value in replay.captured):
-            latest[key] = replay
-            return replay.run(given)
+        own = host = host if host and host.is_current() else Reads([function])
+        if own.unknown and not has_warned and any(tensor.is_cuda for tensor in tensors):
+            has_warned = True
+            remedy = "Read that outside, and pass the result as an argument."
+            message = f"{function.__name__} is not replayed, because it reads {own.unknown}. {remedy}"
+            warnings.warn(message, KernelWarning, stacklevel=3)
+        reads = reads_behind(parts, own)
         with recording(dry=False) as recorder:
             result = function(*args, **kwargs)
         if len(replays) >= _MOST_RECORDINGS:
             replays.clear()
             latest.clear()
         with contextlib.suppress(NotReplayable):
-            replays[whole_key] = latest[key] = _Replay(recorder, given, result)
+            # A call that changed what it read, such as a counter, would not do the same again.
+            is_repeatable = recorder.is_replayable and own.is_current() and reads.is_current()
+            keys = tuple([KEY_MAKERS[type(value)](value) for value in given])
+            if is_repeatable and key[-len(keys) :] == keys and not has_twins(parts, reads):
+                layouts = [layout_of(value) for value in given if is_tensor_type(type(value))]
+                replays[(key, *layouts)] = latest[key] = _Replay(recorder, given, result, own.checks + reads.checks)
         return result
 
     # Written out in one piece: each Python call here is a twentieth of what torch takes for a whole launch.
@@ -148,14 +228,28 @@ def replayed(function: FunctionT) -> FunctionT:
             return unrecorded(args, kwargs)
         key = tuple(parts)
         replay = latest.get(key)
-        if replay is None:
-            return find_or_record(key, args, kwargs)
-        for guard, tensors_of in replay.guards:
-            if not guard(*tensors_of(given)):
-                return find_or_record(key, args, kwargs)
-        for read, value in replay.captured:
-            if read() is not value:
-                return find_or_record(key, args, kwargs)
-        return replay.run(given)
+        if replay is not None:
+            for guard, tensors_of in replay.guards:
+                if not guard(*tensors_of(given)):
+                    replay = None
+                    break
+            else:
+                for read, value in replay.checks:
+                    if read() is not value:
+                        replay = None
+                        break
+        if replay is None and (replay := find(key, given)) is None:
+            return record(key, args, kwargs)
+        if replay.written:
+            replay.raise_versions(replay.written(given))
+        launches = replay.launches
+        if replay.allocators:
+            given, launches = replay.allocate(given)
+        stream = replay.current_stream(replay.device)
+        for launch in launches:
+            launch.enqueue(stream)
+        if (place := replay.returns_one) is not None:
+            return None if place < 0 else given[place]
+        return tuple([None if place < 0 else given[place] for place in replay.returns])
 
     return cast(FunctionT, opaque_to_dynamo(call, traced_as_of(function)))

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
+import struct
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from operator import itemgetter
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
+import numpy as np
+
 from ..tracing.state import slots_of
 from .arrays import is_array
-from .constants import constant_key
+from .cache.bytecode import names_of
+from .cache.known import is_ours
+from .cache.reads import Reads, cell_value
 
 Guard = Callable[..., bool]
 
@@ -73,22 +79,57 @@ def guards_of(given: tuple[Any, ...]) -> list[tuple[Guard, Callable[[Any], Any]]
     return [(_guard_maker()(*pick(given)), pick) for pick in pickers]
 
 
-_self_contained: dict[CodeType, object] = {}  # each with a key that is quicker to hash
+def _value_key(value: Any) -> Hashable:
+    key = Reads([value]).key
+    if key is None:
+        raise NotReplayable
+    return key
+
+
+_MOST_FUNCTIONS = 4096
+_CLOSED: Any = object()
+# By code: a key that is quicker to hash, and the globals that it stands for, or `_CLOSED` if the code names nothing.
+_functions: dict[CodeType, tuple[object, Any]] = {}
+
+
+def _is_closed(code: CodeType) -> bool:
+    return not any(names_of(code)) and not code.co_freevars and not code.co_kwonlyargcount
 
 
 def _function_key(function: FunctionType) -> Hashable:
-    """`id`, `__code__` and `__defaults__` each call the process's audit hooks, and torch.compile brings one in."""
+    """What a function holds itself. The recording's checks cover what it reaches through its globals.
+
+    `id`, `__code__` and `__defaults__` each call the process's audit hooks, and torch.compile brings one in.
+    """
     code = function.__code__
-    key = _self_contained.get(code)
-    if key is None:
-        if code.co_names or code.co_freevars or code.co_kwonlyargcount or CodeType in map(type, code.co_consts):
-            return constant_key(function)
-        key = _self_contained[code] = object()
-    return constant_key(function) if function.__defaults__ else key
+    key, scope = _functions.get(code) or (None, None)
+    if scope is not _CLOSED and scope is not function.__globals__:
+        if len(_functions) >= _MOST_FUNCTIONS:
+            _functions.clear()
+        if key is not None:  # the same code in another module
+            return _value_key(function)
+        key, scope = _functions[code] = object(), _CLOSED if _is_closed(code) else function.__globals__
+    defaults = function.__defaults__
+    if function.__dict__:
+        return _value_key(function)
+    if scope is _CLOSED and not defaults:
+        return key
+    if code.co_kwonlyargcount:
+        return _value_key(function)
+    if not defaults and not function.__closure__:
+        return key
+    held = [*map(cell_value, function.__closure__ or ()), *(defaults or ())]
+    if all(type(item) in _ATOM_KEYS or (type(item) is FunctionType and not item.__closure__) for item in held):
+        return key, whole_keys(held)
+    return _value_key(function)
 
 
 def _itself(value: Hashable) -> Hashable:
     return value
+
+
+def _member_key(member: enum.Enum) -> Hashable:
+    return type(member), member._name_, repr(member._value_) if member._name_ is None else None
 
 
 def _refuse(value: Any) -> Hashable:
@@ -101,35 +142,88 @@ def whole_keys(values: Iterable[Any]) -> Hashable:
     return tuple([(key, layout_of(value)) if type(key) is int else key for key, value in keys])
 
 
+def _sequence_key(items: Any) -> Hashable:
+    if getattr(items, "__dict__", None):
+        return _value_key(items)
+    return type(items), whole_keys(items)
+
+
 def _record_key(record: Any) -> Hashable:
-    """The class's key covers the globals that its methods read."""
     slots = slots_of(record)
-    return constant_key(type(record)), tuple(slots), whole_keys(slots.values())
+    return type(record), tuple(slots), whole_keys(slots.values())
 
 
 class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
-    """A tensor's key is its address, and no other key is an integer."""
+    """A tensor's key is its address, and no other key is an integer. Classes and kernels stand for themselves."""
 
     def __missing__(self, cls: type) -> Callable[[Any], Hashable]:
         if is_tensor_type(cls):
             self[cls] = sys.modules["torch"].Tensor.data_ptr
+        elif issubclass(cls, type | BuiltinFunctionType | np.ufunc) or hasattr(cls, "__replay_by_identity__"):
+            self[cls] = _itself
+        elif cls is getattr(sys.modules.get("torch"), "dtype", None):
+            self[cls] = _itself
         elif issubclass(cls, dict) or is_array(cls):
             self[cls] = _refuse
+        elif issubclass(cls, enum.Enum):
+            self[cls] = _member_key
         elif issubclass(cls, tuple | list):
-            self[cls] = lambda items: (constant_key(cls), whole_keys(items))
-        elif hasattr(cls, "__dataclass_fields__"):
-            self[cls] = _record_key
+            self[cls] = _sequence_key
         else:
-            by_identity = cls is BuiltinFunctionType or hasattr(cls, "__replay_by_identity__")
-            self[cls] = _itself if by_identity else constant_key
+            self[cls] = _record_key if hasattr(cls, "__dataclass_fields__") else _value_key
         return self[cls]
 
 
-KEY_MAKERS = _KeyMakers(
-    {
-        FunctionType: _function_key,
-        tuple: whole_keys,
-        int: hex,
-        **dict.fromkeys((float, bool, str, type(None)), repr),
-    }
-)
+_ATOM_KEYS: dict[type, Callable[[Any], Hashable]] = {
+    int: hex,
+    float: struct.Struct("d").pack,
+    **dict.fromkeys((bool, str, type(None)), repr),
+}
+KEY_MAKERS = _KeyMakers({FunctionType: _function_key, tuple: whole_keys, **_ATOM_KEYS})
+
+
+def parts_of(values: Iterable[Any]) -> Iterator[Any]:
+    """The values, and all that is in those which are tuples, lists or records."""
+    for value in values:
+        yield value
+        maker = KEY_MAKERS[type(value)]
+        if maker is whole_keys or maker is _sequence_key:
+            yield from parts_of(value)
+        elif maker is _record_key:
+            yield from parts_of(slots_of(value).values())
+
+
+def reads_behind(parts: list[Any], host: Reads) -> Reads:
+    """What a call could read that its key does not hold: its functions' globals, and its classes' members."""
+    roots = []
+    for part in parts:
+        maker = KEY_MAKERS[type(part)]
+        if maker is _sequence_key or maker is _record_key:
+            roots.append(type(part))
+        elif maker is _function_key:
+            roots += [] if _is_closed(part.__code__) and not part.__defaults__ else [part]
+        elif maker is _member_key or maker is _itself:
+            roots.append(part)
+    return Reads(roots, outer=host)
+
+
+def has_twins(parts: list[Any], reads: Reads) -> bool:
+    """Whether an argument equals another object within the call's reach. `is` tells those apart, but no key."""
+    objects = [
+        part
+        for part in parts
+        if KEY_MAKERS[type(part)] in (_sequence_key, _record_key, _value_key)
+        and (type(part) is list or hasattr(part, "__dict__") or hasattr(part, "__dataclass_fields__"))
+        and not is_ours(type(part).__module__)
+    ]
+    if not objects:
+        return False
+    others = [other for inner in reads.inner for _, other in inner.met.values()]
+    others += [other for _, other in reads.met.values()]
+    for place, part in enumerate(objects):
+        maker = KEY_MAKERS[type(part)]
+        for other in (*objects[:place], *others):
+            with contextlib.suppress(NotReplayable):
+                if type(other) is type(part) and maker(other) == maker(part):
+                    return True
+    return False

@@ -1,11 +1,21 @@
 """A repeated call goes straight to the driver only if nothing that its launches depend on has changed."""
 
+import contextlib
+import dataclasses
+import operator
+import types
+import warnings
 import weakref
 
 import pytest
+from constant_ways import COMPARED, TRACED_AGAIN, WITH_TORCH, program
 
-from ctm_py.runtime import replay_keys
-from cute_py.kernels import elementwise
+import ctm_py as ctm
+import cute_py as cute
+from ctm_py.runtime import arrays, driver, replay, replay_keys
+from ctm_py.runtime.simulated import simulate
+from cute_ir import Target
+from cute_py.kernels import elementwise, gelu, gemm
 
 torch = pytest.importorskip("torch")
 
@@ -74,3 +84,198 @@ def test_a_tensor_that_is_reshaped_in_place_is_noticed():
     x, out = torch.arange(16.0, device="cuda").view(4, 4), torch.empty(4, 4, device="cuda")
     for _ in range(4):
         assert torch.equal(elementwise(lambda v: v + 1, x.t_(), out=out), x + 1)
+
+
+class PretendGpu:
+    """Passes host tensors off as a GPU's, and simulates what is launched on them."""
+
+    def __init__(self, patch):
+        self.full_launches, self.simulates = 0, True
+        read, run = arrays._read, ctm.CompiledKernel._run
+        gpu = types.SimpleNamespace(name="pretend", ordinal=0, target=Target(90, "a"), multiprocessors=4)
+
+        def counted(*arguments):
+            self.full_launches += 1
+            run(*arguments)
+
+        patch.setattr(arrays, "_read", lambda array: read(array)._replace(device=0))
+        patch.setattr(driver, "device", lambda ordinal: gpu)
+        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+        patch.setattr(ctm.CompiledKernel, "_on", lambda kernel, gpu: self.load(kernel))
+        patch.setattr(ctm.CompiledKernel, "_run", counted)
+
+    def load(self, kernel):
+        def prepare(arguments, grid):
+            on_host = [a._replace(device=None) if type(a) is ctm.ArrayView else a for a in arguments]
+            return types.SimpleNamespace(
+                enqueue=lambda stream: self.simulates and simulate(kernel.manifest, kernel.ptx, on_host, grid, {})
+            )
+
+        return types.SimpleNamespace(prepare=prepare, launch=lambda given, grid, _: prepare(given, grid).enqueue(0))
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    return PretendGpu(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ways")
+
+
+WAYS = COMPARED | TRACED_AGAIN | WITH_TORCH
+
+
+@ctm.kernel(block=1)
+def store(out: cute.TensorMut, value: ctm.Float32):
+    out[0] = value
+
+
+@ctm.kernel(block=1)
+def store_result(out: cute.TensorMut, function: ctm.Const):
+    out[0] = function()
+
+
+@pytest.mark.filterwarnings("ignore:.*traced again")
+@pytest.mark.parametrize("name", WAYS)
+def test_a_change_behind_a_kernel_an_argument_or_a_host_function_is_seen(name, pretend, folder, monkeypatch):
+    module = program(WAYS[name], folder, lambda *given: monkeypatch.setattr(*given, raising=False))
+    value, outs = module.value, torch.zeros(3, 4)
+    host = ctm.replayed(lambda out: store.launch(out, float(value()), grid=1))
+
+    def results():
+        module.fill.launch(outs[0], grid=1)
+        store_result.launch(outs[1], value, grid=1)
+        host(outs[2])
+        return outs[:, 0].tolist()
+
+    assert results() == results() == [2] * 3
+    assert pretend.full_launches == (3 if name in COMPARED else 6)
+    exec(WAYS[name].change, vars(module))
+    assert results() == [3] * 3
+
+
+def test_common_calls_are_replayed(pretend):
+    pretend.simulates = False
+    a, out, bias = torch.ones(128, 128).half(), torch.ones(128, 128).half(), torch.ones(128)
+    counts = []
+    for _ in range(3):
+        scale = float("2")
+        gemm(a, a, lambda s, b: gelu(s + b), bias, out=out, out_dtype=torch.float16)
+        elementwise(lambda x, scale=scale: x * scale, a, out=out)
+        elementwise(operator.add, a, a, out=out)
+        counts.append(pretend.full_launches)
+    assert counts == [3] * 3
+
+
+def test_a_tensor_that_is_a_constant_is_read_at_each_launch_with_one_warning(pretend):
+    @ctm.kernel(block=1)
+    def fill(out: cute.TensorMut, value: ctm.Const):
+        out[0] = value.item()
+
+    out, value = torch.zeros(1), torch.zeros(1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for number in (1, 1, 1, 1, 2):
+            fill.launch(out, value.fill_(number), grid=1)
+            assert out == number
+    assert ["a torch.Tensor" in str(warning.message) for warning in caught] == [True]
+
+
+def test_a_host_function_that_counts_runs_each_time(pretend):
+    count, out = [0], torch.zeros(1)
+
+    @ctm.replayed
+    def host(out):
+        count[0] += 1
+        store.launch(out, count[0], grid=1)
+
+    assert [host(out) or out.item() for _ in range(3)] == [1, 2, 3]
+
+
+DEFAULT = [1]
+
+
+def test_an_argument_is_not_taken_for_an_equal_global(pretend):
+    out = torch.zeros(1)
+    host = ctm.replayed(lambda out, items: store.launch(out, items is DEFAULT, grid=1))
+    assert [host(out, items) or out.item() for items in ([1], DEFAULT, [1])] == [0, 1, 0]
+
+
+def test_a_tuned_kernel_follows_what_it_reads(pretend, monkeypatch):
+    monkeypatch.setattr(ctm.TunedKernel, "_time", lambda *arguments: {})
+    scale, out = [1], torch.zeros(1)
+
+    @ctm.autotune(block=[1], value=[2])
+    @ctm.kernel
+    def fill(out: cute.TensorMut, value: ctm.Const):
+        out[0] = value * scale[0]
+
+    def result():
+        fill.launch(out, grid=1)
+        return out.item()
+
+    assert [result(), result(), pretend.full_launches] == [2, 2, 1]
+    scale[0] = 2
+    assert result() == 4
+    fill.configs[0]["value"] = 3
+    assert result() == 6
+
+
+@dataclasses.dataclass
+class Pair:
+    source: cute.Tensor
+    destination: cute.TensorMut
+
+
+@ctm.kernel(block=1)
+def copy_first(pair: Pair):
+    pair.destination[0] = pair.source[0]
+
+
+WRITERS = {
+    "out": lambda x, y: elementwise(lambda v: v + 1, x, out=y),
+    "a record's field": lambda x, y: copy_first.launch(Pair(x, y), grid=(1, 1)),
+    "a view": ctm.replayed(lambda x, y: copy_first.launch(Pair(x[1:], y[1:]), grid=1)),
+}
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_a_replay_raises_the_version_of_what_it_writes(pretend, write):
+    x, y = torch.ones(4), torch.zeros(4)
+    write(x, y)
+    before = y._version
+    write(x, y)
+    assert pretend.full_launches == 1 and x._version == 0 and y._version > before
+    with torch.inference_mode():
+        y = torch.zeros(4)
+        write(x, y), write(x, y)
+    assert pretend.full_launches == 2 and y.any()
+
+
+def test_versions_are_raised_one_by_one_where_torch_takes_no_sequence(monkeypatch):
+    increment = torch._C._increment_version
+
+    def takes_one(tensor):
+        if not isinstance(tensor, torch.Tensor) or tensor.is_inference():
+            raise TypeError
+        increment((tensor,))
+
+    x, frozen = torch.ones(1), torch.inference_mode()(torch.ones)(1)
+    monkeypatch.setattr(torch._C, "_increment_version", takes_one)
+    replay._version_raiser.__wrapped__()((x, frozen))
+    assert x._version == 1
+
+
+@pytest.mark.parametrize("offset", [0, 4])
+def test_a_tensor_whose_storage_was_freed_is_never_replayed(pretend, offset):
+    pretend.simulates, out = False, torch.zeros(8)[offset:]
+    host = ctm.replayed(lambda out: store.launch(out, 1.0, grid=1))
+    host(out)
+    out.untyped_storage().resize_(0)
+    for _ in range(2):
+        before = pretend.full_launches
+        with contextlib.suppress(ctm.LaunchError):
+            host(out)
+            assert pretend.full_launches > before

@@ -58,10 +58,9 @@ def test_another_process_loads_the_build_but_never_a_stale_one(start, tmp_path):
     assert output(start()) == "4 built"
 
 
-def test_a_trace_that_can_see_the_world_is_not_kept(start, tmp_path, builds):
+def test_a_trace_that_can_see_the_world_is_found_by_its_ir(start, tmp_path):
     (tmp_path / "helpers.py").write_text("import os\ndef value():\n    return int(os.environ['VALUE'])\n")
-    assert [output(start(VALUE=value)) for value in "56"] == ["5 built", "6 built"]
-    assert not builds.exists()
+    assert [output(start(VALUE=value)) for value in "565"] == ["5 built", "6 built", "5 loaded"]
 
 
 def test_eight_processes_build_one_kernel(start, builds):

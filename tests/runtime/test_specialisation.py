@@ -10,7 +10,6 @@ from arrays import normal
 
 import ctm_py as ctm
 import cute_py as cute
-from ctm_py.runtime.replay_keys import whole_keys
 
 
 @dataclasses.dataclass
@@ -79,10 +78,9 @@ def test_a_global_behind_a_records_method_is_never_stale(record, monkeypatch):
     def calls(out: cute.TensorMut, function: record):
         out[0] = function()
 
-    out, results, replay_keys = np.zeros(1, np.int32), [], set()
+    out, results = np.zeros(1, np.int32), []
     for amount in (1, 2):
         monkeypatch.setitem(globals(), "AMOUNT", amount)
         calls.launch(out, record(10), grid=1)
         results.append(out[0])
-        replay_keys.add(whole_keys([record(10)]))  # what a repeated launch on a GPU is found by
-    assert results == [11, 12] and len(replay_keys) == 2
+    assert results == [11, 12]

@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from arrays import assert_same, normal
 
 import ctm_py as ctm
 import cute_py as cute
+from cute_ir import Target
 
 
 @pytest.fixture(autouse=True)
@@ -90,3 +92,58 @@ def test_builds_show_progress_on_a_terminal(monkeypatch, is_terminal):
         monkeypatch.delenv(name, raising=False)
     ctm.autotune(block=[32], each=[1, 2])(double).tune(normal(64))
     assert ("100%" in stream.getvalue()) == is_terminal
+
+
+TUNED_BY_THE_FIRST_RELEASE = """
+import argparse, dataclasses, math, os, typing
+import numpy as np, ctm_py as ctm, cute_py as cute
+
+SCALE, TABLE, ARGS, WEIGHTS = 2.0, {"a": [1, 2]}, argparse.Namespace(a=1), np.arange(3, dtype=np.int32)
+
+class Shift(typing.NamedTuple):
+    by: ctm.Int32
+    times: int = 1
+
+@dataclasses.dataclass
+class Gain:
+    a: int = 1
+
+    @property
+    def twice(self):
+        return 2 * self.a
+
+def helper(x, gain=Gain()):
+    return x * gain.twice * SCALE * math.sqrt(TABLE["a"][0]) + ARGS.a + int(WEIGHTS[0])
+
+@ctm.autotune(block=[32, 64], each=[1])
+@ctm.kernel
+def scale(x: cute.TensorMut, factor: ctm.Float32, shift: Shift, fn: ctm.Const, each: ctm.Const[int]):
+    ctm.launch_with(grid=1)
+    x[0] = fn(helper(x[0])) * factor + shift.by
+
+ARGUMENTS = np.zeros(100, np.float32), 1.0, Shift(3), lambda x: x + 1
+"""
+ITS_RECORD = {
+    "format": "cute-py tuning",
+    "version": 1,
+    "key": "a6132bf0807786e2a388a4a302240396d66c40fac208933a9e246acd6bf5c89f",
+    "kernel": "scale",
+    "device": "NVIDIA H100",
+    "size_class": [[7], None, 2],
+    "winner": 1,
+    "config": "{'block': 64, 'each': 1}",
+    "seconds": 1.0,
+    "checksum": "e4119a8b1ad75b714a8a0c0908f79f509be1eaad452881744ed5e69da26d4fbb",
+}
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a key holds bytecode, and this one is Python 3.11's")
+def test_a_record_that_the_first_release_wrote_is_found(cache, monkeypatch):
+    (cache / "tuning").mkdir()
+    (cache / "tuning" / f"{ITS_RECORD['key']}.json").write_text(json.dumps(ITS_RECORD))
+    gpu = types.SimpleNamespace(name="NVIDIA H100", target=Target(90, "a"))
+    monkeypatch.setattr("ctm_py.tuning.choose_device", lambda *arguments: gpu)
+    module = types.ModuleType("tuned")
+    monkeypatch.setitem(sys.modules, "tuned", module)
+    exec(compile(TUNED_BY_THE_FIRST_RELEASE, "tuned.py", "exec"), vars(module))
+    assert module.scale.tune(*module.ARGUMENTS) == ctm.Tuning({"block": 64, "each": 1})

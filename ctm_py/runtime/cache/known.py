@@ -1,0 +1,131 @@
+"""The allow-lists: code whose results depend on its arguments alone. What is missing here is merely traced again."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import sys
+import sysconfig
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from cute_ir.source import is_user_module
+
+_OUR_PACKAGES = ("cute_layout", "cute_ir", "cute_backends", "ctm_py", "cute_py")
+_OURS_THAT_READ_FILES = {"external_function", "load"}
+_OUR_WRAPPERS = {"replayed.<locals>.call", "differentiable.<locals>.call"}
+
+_WHOLE_MODULES = {
+    *("abc", "bisect", "cmath", "collections", "collections.abc", "contextlib", "copy", "enum", "fractions"),
+    *("functools", "heapq", "itertools", "math", "ml_dtypes", "numbers", "operator", "reprlib", "struct"),
+    *("_abc", "_bisect", "_collections", "_collections_abc", "_functools", "_heapq", "_operator", "_struct"),
+}
+_NAMES = {
+    "builtins": """abs all any ascii bin bool bytearray bytes callable chr classmethod complex delattr dict divmod
+        enumerate filter float format frozenset getattr hasattr hash hex int isinstance issubclass iter len list map max
+        min next object oct ord pow print property range repr reversed round set setattr slice sorted staticmethod str
+        sum super tuple type vars zip""",
+    "argparse": "Namespace _AttributeHolder",
+    "dataclasses": """FrozenInstanceError _HAS_DEFAULT_FACTORY_CLASS _MISSING_TYPE asdict astuple dataclass field
+        replace""",
+    "types": "DynamicClassAttribute SimpleNamespace",
+    "typing": "Any Generic NamedTuple Protocol _ProtocolMeta assert_never cast",
+    "numpy": """all allclose any append arange argmax argmin argsort around array array_equal asarray broadcast_shapes
+        broadcast_to clip concatenate convolve cumprod cumsum diag diff dot dtype einsum eye finfo flip full full_like
+        hanning hstack identity iinfo indices interp isclose isscalar issubdtype kron linspace logspace max mean
+        meshgrid min ndarray ndindex ndim nonzero ones ones_like outer pad polyval prod ravel ravel_multi_index repeat
+        reshape result_type roll round searchsorted shape sinc size sort stack std sum take tile transpose tri tril triu
+        unique unravel_index var vectorize vstack where zeros zeros_like""",
+    "torch": "Size Tensor device dtype finfo iinfo",
+}
+_LISTED = {module: set(names.split()) for module, names in _NAMES.items()}
+
+# Other special attributes, such as `__globals__` and `__subclasses__`, lead to objects that no code names.
+_SAFE_SPECIAL_NAMES = {
+    *(name for kind in (int, float, list, dict, set) for name in dir(kind)),
+    *("__call__", "__dict__", "__enter__", "__exit__", "__matmul__", "__name__", "__next__", "__post_init__"),
+    "__qualname__",
+} - {"__doc__", "__getattribute__", "__reduce__", "__reduce_ex__"}
+_FRAME_NAMES = {"ag_frame", "cr_frame", "gi_frame", "tb_frame"}
+
+
+def is_reflective(attribute: str) -> bool:
+    if attribute[:2] == "__" == attribute[-2:]:
+        return attribute not in _SAFE_SPECIAL_NAMES and attribute != "__main__"
+    return attribute in _FRAME_NAMES
+
+
+def origin_of(package: str) -> str | None:
+    spec = importlib.util.find_spec(package)
+    return spec.origin if spec else None
+
+
+OUR_FOLDERS = tuple(os.path.dirname(origin) + os.sep for origin in map(origin_of, _OUR_PACKAGES) if origin)
+_STANDARD_FOLDERS = (os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("platstdlib") + os.sep)
+
+
+def is_ours(module: str) -> bool:
+    """By its file, since a user's module may have any name."""
+    return (getattr(sys.modules.get(module), "__file__", None) or "").startswith(OUR_FOLDERS)
+
+
+def _is_standard(module: str) -> bool:
+    return module in sys.modules and getattr(sys.modules[module], "__file__", os.__file__).startswith(_STANDARD_FOLDERS)
+
+
+@functools.cache
+def _is_trusted_module(module: str) -> bool:
+    listed = module in _WHOLE_MODULES or module in _LISTED
+    return is_ours(module) or (listed and (module not in sys.stdlib_module_names or _is_standard(module)))
+
+
+def is_trusted_code(function: FunctionType) -> bool:
+    """Whether the function reads nothing that changes but its arguments, its defaults and its captured variables."""
+    module = function.__globals__.get("__name__")
+    if not isinstance(module, str) or getattr(sys.modules.get(module), "__dict__", None) is not function.__globals__:
+        return False
+    if module in _LISTED:  # of these, only the helpers that `dataclass` and `Protocol` put in a user's class
+        return module in ("dataclasses", "typing") and function.__code__.co_qualname.startswith("_")
+    return _is_trusted_module(module)
+
+
+def is_installed(module: str) -> bool:
+    """Whether the module is of the standard library or a framework, whose code is too large to follow."""
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return _is_standard(package)
+    return package not in _OUR_PACKAGES and not is_user_module(module)
+
+
+def is_our_wrapper(function: FunctionType) -> bool:
+    """One that launches just what its `__wrapped__` does, whatever else it holds."""
+    return function.__code__.co_qualname in _OUR_WRAPPERS and is_trusted_code(function)
+
+
+def reads_files(function: FunctionType) -> bool:
+    return function.__code__.co_qualname in _OURS_THAT_READ_FILES
+
+
+def _is_listed(module: str, name: str, value: Any) -> bool:
+    if module not in _LISTED or name.partition(".")[0] in _LISTED[module]:
+        return True
+    if module == "numpy":
+        return isinstance(value, np.ufunc) or (isinstance(value, type) and issubclass(value, np.generic))
+    return module == "builtins" and isinstance(value, type) and issubclass(value, BaseException)
+
+
+def fixed_name(value: Any) -> str | None:
+    """The full name of a function or a class that always means the same, or None for any other."""
+    module = "numpy" if isinstance(value, np.ufunc) else getattr(value, "__module__", None)
+    name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
+    if not isinstance(module, str) or not isinstance(name, str) or not _is_trusted_module(module):
+        return None
+    if isinstance(value, FunctionType) and (
+        reads_files(value) or not (is_trusted_code(value) or is_installed(value.__globals__.get("__name__", "")))
+    ):
+        return None  # `functools.wraps` gives any function any name
+    found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
+    return f"{module}.{name}" if found is value and _is_listed(module, name, value) else None
