@@ -19,7 +19,6 @@ from cute_ir.errors import KernelWarning
 from ..interop.dynamo import opaque_to_dynamo, traced_as_of
 from .arrays import ArrayView, made_current
 from .cache.reads import Check, Reads
-from .contract import TensorType
 from .gpu import PreparedLaunch
 from .recording import Recorder, current_recorder, recording
 from .replay_keys import (
@@ -68,35 +67,33 @@ def _version_raiser() -> Callable[[Sequence[Any]], None]:
 
 def _written_picker(recorder: Recorder, given: tuple[Any, ...]) -> Callable[[Any], Sequence[Any]] | None:
     """What picks from a call's arguments the tensors that its launches write, if there are any."""
-    owners = [
-        view.owner
-        for launch in recorder.launches
-        for declared, view in zip(launch.kernel.manifest.arguments, launch.arguments, strict=True)
-        if isinstance(declared.type, TensorType) and declared.type.writable and is_tensor_type(type(view.owner))
-    ]
-    parts = list(parts_of(given))
+    owners = {
+        id(view.owner): view.owner for launch in recorder.launches for view in launch.kernel._written(launch.arguments)
+    }
+    for tensor in recorder.allocations:
+        owners.pop(id(tensor), None)
+    if not owners:
+        return None
+    parts = parts_of(given)
+    identities = [*map(id, parts)]
     # The host function may have launched on a view of an argument, which shares that argument's version.
-    views = [owner for owner in owners if not any(owner is tensor for tensor in (*parts, *recorder.allocations))]
-    storages = {view.untyped_storage().data_ptr() for view in views}
-    places = [
-        place
-        for place, part in enumerate(parts)
-        if any(part is owner for owner in owners)
-        or (storages and is_tensor_type(type(part)) and part.untyped_storage().data_ptr() in storages)
-    ]
+    views = [owner for key, owner in owners.items() if key not in identities and is_tensor_type(type(owner))]
+    if storages := {view.untyped_storage().data_ptr() for view in views}:
+        tensors = [part for part in parts if is_tensor_type(type(part))]
+        owners |= {id(tensor): tensor for tensor in tensors if tensor.untyped_storage().data_ptr() in storages}
+    places = [place for place, identity in enumerate(identities) if identity in owners]
     if not places:
         return None
-    # A tuple among the arguments, such as a grid, shifts the places of the parts after it.
-    top = [place for place, value in enumerate(given) if any(value is parts[written] for written in places)]
+    top = [place for place, value in enumerate(given) if id(value) in owners]
     is_flat = len(top) == len(places)
     first, *rest = top if is_flat else places
     pick: Callable[[Any], Sequence[Any]] = itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
-    return pick if is_flat else lambda arguments: pick(list(parts_of(arguments)))
+    return pick if is_flat else lambda arguments: pick(parts_of(arguments))
 
 
 def _has_memory(tensor: Any) -> bool:
     """One whose storage was freed has its offset for an address."""
-    return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.element_size() or not tensor.numel())
+    return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel())
 
 
 class _Replay:
@@ -176,6 +173,8 @@ def replayed(function: FunctionT) -> FunctionT:
             return function(*args, **kwargs)
 
     def find(key: Hashable, given: tuple[Any, ...]) -> _Replay | None:
+        if key not in latest:
+            return None
         tensors = [value for value in given if is_tensor_type(type(value))]
         replay = replays.get((key, *map(layout_of, tensors))) if all(map(is_strided, tensors)) else None
         if replay is None or not all(read() is value for read, value in replay.checks):
@@ -186,7 +185,7 @@ def replayed(function: FunctionT) -> FunctionT:
     def record(key: tuple[Hashable, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal host, has_warned
         given = (*args, *kwargs.values())
-        parts = list(parts_of(given))
+        parts = parts_of(given)
         tensors = [part for part in parts if is_tensor_type(type(part))]
         can_replay = "torch" in sys.modules and kwargs.get("stream") is None
         if not can_replay or not all(is_strided(tensor) and _has_memory(tensor) for tensor in tensors):
@@ -205,11 +204,14 @@ def replayed(function: FunctionT) -> FunctionT:
             latest.clear()
         with contextlib.suppress(NotReplayable):
             # A call that changed what it read, such as a counter, would not do the same again.
-            is_repeatable = recorder.is_replayable and own.is_current() and reads.is_current()
-            keys = tuple([KEY_MAKERS[type(value)](value) for value in given])
-            if is_repeatable and key[-len(keys) :] == keys and not has_twins(parts, reads):
+            is_repeatable = recorder.is_replayable and own.is_current() and (reads is None or reads.is_current())
+            if is_repeatable and len(parts) > len(tensors):
+                keys = tuple([KEY_MAKERS[type(value)](value) for value in given])
+                is_repeatable = key[-len(keys) :] == keys and not has_twins(parts, reads or Reads((), own))
+            if is_repeatable:
+                checks = own.checks + reads.checks if reads else own.checks
                 layouts = [layout_of(value) for value in given if is_tensor_type(type(value))]
-                replays[(key, *layouts)] = latest[key] = _Replay(recorder, given, result, own.checks + reads.checks)
+                replays[(key, *layouts)] = latest[key] = _Replay(recorder, given, result, checks)
         return result
 
     # Written out in one piece: each Python call here is a twentieth of what torch takes for a whole launch.

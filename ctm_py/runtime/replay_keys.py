@@ -7,7 +7,7 @@ import enum
 import functools
 import struct
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from operator import itemgetter
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
@@ -145,12 +145,12 @@ def whole_keys(values: Iterable[Any]) -> Hashable:
 def _sequence_key(items: Any) -> Hashable:
     if getattr(items, "__dict__", None):
         return _value_key(items)
-    return type(items), whole_keys(items)
+    return items.__class__, whole_keys(items)
 
 
 def _record_key(record: Any) -> Hashable:
     slots = slots_of(record)
-    return type(record), tuple(slots), whole_keys(slots.values())
+    return record.__class__, tuple(slots), whole_keys(slots.values())
 
 
 class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
@@ -182,18 +182,18 @@ _ATOM_KEYS: dict[type, Callable[[Any], Hashable]] = {
 KEY_MAKERS = _KeyMakers({FunctionType: _function_key, tuple: whole_keys, **_ATOM_KEYS})
 
 
-def parts_of(values: Iterable[Any]) -> Iterator[Any]:
-    """The values, and all that is in those which are tuples, lists or records."""
-    for value in values:
-        yield value
-        maker = KEY_MAKERS[type(value)]
-        if maker is whole_keys or maker is _sequence_key:
-            yield from parts_of(value)
-        elif maker is _record_key:
-            yield from parts_of(slots_of(value).values())
+def parts_of(values: Iterable[Any]) -> list[Any]:
+    """The values and all that is in those which are tuples, lists or records, less numbers, strings and None."""
+    parts = [value for value in values if type(value) not in _ATOM_KEYS]
+    for part in parts:  # which grows meanwhile
+        maker = KEY_MAKERS[type(part)]
+        if maker is whole_keys or maker is _sequence_key or maker is _record_key:
+            items = slots_of(part).values() if maker is _record_key else part
+            parts += [item for item in items if type(item) not in _ATOM_KEYS]
+    return parts
 
 
-def reads_behind(parts: list[Any], host: Reads) -> Reads:
+def reads_behind(parts: list[Any], host: Reads) -> Reads | None:
     """What a call could read that its key does not hold: its functions' globals, and its classes' members."""
     roots = []
     for part in parts:
@@ -204,7 +204,7 @@ def reads_behind(parts: list[Any], host: Reads) -> Reads:
             roots += [] if _is_closed(part.__code__) and not part.__defaults__ else [part]
         elif maker is _member_key or maker is _itself:
             roots.append(part)
-    return Reads(roots, outer=host)
+    return Reads(roots, outer=host) if roots else None
 
 
 def has_twins(parts: list[Any], reads: Reads) -> bool:

@@ -66,7 +66,7 @@ class _Writer:
             self._texts[key] = self._new_text(thing, kind), thing
         return self._texts[key][0]
 
-    def _new_text(self, thing: Any, kind: type) -> str:
+    def _new_text(self, thing: Any, kind: Any) -> str:
         if kind is SourceLine:
             return f"line {(*thing, thing.text)!r}"
         if isinstance(thing, enum.Enum | tuple) and is_ours(kind.__module__):

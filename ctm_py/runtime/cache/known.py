@@ -67,6 +67,7 @@ OUR_FOLDERS = tuple(os.path.dirname(origin) + os.sep for origin in map(origin_of
 _STANDARD_FOLDERS = (os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("platstdlib") + os.sep)
 
 
+@functools.cache
 def is_ours(module: str) -> bool:
     """By its file, since a user's module may have any name."""
     return (getattr(sys.modules.get(module), "__file__", None) or "").startswith(OUR_FOLDERS)
@@ -92,6 +93,7 @@ def is_trusted_code(function: FunctionType) -> bool:
     return _is_trusted_module(module)
 
 
+@functools.cache
 def is_installed(module: str) -> bool:
     """Whether the module is of the standard library or a framework, whose code is too large to follow."""
     package = module.partition(".")[0]

@@ -180,7 +180,7 @@ class Reads:
         self.met: dict[int, tuple[int, Any]] = {}
         self.is_shareable = True  # with other processes: it holds plain values and the library's code alone
         self.unknown: str | None = None
-        self.inner = [outer, *outer.inner] if outer else []
+        self.inner: list[Reads] = [outer, *outer.inner] if outer else []
         self._tokens: list[Hashable] = []
         self._looked_up: set[tuple[int, str]] = set()
         try:
@@ -213,7 +213,9 @@ class Reads:
                 if identity in reads.met:
                     tokens += "again", depth, reads.met[identity][0]
                     return
-            is_code = issubclass(kind, type) or (callable(value) and is_installed(kind.__module__))
+            is_code = (
+                kind is FunctionType or issubclass(kind, type) or (callable(value) and is_installed(kind.__module__))
+            )
             if is_code and (name := fixed_name(value)):
                 if len(_fixed) < _MOST_NAMES:
                     _fixed[identity] = name, value
@@ -223,9 +225,14 @@ class Reads:
                 self._visit_new(value, kind)
 
     def _visit_all(self, items: Any) -> None:
-        self._tokens += "items", len(items)
+        tokens = self._tokens
+        tokens += "items", len(items)
         for item in items:
-            self._visit(item)
+            kind = type(item)
+            if kind in _ATOMS:  # most are, and a new shape's launch comes this way
+                tokens += kind.__name__, _ATOMS[kind](item)
+            else:
+                self._visit(item)
 
     def _visit_new(self, value: Any, kind: type) -> None:
         if kind is FunctionType:
@@ -298,14 +305,15 @@ class Reads:
         if is_our_wrapper(function):
             self._visit_all((code.co_qualname, attributes["__wrapped__"]))
             return
-        if is_trusted_code(function) and not reads_files(function):
+        is_trusted = is_trusted_code(function)
+        if is_trusted and not reads_files(function):
             self._tokens.append(_code_name(code, code.co_filename))
             captured = map(cell_value, function.__closure__ or ())
             keywords = _entries(function.__kwdefaults__ or {})
             self._visit_all((function.__defaults__, keywords, _entries(attributes), *captured))
             return
         module = str(function.__globals__.get("__name__"))
-        if is_trusted_code(function) or (is_installed(module) and module in sys.modules):
+        if is_trusted or (is_installed(module) and module in sys.modules):
             raise _Unknown(f"the function {module}.{function.__name__}")
         self.is_shareable = False
         self._tokens += code, code.co_filename, function.__name__, module
