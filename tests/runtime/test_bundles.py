@@ -7,7 +7,7 @@ from arrays import assert_same, normal
 
 import ctm_py as ctm
 import cute_py as cute
-from ctm_py.runtime.store import checksum
+from ctm_py.runtime.cache.store import checksum
 
 
 @ctm.kernel(block=64)
