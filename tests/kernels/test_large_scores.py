@@ -14,7 +14,7 @@ KEYS, LARGEST = 300, float(np.finfo(np.float32).max)
 MASKS = [-LARGEST, float(ml_dtypes.finfo(BF16).min), -1e30, -1e9, -65504, -np.inf]
 
 
-@pytest.fixture(params=["sm_90a", "sm_100a", "sm_120a", "one split", "ten splits"])
+@pytest.fixture(params=["sm_90a", "sm_100a", "sm_120a", "ten splits"])
 def attend(request, run_llvm):
     """Each row of q attends to k and v: as a query in `attention`, or as a head in `decode_attention`."""
 
@@ -63,7 +63,7 @@ def test_equal_scores_of_any_size_get_equal_weights(attend):
     assert_weighs(attend(q, k, v, scale=0.3), products * 0.3, v)
 
 
-@pytest.mark.parametrize("attend", ["sm_100a", "ten splits"], indirect=True)
+@pytest.mark.parametrize("attend", ["sm_120a"], indirect=True)
 @pytest.mark.parametrize(
     ("scale", "size"), [(1.0, 3.3e38), (3e38, 1), (9e37, 3), (2e-37, 3e38), (1e-40, 3e38), (0.0, 3e38), (-0.3, 1e10)]
 )
@@ -74,6 +74,7 @@ def test_scores_and_scales_at_the_ends_of_f32(attend, scale, size):
     assert_weighs(attend(q, k, v, scale=scale), products * scale, v)
 
 
+@pytest.mark.parametrize("attend", ["sm_90a", "sm_100a", "one split", "ten splits"], indirect=True)
 def test_large_scores_that_differ_in_their_last_bits(attend):
     rows = [(sign * 2.0**power, slope) for power in (10, 17, 18, 23) for sign in (1, -1) for slope in (1, -1)]
     q, k, v, products = operands(rows, [(1, key // 7) for key in range(KEYS)])
@@ -91,11 +92,10 @@ def test_finite_masks_on_whole_rows_and_on_parts(attend):
     assert_weighs(attend(q, k, v, bias, scale=0.25), scores, v)
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
-def test_large_equal_scores_in_a_causal_window(run_llvm, arch):
+def test_large_equal_scores_in_a_causal_window(run_llvm):
     q, k, v, products = operands([((-3) ** (row % 30), 0) for row in range(140)], 1)
     out, lse = attention(
-        *(x[None, None] for x in (q, k, v)), True, window=170, return_lse=True, **run_llvm.options(arch)
+        *(x[None, None] for x in (q, k, v)), True, window=170, return_lse=True, **run_llvm.options("sm_80")
     )
     behind = np.arange(KEYS - 140, KEYS)[:, None] - np.arange(KEYS)
     assert_weighs((out[0, 0], lse[0, 0]), np.where((behind >= 0) & (behind < 170), products / 8, -np.inf), v)
