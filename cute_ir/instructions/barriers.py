@@ -6,28 +6,56 @@ from ..dtypes import Bool, Int32
 from ..memory import Space
 from ..targets import EVERYWHERE, SINCE_SM80, SINCE_SM90
 from .declaration import Collective, Instruction
+from .roles import Action, Signal, Sync
 
 _SHARED = Space.SHARED
+_ARRIVE, _WAIT = Signal(Action.ARRIVE), Signal(Action.WAIT, amount=1)
 
-SYNC_WARP = Instruction("bar.warp.sync", "bar.warp.sync -1;", collective=Collective.WARP)
-SYNC_BLOCK = Instruction("bar.sync", "bar.sync 0;", collective=Collective.BLOCK)
-SYNC_NAMED = Instruction("bar.sync", "bar.sync $0, $1;", (), (Int32, Int32), collective=Collective.WARP)
-ARRIVE_NAMED = Instruction("bar.arrive", "bar.arrive $0, $1;", (), (Int32, Int32), collective=Collective.WARP)
-SYNC_LANES = Instruction("bar.warp.sync", "bar.warp.sync $0;", (), (Int32,))
-SYNC_AND_COUNT = Instruction("bar.red", "bar.red.popc.u32 $0, 0, $1;", (Int32,), (Bool,), collective=Collective.BLOCK)
-CLUSTER_ARRIVE_RELAXED = Instruction("barrier.cluster", "barrier.cluster.arrive.relaxed;", targets=SINCE_SM90)
-CLUSTER_ARRIVE = Instruction("barrier.cluster", "barrier.cluster.arrive;", targets=SINCE_SM90)
-CLUSTER_WAIT = Instruction("barrier.cluster", "barrier.cluster.wait;", targets=SINCE_SM90)
+SYNC_WARP = Instruction("bar.warp.sync", "bar.warp.sync -1;", collective=Collective.WARP, sync=Sync.WARP)
+SYNC_BLOCK = Instruction("bar.sync", "bar.sync 0;", collective=Collective.BLOCK, sync=Sync.BLOCK)
+SYNC_NAMED = Instruction(
+    "bar.sync", "bar.sync $0, $1;", (), (Int32, Int32), collective=Collective.WARP, sync=Sync.NAMED
+)
+ARRIVE_NAMED = Instruction(
+    "bar.arrive", "bar.arrive $0, $1;", (), (Int32, Int32), collective=Collective.WARP, sync=Sync.NAMED
+)
+SYNC_LANES = Instruction("bar.warp.sync", "bar.warp.sync $0;", (), (Int32,), sync=Sync.WARP)
+SYNC_AND_COUNT = Instruction(
+    "bar.red", "bar.red.popc.u32 $0, 0, $1;", (Int32,), (Bool,), collective=Collective.BLOCK, sync=Sync.BLOCK
+)
+CLUSTER_ARRIVE_RELAXED = Instruction(
+    "barrier.cluster", "barrier.cluster.arrive.relaxed;", targets=SINCE_SM90, collective=Collective.CLUSTER
+)
+CLUSTER_ARRIVE = Instruction(
+    "barrier.cluster", "barrier.cluster.arrive;", targets=SINCE_SM90, collective=Collective.CLUSTER
+)
+CLUSTER_WAIT = Instruction(
+    "barrier.cluster", "barrier.cluster.wait;", targets=SINCE_SM90, collective=Collective.CLUSTER, sync=Sync.CLUSTER
+)
 
 FENCE_ASYNC_SHARED = Instruction("fence.proxy.async", "fence.proxy.async.shared::cta;", targets=SINCE_SM90)
 FENCE_ASYNC_GLOBAL = Instruction("fence.proxy.async", "fence.proxy.async.global;", targets=SINCE_SM90)
 FENCE_ASYNC = Instruction("fence.proxy.async", "fence.proxy.async;", targets=SINCE_SM90)
 FENCE_MBARRIER_INIT = Instruction("fence.mbarrier_init", "fence.mbarrier_init.release.cluster;", targets=SINCE_SM90)
 
-MBARRIER_INIT = Instruction("mbarrier.init", "mbarrier.init.shared.b64 [$0], $1;", (), (_SHARED, Int32), SINCE_SM80)
-MBARRIER_ARRIVE = Instruction("mbarrier.arrive", "mbarrier.arrive.shared.b64 _, [$0];", (), (_SHARED,), SINCE_SM80)
+MBARRIER_INIT = Instruction(
+    "mbarrier.init",
+    "mbarrier.init.shared.b64 [$0], $1;",
+    (),
+    (_SHARED, Int32),
+    SINCE_SM80,
+    signal=Signal(Action.INIT, amount=1),
+)
+MBARRIER_ARRIVE = Instruction(
+    "mbarrier.arrive", "mbarrier.arrive.shared.b64 _, [$0];", (), (_SHARED,), SINCE_SM80, signal=_ARRIVE
+)
 MBARRIER_ARRIVE_EXPECT = Instruction(
-    "mbarrier.arrive.expect_tx", "mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", (), (_SHARED, Int32), SINCE_SM90
+    "mbarrier.arrive.expect_tx",
+    "mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;",
+    (),
+    (_SHARED, Int32),
+    SINCE_SM90,
+    signal=Signal(Action.ARRIVE, amount=1),
 )
 MBARRIER_ARRIVE_REMOTE = Instruction(
     "mbarrier.arrive.shared::cluster",
@@ -35,6 +63,8 @@ MBARRIER_ARRIVE_REMOTE = Instruction(
     (),
     (_SHARED, Int32),
     SINCE_SM90,
+    signal=_ARRIVE,
+    rank=1,
 )
 MBARRIER_WAIT = Instruction(
     "mbarrier.try_wait",
@@ -42,6 +72,7 @@ MBARRIER_WAIT = Instruction(
     (),
     (_SHARED, Int32),
     SINCE_SM90,
+    signal=_WAIT,
 )
 MBARRIER_PUBLISH_REMOTE = Instruction(
     "mbarrier.arrive.shared::cluster",
@@ -50,6 +81,8 @@ MBARRIER_PUBLISH_REMOTE = Instruction(
     (),
     (_SHARED, Int32),
     SINCE_SM90,
+    signal=_ARRIVE,
+    rank=1,
 )
 MBARRIER_WAIT_CLUSTER = Instruction(
     "mbarrier.try_wait",
@@ -58,9 +91,15 @@ MBARRIER_WAIT_CLUSTER = Instruction(
     (),
     (_SHARED, Int32),
     SINCE_SM90,
+    signal=_WAIT,
 )
 MBARRIER_TEST = Instruction(
-    "mbarrier.test_wait", "mbarrier.test_wait.parity.shared.b64 $0, [$1], $2;", (Bool,), (_SHARED, Int32), SINCE_SM80
+    "mbarrier.test_wait",
+    "mbarrier.test_wait.parity.shared.b64 $0, [$1], $2;",
+    (Bool,),
+    (_SHARED, Int32),
+    SINCE_SM80,
+    signal=Signal(Action.TOUCH, amount=1),
 )
 MBARRIER_POLL = Instruction(
     "mbarrier.test_wait",
@@ -68,6 +107,7 @@ MBARRIER_POLL = Instruction(
     (),
     (_SHARED, Int32),
     SINCE_SM80,
+    signal=_WAIT,
 )
 
 

@@ -9,6 +9,7 @@ from ..dtypes import DType, Int32, Uint16, Uint32, Uint64
 from ..memory import Space
 from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90
 from .declaration import Collective, Instruction, placeholders, ptx_type
+from .roles import Action, Signal
 
 PREFETCH_TENSOR_MAP = Instruction("prefetch.tensormap", "prefetch.tensormap [$0];", (), (Uint64,), SINCE_SM90)
 BULK_COMMIT = Instruction("cp.async.bulk.commit_group", "cp.async.bulk.commit_group;", targets=SINCE_SM90)
@@ -83,7 +84,12 @@ def store_matrix(count: int, transpose: bool) -> Instruction:
 ASYNC_COMMIT = Instruction("cp.async.commit_group", "cp.async.commit_group;", targets=SINCE_SM80)
 # It holds the phase open until this thread's copies so far are in, and is no arrival of its own.
 ASYNC_TRACK = Instruction(
-    "cp.async.mbarrier.arrive", "cp.async.mbarrier.arrive.shared.b64 [$0];", (), (Space.SHARED,), SINCE_SM80
+    "cp.async.mbarrier.arrive",
+    "cp.async.mbarrier.arrive.shared.b64 [$0];",
+    (),
+    (Space.SHARED,),
+    SINCE_SM80,
+    signal=Signal(Action.TOUCH),
 )
 
 

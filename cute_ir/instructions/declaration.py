@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,9 @@ from ..dtypes import DType, Scalar, Uint8, Uint16
 from ..errors import KernelError
 from ..memory import Pointer, Space
 from ..targets import EVERYWHERE, Availability
+from .roles import Signal, Sync
+
+_MAY_SYNCHRONISE = re.compile(r"\bbar(rier)?\.|\batom\.|\.(acquire|relaxed|volatile)\.|mbarrier\.(try|test|init)")
 
 
 class Effects(enum.Enum):
@@ -55,6 +59,9 @@ class Instruction:
     In `ptx`, `$0`, `$1`, ... are the results and then the operands. The first `in_place` operands share their
     registers with the results. An operand declared as a `Space` is a pointer into it. A `pairwise` one works
     on the two halves of each register apart.
+
+    `signal` is what it does to an mbarrier, and `sync` the other kind of barrier that it is. `rank` is the position of
+    the operand that names the block whose shared memory it reaches.
     """
 
     name: str
@@ -66,6 +73,14 @@ class Instruction:
     collective: Collective | None = None
     in_place: int = 0
     pairwise: bool = False
+    signal: Signal | None = None
+    sync: Sync | None = None
+    rank: int | None = None
+
+    @property
+    def may_synchronise(self) -> bool:
+        """For a user's own PTX, which declares no role: whether the verifier must allow for any."""
+        return self.collective is not Collective.CLUSTER and _MAY_SYNCHRONISE.search(self.ptx) is not None
 
     def __call__(self, *arguments: Any) -> Any:
         """The result, or a list where there is not exactly one."""

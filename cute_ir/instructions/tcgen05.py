@@ -6,6 +6,7 @@ from ..dtypes import Bool, Uint16, Uint32, Uint64
 from ..memory import Space
 from ..tcgen05_atoms import TCGEN05, Tcgen05Atom, TmemCopyAtom, TmemFillAtom
 from .declaration import Collective, Instruction, placeholders
+from .roles import Action, Signal
 
 _WARP = Collective.WARP
 
@@ -35,7 +36,8 @@ def commit(blocks: int, multicast: bool) -> Instruction:
     """Operands: the mbarrier, and the mask of the blocks to arrive in if multicast."""
     opcode = f"tcgen05.commit.cta_group::{blocks}.mbarrier::arrive::one.shared::cluster"
     ptx = f"{opcode}.multicast::cluster.b64 [$0], $1;" if multicast else f"{opcode}.b64 [$0];"
-    return Instruction("tcgen05.commit", ptx, (), (Space.SHARED, *[Uint16] * multicast), TCGEN05)
+    signal = None if multicast else Signal(Action.ARRIVE)  # a Signal names one block's barrier
+    return Instruction("tcgen05.commit", ptx, (), (Space.SHARED, *[Uint16] * multicast), TCGEN05, signal=signal)
 
 
 def mma(atom: Tcgen05Atom, collector: str | None) -> Instruction:

@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from ..errors import KernelError
+from ..instructions import Action
 from .barrier_uses import Barriers
 from .facts import WARP, inputs_of
 from .paths import Visit
-from .signals import BULK_LOADS, Action
+from .signals import BULK_LOADS
 
 
 def _bytes(barriers: Barriers, visit: Visit) -> int | None:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..core import Op, walk
+from ..instructions import Action
 from ..memory import Origin, Pointer
 from .facts import Fact, Mask, known
 from .paths import Visit
-from .signals import BULK_LOADS, Action, Use, use_of
+from .signals import BULK_LOADS, Use, use_of
 from .walker import Run, once_per_run
 
 _BARRIER_BYTES = 8

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core import Op
 from ..errors import KernelError
-from ..instructions import Collective
+from ..instructions import Collective, Sync
 from .facts import WARP, WARPGROUP, Mask
 from .paths import Tally, Visit, describe, proven
 from .walker import Run
@@ -38,8 +38,7 @@ def _collective(op: Op) -> tuple[str, Collective] | None:
     """The op's name in a message, and who must reach it together."""
     if op.name == "instruction":
         instruction = op.attrs["instruction"]
-        group = Collective.CLUSTER if instruction.name == "barrier.cluster" else instruction.collective
-        return (instruction.name, group) if group else None
+        return (instruction.name, instruction.collective) if instruction.collective else None
     atom = op.attrs.get("atom")
     group = _GROUP_OF_SIZE.get(getattr(atom, "threads", 0))
     return _OPS.get(op.name) or ((atom.name, group) if atom and group else None)
@@ -57,7 +56,8 @@ def _in_groups(threads: Mask, group: Collective) -> Mask:
 def cluster_half(op: Op) -> bool | None:
     """True for an arrival at the cluster's barrier, and False for a wait."""
     instruction = op.attrs.get("instruction")
-    return "arrive" in instruction.ptx if instruction and instruction.name == "barrier.cluster" else None
+    is_half = instruction and instruction.collective is Collective.CLUSTER
+    return instruction.sync is not Sync.CLUSTER if instruction and is_half else None
 
 
 def _missing(run: Run, visit: Visit) -> Mask | None:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import KernelError
+from ..instructions import Action, Sync
 from .barrier_bytes import check_bytes
 from .barrier_uses import Barriers, barriers_of
 from .facts import WARP
 from .paths import UNBOUNDED, Visit, describe, proven
-from .signals import Action, Sync, cohorts, sync_of, use_of
+from .signals import cohorts, sync_of, use_of
 from .walker import Run
 
 

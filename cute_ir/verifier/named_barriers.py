@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import KernelError
+from ..instructions import Sync
 from .facts import WARP, Mask
 from .paths import Visit, proven
-from .signals import Sync, cohorts, sync_of
+from .signals import cohorts, sync_of
 from .walker import Run
 
 NAMED_BARRIERS = 16

@@ -12,10 +12,11 @@ import cute_layout as cl
 
 from ..core import Module, Op, walk
 from ..errors import KernelError
+from ..instructions import Action, Sync
 from ..memory import Space
 from .facts import WARP
 from .paths import Visit, describe, proven
-from .signals import BULK_LOADS, Action, Sync, sync_of, use_of
+from .signals import BULK_LOADS, sync_of, use_of
 from .walker import Run
 
 LARGEST_COUNT = (1 << 20) - 1
@@ -91,9 +92,8 @@ def _ranges(op: Op, blocks: int) -> Iterator[tuple[Any, range, str]]:
         yield op.operands[-1], range(1, 1 << blocks), f"the mask {{:#b}} does not name blocks of a cluster of {blocks}"
     elif sync_of(op) is Sync.NAMED:
         yield op.operands[1], range(WARP, 1025, WARP), "a named barrier counts whole warps, not {} threads"
-    if instruction and (mapped := re.search(r"mapa\.\S+ remote, \$\d+, \$(\d+);", instruction.ptx)):
-        rank = (*op.results, *op.operands)[int(mapped[1])]
-        yield rank, range(blocks), f"a cluster of {blocks} has no block of rank {{}}"
+    if instruction and instruction.rank is not None:
+        yield op.operands[instruction.rank], range(blocks), f"a cluster of {blocks} has no block of rank {{}}"
 
 
 def _lane_mask(op: Op) -> Any:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from ..core import Op
 from ..errors import KernelError
+from ..instructions import Action
 from .barrier_uses import barriers_of
 from .paths import Tally, Visit, proven
-from .signals import Action
 from .walker import Run
 
 # Each tally counts a thread's first step, less its second.
