@@ -48,6 +48,7 @@ from .runtime.driver import gpu_target
 from .runtime.placement import placement
 from .runtime.recording import kernels_of
 from .runtime.replay import replayed
+from .scopes import shared_scope
 from .signature import Const
 from .simd import Simd, Strip, strips
 from .tmem import TmemGuard
@@ -135,6 +136,7 @@ __all__ = [
     "resident_blocks",
     "result_type",
     "runtime_range",
+    "shared_scope",
     "static_print",
     "static_range",
     "strips",

@@ -32,7 +32,7 @@ def _allocate(space: Space, dtype: Any, count: int, alignment: int, name: str | 
 
 
 def allocate_shared(dtype: Any, count: int, alignment: int = 16, name: str | None = None) -> Pointer:
-    """Shared memory for the whole life of the block. The launch is sized to hold every allocation."""
+    """Shared memory for the life of the block, or of the `shared_scope` around it. The launch is sized to hold it."""
     return _allocate(Space.SHARED, dtype, count, alignment, name)
 
 

@@ -12,6 +12,7 @@ from .arithmetic import as_scalar, bitcast, check, convert
 from .core import Module, Value, builder, define, emit, walk
 from .dtypes import Bool, DType, Int32, Int64, Integer, Scalar, Uint8, Uint32, Uint64, as_dtype, storage_bits
 from .errors import KernelError
+from .scopes import Scope, Scopes
 
 
 class Space(enum.Enum):
@@ -236,13 +237,21 @@ def allocate(space: Space, dtype: DType, count: int, alignment: int, name: str) 
 
 
 def shared_offsets(module: Module) -> dict[Origin, int]:
-    """Where each shared allocation starts. The most strictly aligned go first, so little is lost to padding."""
-    pointers = [op.results[0] for op in walk(module.body) if op.name == "allocate"]
-    offsets, end = {}, 0
-    for pointer in sorted(pointers, key=lambda pointer: -pointer.alignment):
-        if pointer.space is Space.SHARED:
+    """Where each shared allocation starts. In a scope the most strictly aligned go first, to lose little to padding."""
+    allocations = (op for op in walk(module.body) if op.name == "allocate")
+    placed = {op.results[0].origin: op.attrs["start"] for op in allocations if "start" in op.attrs}
+    if placed:  # by the lowering
+        return placed
+    scopes, offsets = Scopes(module), {}
+    kept = [pointer for scope in scopes.all for pointer in scope.pointers if not scopes.is_reused(pointer.origin)]
+    ends: dict[Scope | None, int] = {None: 0}
+    for scope in scopes.all:
+        end = ends[scope.parent]
+        own = [pointer for pointer in scope.pointers if scopes.is_reused(pointer.origin)] if scope.parent else kept
+        for pointer in sorted(own, key=lambda pointer: -pointer.alignment):
             offsets[pointer.origin] = -(-end // pointer.alignment) * pointer.alignment
             end = offsets[pointer.origin] + pointer.origin.size_bytes
+        ends[scope] = end
     return offsets
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 
+from ctm_py import shared_scope
 from cute_ir.atoms import MmaSyncAtom, WgmmaAtom
 from cute_ir.tcgen05_atoms import Scaling, Tcgen05Atom
 from cute_layout import ComposedLayout, Layout, Swizzle, ceil_div, idx2crd
@@ -77,6 +78,7 @@ __all__ = [
     "scale_layout",
     "scale_matrix",
     "scale_tile",
+    "shared_scope",
     "shared_tensor",
     "staged_layout",
     "store_matrix",

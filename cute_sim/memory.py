@@ -158,6 +158,8 @@ class Memory:
             for variable in program.variables
             if variable.space == "shared"
         ]
+        self.dynamic_start = dynamic_start
+        self.scoped_names: list[list[tuple[str, int, int]]] = [[] for _ in range(threads.slots)]  # the latest first
         self.shared = Region("shared", np.empty(threads.slots * self.shared_stride, np.uint8), self.describe_shared)
         self.local_end = _pack([variable for variable in program.variables if variable.space == "local"], 0)
         self.local_stride = round_up(self.local_end, 32)
@@ -194,13 +196,19 @@ class Memory:
         return " = ".join(dict.fromkeys(window.describe(offset) for window in holders))
 
     def shared_name(self, offset: int, item_bytes: int = 1) -> str:
-        offset %= self.shared_stride
-        for name, start, size in self.shared_names:
+        slot, offset = divmod(offset, self.shared_stride)
+        for name, start, size in (*self.scoped_names[slot % self.threads.slots], *self.shared_names):
             if start <= offset < start + size:
                 if item_bytes == 1:
                     return f"byte {offset - start} of `{name}`"
                 return f"`{name}`" if size == item_bytes else f"`{name}`[{(offset - start) // item_bytes}]"
         return f"byte {offset - SHARED_START} of shared memory"
+
+    def rename_shared(self, slot: int, name: str, start: int, size: int) -> int:
+        """Gives a range of a block's dynamic shared memory to a new allocation, and returns its offset."""
+        named = name, self.dynamic_start + start, size
+        self.scoped_names[slot] = [named, *(other for other in self.scoped_names[slot] if other != named)]
+        return slot * self.shared_stride + named[1]
 
     def describe_shared(self, offset: int, item_bytes: int = 1) -> str:
         where = f" in {self.threads.block_name(offset // self.shared_stride * self.threads.stride)}"
@@ -208,6 +216,7 @@ class Memory:
 
     def clear_shared(self, slot: int) -> None:
         start, end = slot * self.shared_stride, (slot + 1) * self.shared_stride
+        self.scoped_names[slot] = []
         if self.shared_end > SHARED_START:
             self.shared.data[start:end] = UNWRITTEN
             self.shared.shadow.forget(start, end)
@@ -227,8 +236,8 @@ class Memory:
                 what = f"the shared memory of rank {ranks[bad]}"
                 what += f" in a cluster of {threads.cluster_size}" if cluster else " as if it were its own block's"
             raise Fault("out-of-bounds", f"accesses {what}", int(ids[bad % len(ids)]))
-        require_aligned(within, align, ids, self.shared_name)
         offsets: Array = (threads.slot[ids] - threads.rank[ids] + ranks) * self.shared_stride + within
+        require_aligned(offsets, align, ids, self.shared_name)
         return offsets
 
     def _local_offsets(self, addresses: Array, ids: Array, size: int) -> Array:

@@ -63,6 +63,13 @@ class Races:
         self.uninitialized: tuple[int, Fault] | None = None
         self.guests: list[dict[int, int]] = [{} for _ in range(self.threads.slots)]
         self.started_at = [0] * self.threads.slots
+        self.renewed_at: Array | None = None  # when each byte of shared memory last passed to a new allocation
+
+    def renew(self, offset: int, size: int) -> None:
+        """These bytes of shared memory count as unwritten again. Earlier accesses to them can still race."""
+        if self.renewed_at is None:
+            self.renewed_at = np.zeros(len(self.memory.shared.data), np.int32)
+        self.renewed_at[offset : offset + size] = self.clocks.now
 
     def access(
         self, kind: str, region: Region, offsets: Array, size: int, ids: Array, excuse: Excuse | None = None
@@ -166,8 +173,11 @@ class Races:
         if region.space == "global" or self.uninitialized is not None:
             return
         written = shadow.written[cells]
-        if not written.all() and "atomic write" in shadow.visits:
-            written = written | shadow.visits["atomic write"].first[cells]
+        renewed_at = self.renewed_at if region is self.memory.shared else None
+        if (renewed_at is not None or not written.all()) and (updates := shadow.visits.get("atomic write")):
+            written = np.where(updates.first[cells], updates.last[cells], written)
+        if renewed_at is not None:
+            written = written >> TIME_SHIFT > renewed_at[cells * shadow.cell_bytes]
         if not written.all():
             bad = int(np.argmin(written != 0))
             what = f"reads {region.describe(int(cells[bad]) * shadow.cell_bytes)}, which nothing has written"

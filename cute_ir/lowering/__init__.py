@@ -10,7 +10,7 @@ from ..core import Block, Builder, Module, Op
 from ..dead_code import without_dead_code
 from ..errors import KernelError
 from ..instructions.threads import TRAP_UNLESS
-from . import accesses, copies, mma_sync, tcgen05, unset, wgmma
+from . import accesses, copies, mma_sync, scopes, tcgen05, unset, wgmma
 
 GEMM_RULES: dict[str, Callable[[Op], None]] = {"wgmma": wgmma.lower_gemm, "mma.sync": mma_sync.lower_gemm}
 
@@ -38,7 +38,7 @@ RULES: dict[str, Callable[[Op], Any]] = {
 def lower(module: Module, keep: Callable[[Op], bool] = lambda op: False) -> Module:
     """A module in which every tensor op is replaced by instruction ops, but those that the backend wants to `keep`."""
     lowered = replace(module, body=[])
-    builder = Builder(lowered)
+    builder, scope_rules = Builder(lowered), scopes.rules(module)
 
     def lower_block(block: Block) -> Block:
         with builder.inside([]):
@@ -46,6 +46,8 @@ def lower(module: Module, keep: Callable[[Op], bool] = lambda op: False) -> Modu
                 builder.source = op.source or module.source
                 if op.regions:
                     builder.block.append(replace(op, regions=tuple(map(lower_block, op.regions))))
+                elif op.name in scope_rules:
+                    scope_rules[op.name](op)
                 elif op.name not in RULES or keep(op):
                     builder.block.append(op)
                 else:

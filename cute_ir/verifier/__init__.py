@@ -15,6 +15,7 @@ from .named_barriers import check_named_barriers
 from .outline import Outline
 from .registers import check_register_budget, warn_of_register_indices
 from .resources import check_limits, check_target, check_writes
+from .scopes import check_scopes
 from .tmem import check_tmem
 from .tmem_operands import check_tmem_columns, check_tmem_is_set
 from .unset import check_unset_registers
@@ -24,6 +25,7 @@ _RULES = (
     check_definitions,
     check_target,
     operands.check_options,
+    check_scopes,
     check_limits,
     check_writes,
     check_tmem,

@@ -10,11 +10,13 @@ import numpy as np
 from ..core import Op
 from ..errors import KernelError
 from ..instructions import Collective, Sync
+from ..scopes import JOIN
 from .facts import WARP, WARPGROUP, Mask
 from .paths import Tally, Visit, describe, proven
 from .walker import Run
 
 _OPS = {
+    JOIN: ("a scope of shared memory", Collective.BLOCK),
     "wgmma_fence": ("wgmma.fence", Collective.WARPGROUP),
     "wgmma_wait": ("wgmma.wait_group", Collective.WARPGROUP),
     "tma_load": ("a TMA load", Collective.WARP),
@@ -96,6 +98,8 @@ def check_collectives(run: Run) -> None:
             fate = "will have returned" if (missing <= visit.returned).all() else "cannot get here"
             who = describe(missing & run.exists if group is Collective.CLUSTER else missing[missing.any(axis=1)])
             cause, remedy = f"{who} {fate}", _REMEDIES[group]
+            if visit.op.name == JOIN:
+                remedy = "Warp roles run at the same time, so they cannot share bytes. Open it around all the roles."
             if name == "shfl.sync":
                 remedy += " ctm.warp.index() and ctm.warpgroup.index() shuffle too, so read them before the branch."
         raise KernelError(f"{name} needs the whole {group.value}, but {cause}", visit.op.source, remedy)

@@ -38,7 +38,7 @@ def check_limits(module: Module) -> None:
         raise KernelError(
             f"the kernel needs {needed} bytes of shared memory, but a block of {module.target} has {limit}",
             max(allocations, key=lambda op: op.results[0].origin.size_bytes).source,
-            f"{parts}. Use smaller tiles or fewer stages.",
+            f"{parts}. Use smaller tiles or fewer stages, or reuse scratch with cute.shared_scope.",
         )
 
 

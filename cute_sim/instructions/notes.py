@@ -2,6 +2,7 @@
 
 A compiler may give an unset register any value, so the PTX alone cannot show that one is read. The notes keep a state
 for each cell of a register tensor: 0 if it is set, else 1 more than the statement that first read it unset.
+Others say when a range of shared memory passes to a new allocation.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from ..errors import Fault
 from ..machine import Machine, Step, Unit
 from ..program import Array
 from ..reports import report
-from ..threads import Group
+from ..threads import Group, split_by
 
 _NEVER_READ = 0xFFFFFFFF
 
@@ -92,5 +93,39 @@ def _check(decoder: Decoder) -> Step:
                 what = f"reads a register of `{name}`, which nothing has written"
                 remedy = "A GPU finds garbage there. Fill the tensor first, or give an accumulator initial=0."
                 raise report(machine, int(row[thread]) - 1, Fault("uninitialized", what, thread, use, remedy))
+
+    return step
+
+
+class SharedScopes(Unit):
+    """How many scopes each thread has entered, and each block, by whether they span the cluster."""
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
+        self.of_thread = np.zeros((2, machine.threads.count), np.int64)
+        self.of_block: dict[tuple[int, int], tuple[int, int]] = {}  # with the serial of the slot's cluster
+
+    def block_exited(self, slot: int) -> None:
+        self.of_thread[:, self.machine.threads.of_slot(slot)] = 0
+
+
+@instruction("shared.scope")
+def _begin_scope(decoder: Decoder) -> Step:
+    """It follows a barrier, so the first thread to come acts for all."""
+    machine, unit, (spans_cluster, *fields) = decoder.machine, decoder.machine.unit(SharedScopes), decoder.operands
+    allocations = list(zip(map(_name, fields[::3]), fields[1::3], fields[2::3], strict=True))
+    threads, entered = machine.threads, unit.of_thread[spans_cluster]
+    blocks = threads.cluster_size if spans_cluster else 1
+
+    def step(group: Group) -> None:
+        entered[group.at] += 1
+        for team, part in split_by(threads.slot[group.ids] // blocks):
+            ids = group.ids[part]
+            count = int(threads.serial[ids[0]]), int(entered[ids].max())
+            if count > unit.of_block.get((spans_cluster, team), (0, 0)):
+                unit.of_block[spans_cluster, team] = count
+                for slot in range(team * blocks, (team + 1) * blocks):
+                    for name, start, size in allocations:
+                        machine.races.renew(machine.memory.rename_shared(slot, name, start, size), size)
 
     return step
