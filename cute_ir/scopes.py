@@ -93,7 +93,7 @@ def _same(a: Scope | None, b: Scope | None) -> Scope | None:
         begin = (b if a in b.outwards() else a).begin
         raise KernelError(
             "this scope of shared memory is open on some paths and closed on others",
-            begin and begin.source,
+            begin.source if begin else None,
             "Enter it only by `with cute.shared_scope():`.",
         )
     return a or b

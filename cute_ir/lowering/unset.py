@@ -119,7 +119,7 @@ class _Watch:
             for access in filter(None, (*self.accesses.reads.get(op, ()), self.accesses.writes.get(op))):
                 if access.origin in maybe_unset or access.origin in self.holders:
                     touches.setdefault(access.origin, []).append((op, access))
-        tensors = {}
+        tensors: dict[Origin, _Tensor] = {}
         for origin, found in touches.items():
             writes = None if origin in self.holders else [a for op, a in found if a is self.accesses.writes.get(op)]
             tensors[origin] = _Tensor(len(tensors), origin, [access for _, access in found], writes)
