@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from .errors import LaunchError
@@ -125,7 +125,7 @@ class Graph(Operation):
         scratch: list[Any],
         written: Sequence[ArrayView] = (),
     ) -> None:
-        self.results, self._written = results, written
+        self.results, self._written = results, list({id(view.owner): view for view in written}.values())
         self._source, self._device, self._executable, self._scratch = source, gpu, executable, scratch
         weakref.finalize(self, cuda().cuGraphExecDestroy, executable)
 
@@ -136,15 +136,19 @@ class Graph(Operation):
         return iter(self._written)
 
     def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
-        with among_producers(self._views(), stream or 0, self._device):
+        return self._launch(self._views(), stream or 0)
+
+    def _launch(self, views: Iterable[ArrayView], stream: int) -> Any:
+        with among_producers(views, stream, self._device):
             call("cuGraphLaunch", self._executable, stream)
         note_writes("the replay of a CUDA graph", self._written)
         return self.results
 
     def replay(self) -> Any:
         """Enqueues it on the framework's current stream, without waiting."""
+        views = [view for view in self._views() if view.device is not None]
         with self._device.current():
-            return self._enqueue(min(self._callers_streams()), iter(()))
+            return self._launch(views, min(map(current_stream, views)))
 
 
 class _Call(Operation):
@@ -207,7 +211,8 @@ class _Copy(Operation):
 
     def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
         to, source = self._checked_views()
-        with contextlib.nullcontext() if stream is None else made_current(stream, (to, source)):
+        on_gpu = [view for view in (to, source) if view.device is not None]
+        with contextlib.nullcontext() if stream is None else made_current(stream, on_gpu):
             lazy_copy(source, to, stream)
         return self._destination
 

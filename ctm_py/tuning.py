@@ -28,6 +28,7 @@ from .runtime.placement import choose_device, choose_target
 from .runtime.plan import make_plan
 from .runtime.replay import replayed
 from .runtime.staging import on_device
+from .runtime.streams import among_producers
 from .runtime.trials import time_launches
 from .tracing.state import Immutable
 
@@ -173,6 +174,7 @@ class TunedKernel(Immutable):
                 values, stream = staging.enter_context(on_device(declared, values, gpu)), 0
             else:
                 stream = current_stream(first) if kwargs.get("stream") is None else stream_handle(kwargs["stream"])
+                staging.enter_context(among_producers(values, stream, gpu))
             prepared = {
                 index: kernel._on(gpu).prepare(values, self._grid(self.configs[index], kwargs))
                 for index, kernel in built.items()

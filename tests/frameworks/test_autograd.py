@@ -9,7 +9,6 @@ import pytest
 import ctm_py as ctm
 import cute_py as cute
 from ctm_py import lazy
-from ctm_py.runtime.recording import recording
 from cute_py import kernels
 
 torch = pytest.importorskip("torch")
@@ -192,14 +191,6 @@ def test_other_kinds_of_differentiation_are_refused(ints):
         torch.vmap(kernels.softmax)(x)
     with pytest.raises(ctm.LaunchError, match=r"torch\.func"):
         torch.func.grad(lambda x: kernels.softmax(x).sum())(x)
-
-
-def test_a_recording_holds_only_while_autograd_does_not_follow(ints):
-    x = ints(2, 8, grad=True)
-    with torch.no_grad(), recording(dry=False) as untracked:
-        kernels.softmax(x)
-        assert all(read() is value for read, value in untracked.conditions.items()) and not untracked.seen_by_autograd
-    assert not all(read() is value for read, value in untracked.conditions.items())
 
 
 @pytest.mark.gpu

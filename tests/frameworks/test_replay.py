@@ -279,3 +279,16 @@ def test_a_tensor_whose_storage_was_freed_is_never_replayed(pretend, offset):
         with contextlib.suppress(ctm.LaunchError):
             host(out)
             assert pretend.full_launches > before
+
+
+def test_a_replay_never_leaves_autograd_out(pretend):
+    x, forward = torch.ones(8), torch.autograd.forward_ad
+    for again in (False, True):
+        before = pretend.full_launches
+        for requires_grad, mode in [(False, True), (True, True), (True, False), (True, True), (False, True)]:
+            with torch.set_grad_enabled(mode):
+                result = elementwise(operator.neg, x.requires_grad_(requires_grad))
+            assert result.requires_grad == (requires_grad and mode) and torch.equal(result, -x)
+        assert not again or pretend.full_launches == before
+        with forward.dual_level(), pytest.raises(ctm.LaunchError, match="forward-mode"):
+            elementwise(operator.neg, forward.make_dual(x, torch.ones(8)))
