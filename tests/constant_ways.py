@@ -389,6 +389,11 @@ COMPARED = ways("""
     => cute.Layout.mine
     patch(cute.Layout, "mine", 3)
 
+    method added to a library class
+    patch(cute.Layout, "mine", lambda self: G); G = 2
+    => cute.Layout(4).mine()
+    G = 3
+
     layout
     S = cute.Layout(4, 2)
     => S(1)
@@ -512,6 +517,11 @@ TRACED_AGAIN = ways("""
     get = functools.cache(lambda: G); G = 2
     => get()
     G = 3; get.cache_clear()
+
+    the kernel's own attribute
+    fill.a = 2
+    => fill.a
+    fill.a = 3
 
     subclasses
     class B: pass

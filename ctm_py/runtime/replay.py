@@ -197,6 +197,8 @@ def replayed(function: FunctionT) -> FunctionT:
             message = f"{function.__name__} is not replayed, because it reads {own.unknown}. {remedy}"
             warnings.warn(message, KernelWarning, stacklevel=3)
         reads = reads_behind(parts, own)
+        if own.unknown or (reads and reads.unknown):
+            return unrecorded(args, kwargs)  # so the launches within it may be replayed one by one
         with recording(dry=False) as recorder:
             result = function(*args, **kwargs)
         if len(replays) >= _MOST_RECORDINGS:

@@ -137,7 +137,7 @@ def store_result(out: cute.TensorMut, function: ctm.Const):
     out[0] = function()
 
 
-@pytest.mark.filterwarnings("ignore:.*traced again")
+@pytest.mark.filterwarnings("ignore:.*(traced again|not replayed)")
 @pytest.mark.parametrize("name", WAYS)
 def test_a_change_behind_a_kernel_an_argument_or_a_host_function_is_seen(name, pretend, folder, monkeypatch):
     module = program(WAYS[name], folder, lambda *given: monkeypatch.setattr(*given, raising=False))
@@ -151,7 +151,7 @@ def test_a_change_behind_a_kernel_an_argument_or_a_host_function_is_seen(name, p
         return outs[:, 0].tolist()
 
     assert results() == results() == [2] * 3
-    assert pretend.full_launches == (3 if name in COMPARED else 6)
+    assert pretend.full_launches == (3 if name in COMPARED else 5)  # the host function's own launch is replayed
     exec(WAYS[name].change, vars(module))
     assert results() == [3] * 3
 

@@ -188,6 +188,13 @@ def test_a_library_call_is_loaded_without_a_trace_unless_it_holds_a_users_functi
     assert len(traces) == 3 and list(builds()) == first and len(traces) == 4
 
 
+def test_values_with_more_paths_than_can_be_compared_are_given_up_on():
+    pair = 0
+    for _ in range(60):
+        pair = pair, pair
+    assert "too many" in Reads([pair]).unknown
+
+
 EXTERNAL = ".version 8.0\n.visible .func (.param .b32 r) f() { st.param.b32 [r], %d; ret; }"
 NEIGHBOURS = {
     "zeros": (lambda: ctm.Float32(0.0), lambda: ctm.Float32(-0.0)),

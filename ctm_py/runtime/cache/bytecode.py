@@ -17,11 +17,13 @@ _GIVEN_TO_GETATTR = ("__annotations__", "__builtins__", "__doc__", "__globals__"
 class Names(NamedTuple):
     """Each path is a variable and the attributes taken of it at once: `("config", "SCALE")` for `config.SCALE`.
 
-    `hazard` says what the code does, if anything, that reaches values by no such path.
+    `attributes` are those that it takes of other values. `hazard` says what the code does, if anything, that reaches
+    values by no such path.
     """
 
     globals: tuple[Path, ...]
     captured: tuple[Path, ...]
+    attributes: frozenset[str]
     hazard: str | None
 
 
@@ -31,6 +33,7 @@ def names_of(code: CodeType) -> Names:
     global_paths: list[list[str]] = []
     captured_paths: list[list[str]] = []
     path: list[str] = []
+    attributes: set[str] = set()
     hazard = None
     for instruction in dis.get_instructions(code):
         operation, name = instruction.opname, instruction.argval
@@ -38,6 +41,8 @@ def names_of(code: CodeType) -> Names:
             continue
         if operation in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
             path.append(name)
+            if not (global_paths and path is global_paths[-1]):
+                attributes.add(name)
             hazard = f"the attribute `{name}`" if is_reflective(name) else hazard
             continue
         path = [name]
@@ -52,8 +57,11 @@ def names_of(code: CodeType) -> Names:
             inner = names_of(constant)
             global_paths += map(list, inner.globals)
             captured_paths += map(list, inner.captured)
+            attributes |= inner.attributes
             hazard = hazard or inner.hazard
         elif type(constant) is str and constant in _GIVEN_TO_GETATTR:
             hazard = f"the attribute `{constant}`"
     captured = (tuple(path) for path in captured_paths if path[0] in code.co_freevars)
-    return Names(tuple(dict.fromkeys(map(tuple, global_paths))), tuple(dict.fromkeys(captured)), hazard)
+    return Names(
+        tuple(dict.fromkeys(map(tuple, global_paths))), tuple(dict.fromkeys(captured)), frozenset(attributes), hazard
+    )

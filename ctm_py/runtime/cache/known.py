@@ -69,8 +69,26 @@ _STANDARD_FOLDERS = (os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("
 
 @functools.cache
 def is_ours(module: str) -> bool:
-    """By its file, since a user's module may have any name."""
-    return (getattr(sys.modules.get(module), "__file__", None) or "").startswith(OUR_FOLDERS)
+    """By its file too, since a user's module may have any name."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module.partition(".")[0] in _OUR_PACKAGES and file.startswith(OUR_FOLDERS)
+
+
+@functools.cache
+def _public_classes(package: str) -> list[type]:
+    return [item for item in vars(sys.modules[package]).values() if isinstance(item, type) and is_ours(item.__module__)]
+
+
+def added_methods(names: frozenset[str]) -> list[tuple[Any, str]]:
+    """Where a user has put code of one of these names in one of our classes: the class's members, and the name."""
+    classes = (cls for package in ("ctm_py", "cute_py") if package in sys.modules for cls in _public_classes(package))
+    found = []
+    for members in map(vars, classes):
+        for name in names & members.keys():
+            function = getattr(members[name], "fget", None) or getattr(members[name], "__func__", members[name])
+            if type(function) is FunctionType and not is_trusted_code(function):
+                found.append((members, name))
+    return found
 
 
 def _is_standard(module: str) -> bool:

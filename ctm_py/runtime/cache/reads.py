@@ -12,7 +12,6 @@ and its `unknown` would say so.
 from __future__ import annotations
 
 import collections
-import dataclasses
 import enum
 import functools
 import hashlib
@@ -27,7 +26,7 @@ from typing import Any, Final
 import numpy as np
 
 from .bytecode import Path, names_of
-from .known import fixed_name, is_installed, is_our_wrapper, is_ours, is_trusted_code, reads_files
+from .known import added_methods, fixed_name, is_installed, is_our_wrapper, is_ours, is_trusted_code, reads_files
 
 Check = tuple[Callable[[], Any], Any]  # the function must still return that very object
 
@@ -35,6 +34,7 @@ MISSING: Final = object()
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _MOST_NAMES = 1 << 14
+_MOST_TOKENS = 1 << 20
 # No trace reads these but through `known.is_reflective` names, and annotations may hold anything.
 _CLASS_NOTES = {
     *("__annotations__", "__annotations_cache__", "__annotate_func__", "__dataclass_fields__", "__dataclass_params__"),
@@ -112,9 +112,6 @@ def _is_written_in_python(cls: type) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _state_reader(cls: type) -> tuple[Callable[[Any], list[Any]], bool]:
     """What lists all that an instance holds, and whether that can change."""
-    if is_ours(cls.__module__) and dataclasses.is_dataclass(cls) and vars(cls).get("__dataclass_params__"):
-        fields = [field.name for field in dataclasses.fields(cls)]  # not its cached properties, which a trace fills
-        return lambda value: [getattr(value, name) for name in fields], not vars(cls)["__dataclass_params__"].frozen
     if is_ours(cls.__module__) and issubclass(cls, enum.Enum):
         return lambda member: [member._name_], False
     if cls is functools.cached_property:  # not its lock
@@ -128,6 +125,11 @@ def _state_reader(cls: type) -> tuple[Callable[[Any], list[Any]], bool]:
     written = [vars(base) for base in cls.__mro__ if base not in native]
     slots = [item for members in written for item in members.values() if type(item) is types.MemberDescriptorType]
 
+    is_library = is_ours(cls.__module__)
+    # The library's cached properties follow from the rest, and a trace fills them.
+    entries = (entry for members in written for entry in members.items()) if is_library else ()
+    cached = {name for name, item in entries if type(item) is functools.cached_property}
+
     def state(value: Any) -> list[Any]:
         items: list[Any] = []
         for content in contents:
@@ -138,9 +140,12 @@ def _state_reader(cls: type) -> tuple[Callable[[Any], list[Any]], bool]:
             except AttributeError:
                 items.append(MISSING)
         if cls.__dictoffset__:
-            items += _entries(object.__getattribute__(value, "__dict__"))
+            own = object.__getattribute__(value, "__dict__")
+            items += _entries({name: item for name, item in own.items() if name not in cached} if cached else own)
         return items
 
+    if is_library and getattr(vars(cls).get("__dataclass_params__"), "frozen", False):
+        return state, False
     is_constant = native[0] in (tuple, frozenset, slice, types.MethodType, property, object)
     return state, bool(slots or cls.__dictoffset__ or not is_constant)
 
@@ -188,8 +193,8 @@ class Reads:
                 self._visit(root)
         except _Unknown as unknown:
             self.unknown = str(unknown)
-        except RecursionError:
-            self.unknown = "values that are nested too deeply to compare"
+        except (AttributeError, TypeError, RuntimeError) as error:  # such as a proxy, or nesting without end
+            self.unknown = f"a value that cannot be compared ({type(error).__name__}: {error})"
         self.key = None if self.unknown else tuple(self._tokens)
 
     def is_current(self) -> bool:
@@ -227,6 +232,8 @@ class Reads:
     def _visit_all(self, items: Any) -> None:
         tokens = self._tokens
         tokens += "items", len(items)
+        if len(tokens) + len(items) > _MOST_TOKENS:
+            raise _Unknown("too many values to compare")
         for item in items:
             kind = type(item)
             if kind in _ATOMS:  # most are, and a new shape's launch comes this way
@@ -256,6 +263,8 @@ class Reads:
         elif kind in _C_METHODS:
             raise _Unknown(f"the function {value.__module__}.{value.__name__}")
         elif hasattr(kind, "__reads__"):
+            if self.met.get(id(vars(value).get("function")), (None,))[0] == 0:
+                raise _Unknown("the kernel itself")
             self._include(value, value.__reads__())
         elif hasattr(kind, "__replay_by_identity__"):
             self.is_shareable = False
@@ -340,6 +349,8 @@ class Reads:
         for path in names.globals:
             value = self._look_up(function.__globals__, path[0])
             self._follow(self._look_up(function.__builtins__, path[0]) if value is MISSING else value, path)
+        for members, name in added_methods(names.attributes) if names.attributes else ():
+            self._visit_patch(members, name)
         if names.captured:
             cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
             for name in dict.fromkeys(path[0] for path in names.captured):
@@ -364,6 +375,8 @@ class Reads:
                 if value is MISSING and "__getattr__" in vars(module):
                     raise _Unknown(f"an attribute that the module {module.__name__} computes")
             self._visit(value)
+            for members, name in added_methods(frozenset(path[depth:])) if depth < len(path) else ():
+                self._visit_patch(members, name)
             if depth < len(path) and id(value) in _fixed and path[depth] in getattr(value, "__dict__", ()):
                 self._visit_patch(vars(value), path[depth])
         except _Unknown as unknown:
