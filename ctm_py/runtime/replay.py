@@ -37,7 +37,7 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _MOST_RECORDINGS = 4096
 _MOST_PLACEMENTS = 256  # of one recording's new tensors
-_recorder = current_recorder.get
+_recorder, _key_maker = current_recorder.get, KEY_MAKERS.__getitem__  # each quicker than its plain spelling
 
 
 def _shifted(value: Any, moves: list[tuple[int, int, int]]) -> Any:
@@ -221,11 +221,11 @@ def replayed(function: FunctionT) -> FunctionT:
     def call(*args: Any, **kwargs: Any) -> Any:
         if _recorder() is not None:
             return unrecorded(args, kwargs)
-        given = (*args, *kwargs.values())
+        given = (*args, *kwargs.values()) if kwargs else args
         parts: Any = [len(args), *kwargs]
         try:
             for value in given:
-                parts.append(KEY_MAKERS[type(value)](value))
+                parts.append(_key_maker(type(value))(value))
         except (NotReplayable, RuntimeError):  # torch raises the second for a tensor without memory
             parts = None
         if parts is None:

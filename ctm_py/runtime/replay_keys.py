@@ -90,6 +90,7 @@ _MOST_FUNCTIONS = 4096
 _CLOSED: Any = object()
 # By code: a key that is quicker to hash, and the globals that it stands for, or `_CLOSED` if the code names nothing.
 _functions: dict[CodeType, tuple[object, Any]] = {}
+_latest_function: tuple[CodeType | None, object, Any] = None, None, None
 
 
 def _is_closed(code: CodeType) -> bool:
@@ -101,19 +102,24 @@ def _function_key(function: FunctionType) -> Hashable:
 
     `id`, `__code__` and `__defaults__` each call the process's audit hooks, and torch.compile brings one in.
     """
-    code = function.__code__
-    key, scope = _functions.get(code) or (None, None)
-    if scope is not _CLOSED and scope is not function.__globals__:
-        if len(_functions) >= _MOST_FUNCTIONS:
-            _functions.clear()
-        if key is not None:  # the same code in another module
-            return _value_key(function)
-        key, scope = _functions[code] = object(), _CLOSED if _is_closed(code) else function.__globals__
-    defaults = function.__defaults__
+    global _latest_function
+    code, defaults = function.__code__, function.__defaults__
+    known, key, scope = _latest_function
+    if known is not code:  # hashing code takes longer than all the rest
+        entry = _functions.get(code)
+        if entry is None:
+            if len(_functions) >= _MOST_FUNCTIONS:
+                _functions.clear()
+            entry = _functions[code] = object(), _CLOSED if _is_closed(code) else function.__globals__
+        key, scope = entry
+        _latest_function = code, key, scope
     if function.__dict__:
         return _value_key(function)
-    if scope is _CLOSED and not defaults:
-        return key
+    if scope is _CLOSED:
+        if not defaults:
+            return key
+    elif scope is not function.__globals__:  # the same code in another module
+        return _value_key(function)
     if code.co_kwonlyargcount:
         return _value_key(function)
     if not defaults and not function.__closure__:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import operator
 import types
+import typing
 import warnings
 import weakref
 
@@ -89,6 +90,8 @@ def test_a_tensor_that_is_reshaped_in_place_is_noticed():
 class PretendGpu:
     """Passes host tensors off as a GPU's, and simulates what is launched on them."""
 
+    kept: typing.ClassVar = []  # or a later test's tensor could take an address that a recording knows
+
     def __init__(self, patch):
         self.full_launches, self.simulates = 0, True
         read, run = arrays._read, ctm.CompiledKernel._run
@@ -98,7 +101,7 @@ class PretendGpu:
             self.full_launches += 1
             run(*arguments)
 
-        patch.setattr(arrays, "_read", lambda array: read(array)._replace(device=0))
+        patch.setattr(arrays, "_read", lambda array: self.kept.append(array) or read(array)._replace(device=0))
         patch.setattr(driver, "device", lambda ordinal: gpu)
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
         patch.setattr(ctm.CompiledKernel, "_on", lambda kernel, gpu: self.load(kernel))

@@ -84,7 +84,7 @@ class _Writer:
         return repr(reads.key)
 
     def contents(self, thing: Any) -> str:
-        kind = type(thing)
+        kind: Any = type(thing)
         fields = [self.text(getattr(thing, name, ...)) for name in _fields(kind) or ()]
         for name, item in getattr(thing, "__dict__", {}).items():
             if name not in (_fields(kind) or ()) and type(getattr(kind, name, None)) is not functools.cached_property:

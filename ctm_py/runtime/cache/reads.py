@@ -21,7 +21,7 @@ import sys
 import types
 from collections.abc import Callable, Hashable, Iterable
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 
@@ -346,9 +346,10 @@ class Reads:
         names = names_of(function.__code__)
         if names.hazard:
             raise _Unknown(names.hazard)
+        builtins = cast(Any, function).__builtins__
         for path in names.globals:
             value = self._look_up(function.__globals__, path[0])
-            self._follow(self._look_up(function.__builtins__, path[0]) if value is MISSING else value, path)
+            self._follow(self._look_up(builtins, path[0]) if value is MISSING else value, path)
         for members, name in added_methods(names.attributes) if names.attributes else ():
             self._visit_patch(members, name)
         if names.captured:
