@@ -8,6 +8,9 @@ from cute_ir.tcgen05_atoms import Scaling, Tcgen05Atom
 from cute_layout import ComposedLayout, Layout, Swizzle, ceil_div, idx2crd
 
 from .allocation import in_registers, make_tensor, register_tensor, shared_tensor
+from .cooperative.scan import block_scan, warp_scan
+from .cooperative.sort import block_sort, warp_sort
+from .cooperative.topk import block_topk, warp_topk
 from .coordinates import CoordTensor, elem_less, identity_tensor
 from .copies import TiledCopy, cooperative_copy, copy, copy_async, cp_async_commit_group, cp_async_wait_group
 from .fragment import Fragment, apply, full, where
@@ -55,6 +58,9 @@ __all__ = [
     "WgmmaAtom",
     "apply",
     "block_reduce",
+    "block_scan",
+    "block_sort",
+    "block_topk",
     "bulk_load",
     "bulk_store",
     "ceil_div",
@@ -87,6 +93,9 @@ __all__ = [
     "tmem_columns",
     "tmem_tensor",
     "warp_reduce",
+    "warp_scan",
+    "warp_sort",
+    "warp_topk",
     "where",
 ]
 

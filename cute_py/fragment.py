@@ -24,6 +24,8 @@ from cute_ir.lowering.accesses import element_offsets
 from cute_ir.memory import reinterpret
 from cute_layout import IntTuple, Layout
 
+from .fragment_reductions import NamedReductions
+from .fragment_reductions import fold as fold
 from .tiling import checked, hold_alike, keeps_modes, normalise
 
 
@@ -61,14 +63,6 @@ def _kept_shape(keep: IntTuple, shape: IntTuple) -> IntTuple:
     return shape if keep is None else 1
 
 
-def fold(function: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
-    """As a tree, which rounds less than a chain and leaves the hardware independent work."""
-    if len(items) == 1:
-        return items[0]
-    half = len(items) // 2
-    return function(fold(function, items[:half]), fold(function, items[half:]))
-
-
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Any:
     def method(self: Fragment, other: Any) -> Any:
         if not isinstance(other, (Fragment, *NUMBERS)):
@@ -78,7 +72,7 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Any:
     return method
 
 
-class Fragment(Immutable):
+class Fragment(NamedReductions, Immutable):
     """Run-time scalars of one type, in a compile-time shape whose first mode is the fastest. It never changes."""
 
     __slots__ = ("shape", "values")
@@ -143,14 +137,17 @@ class Fragment(Immutable):
 
         With `keep`, a coordinate, the modes that it marks with None stay, and the others get the extent 1.
         """
+        return self._reduce_groups(functools.partial(fold, callee(function)), keep)
+
+    def _reduce_groups(self, function: Callable[[Sequence[Scalar]], Scalar], keep: IntTuple) -> Any:
         keep = checked(keep, self.shape)
         if not keeps_modes(keep):
-            return fold(callee(function), self.values)
+            return function(self.values)
         shape = _kept_shape(keep, self.shape)
         groups: list[list[Scalar]] = [[] for _ in range(cl.size(shape))]
         for at, value in zip(_broadcast_indices(shape, self.shape), self.values, strict=True):
             groups[at].append(value)
-        return Fragment((fold(callee(function), group) for group in groups), shape)
+        return Fragment(map(function, groups), shape)
 
     def any(self) -> Any:
         return (self != 0).reduce(operator.or_)

@@ -64,10 +64,15 @@ def _reduce_ragged(value: Any, combine: Combine, width: int) -> Any:
     return _shuffled(value, lane - lane % width)
 
 
+def warp_run_length(width: int) -> int:
+    if type(width) is not int or width < 1 or _WARP % width:
+        raise ctm.KernelError(f"a warp works in runs of 1, 2, 4, 8, 16 or 32 lanes, not {width!r}")
+    return width
+
+
 def warp_reduce(value: Any, function: Combine = operator.add, width: int = _WARP) -> Any:
     """Over each run of `width` lanes, a power of two. The whole warp calls it, however few threads it has."""
-    if type(width) is not int or width < 1 or _WARP % width:
-        raise ctm.KernelError(f"a warp reduces over 1, 2, 4, 8, 16 or 32 lanes, not {width!r}")
+    width = warp_run_length(width)
     value, combine = _each(as_scalar, value), _combiner(function)
     if ctm.block.size() % width:
         return _reduce_ragged(value, combine, width)
@@ -115,13 +120,13 @@ class Exchange:
             sync()
 
 
-def _run_length(threads: int | None) -> int:
+def block_run_length(threads: int | None) -> int:
     size = ctm.block.size()
-    if threads is None or threads == size:
+    if threads is None or (type(threads) is int and threads == size):
         return size
     if type(threads) is not int or threads < 1 or size % threads or (threads % _WARP and _WARP % threads):
         raise ctm.KernelError(
-            f"a block of {size} threads cannot reduce over runs of {threads!r}",
+            f"a block of {size} threads cannot work in runs of {threads!r}",
             remedy="The run must divide the block, and be whole warps or divide a warp.",
         )
     return threads
@@ -129,7 +134,7 @@ def _run_length(threads: int | None) -> int:
 
 def block_reduce(value: Any, function: Combine = operator.add, threads: int | None = None) -> Any:
     """Over the block, or over each run of `threads` threads in it. The whole block calls it."""
-    threads = _run_length(threads)
+    threads = block_run_length(threads)
     if threads <= _WARP:
         return warp_reduce(value, function, 1 << (threads - 1).bit_length())
     exchange = Exchange(warp_reduce(value, function), ctm.block.size() // threads, ceil_div(threads, _WARP))
@@ -191,6 +196,6 @@ def cluster_reduce(value: Any, function: Combine = operator.add, threads: int | 
     """
     if ctm.cluster.size() == 1:
         return block_reduce(value, function, threads)
-    threads = _run_length(threads)
+    threads = block_run_length(threads)
     can_push = threads >= ctm.cluster.size() and all(number.bits >= 32 for number in _numbers(value))
     return (_pushed_to_all if can_push and not _may_repeat() else _read_from_all)(value, function, threads)

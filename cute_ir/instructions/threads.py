@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..dtypes import Bool, DType, Int32, Uint32
-from ..targets import EVERYWHERE, SINCE_SM90, SPECIFIC_SINCE_SM90
+from ..targets import EVERYWHERE, SINCE_SM80, SINCE_SM90, SPECIFIC_SINCE_SM90
 from .declaration import Collective, Effects, Instruction
 
 
@@ -38,6 +38,9 @@ def set_max_registers(direction: str, count: int) -> Instruction:
 
 
 ELECT = Instruction("elect.sync", "elect.sync _|$0, -1;", (Bool,), (), SINCE_SM90, Effects.ORDERED, Collective.WARP)
+WARP_MINIMUM = Instruction(
+    "redux.sync", "redux.sync.min.u32 $0, $1, -1;", (Uint32,), (Uint32,), SINCE_SM80, Effects.ORDERED, Collective.WARP
+)
 TRAP_UNLESS = Instruction("trap", "@!$0 trap;", (), (Bool,), effects=Effects.ORDERED)
 WAIT_FOR_PREVIOUS_GRID = Instruction("griddepcontrol", "griddepcontrol.wait;", targets=SINCE_SM90)
 LAUNCH_DEPENDENTS = Instruction("griddepcontrol", "griddepcontrol.launch_dependents;", targets=SINCE_SM90)
