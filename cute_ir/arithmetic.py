@@ -19,6 +19,7 @@ from .dtypes import (
     Float64,
     PythonFloat,
     Scalar,
+    Uint64,
     integer_type,
 )
 from .errors import KernelError
@@ -247,8 +248,12 @@ def bitwise(name: str, a: Any, b: Any) -> Scalar:
 def _shift_operands(symbol: str, a: Any, b: Any) -> tuple[Scalar, Scalar, Scalar | None]:
     """The value, a count that the hardware takes, and whether the true count exceeds the width, if it can."""
     x, count = _integers(symbol, a, 0)[0], _integers(symbol, b, 0)[0]
-    if not isinstance(a, Scalar):
+    if isinstance(a, int) and not isinstance(a, bool):
         x = _integers(symbol, a, b)[0]
+    elif Uint64 in (type(x), type(count)):  # the result has the value's sign, so here a type does hold it
+        x = convert(x, integer_type(64, x.is_signed))
+    else:
+        x = convert(x, computed_type(x, b))
     if count.low < 0:
         check(compare("ge", count, 0), "negative shift count")
     beyond = compare("ge", count, x.bits) if count.high >= x.bits else None

@@ -110,7 +110,7 @@ class Scalar(Value, metaclass=_ScalarType):
         return arithmetic.negate(self)
 
     def __pos__(self) -> Scalar:
-        return self
+        return arithmetic.convert(self, arithmetic.computed_type(self))
 
     def __abs__(self) -> Scalar:
         return arithmetic.absolute(self)

@@ -24,10 +24,10 @@ def float_to_integer(value: Scalar, dtype: DType) -> Scalar:
 
     wide = arithmetic.convert(value, arithmetic.promote_types(type(value), Float32))
     whole = floats.truncate(type(wide), integer_type(max(dtype.bits, 32), dtype.is_signed))(wide)
+    if dtype.bits == 64 or wide.bits == 64:  # these forms turn NaN into the sign bit alone
+        whole = arithmetic.select(wide == wide, whole, 0)
     if dtype.bits < 32:
         whole = arithmetic.minimum(arithmetic.maximum(whole, dtype.min), dtype.max)
-    elif dtype.bits == 64 or wide.bits == 64:  # these forms turn NaN into the sign bit alone
-        whole = arithmetic.select(wide == wide, whole, 0)
     return arithmetic.convert(whole, dtype)
 
 

@@ -186,7 +186,7 @@ class Fragment(NamedReductions, Immutable):
         return self.map(operator.neg)
 
     def __pos__(self) -> Fragment:
-        return self
+        return self.map(operator.pos)
 
     def __abs__(self) -> Fragment:
         return self.map(abs)

@@ -237,6 +237,9 @@ class Simd(Immutable):
     def __neg__(self) -> Simd:
         return self.map(operator.neg)
 
+    def __pos__(self) -> Simd:
+        return self.map(operator.pos)
+
     def __abs__(self) -> Simd:
         return self.map(abs)
 
