@@ -20,7 +20,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from .errors import KernelError
 from .source import SourceLine, current_source
@@ -130,6 +130,11 @@ class Builder:
         self.block = module.body
         self.source: SourceLine | None = None
         self.formatted: list[tuple[Any, str]] = []  # the value and the format that each placeholder stands for
+        self.shows_values = False  # whether all code that formats a value gets a placeholder, and not only the user's
+        self.refusals: list[BaseException] = []  # those that were raised where something may have hidden them
+
+    def append(self, op: Op) -> None:
+        self.block.append(op)
 
     def is_conditional(self) -> bool:
         """Whether some runs of the kernel skip the ops that are being emitted."""
@@ -169,12 +174,20 @@ def is_building() -> bool:
     return _builder.get() is not None
 
 
+def refuse(cause: str, remedy: str = "") -> NoReturn:
+    """Raises a `KernelError` that ends the trace even if C code or an `except` swallows it."""
+    error, current = KernelError(cause, current_source(), remedy), _builder.get()
+    if current is not None:
+        current.refusals.append(error)
+    raise error
+
+
 def emit(name: str, operands: Sequence[Value] = (), results: Sequence[Value] = (), /, **attrs: Any) -> Op:
     current = builder()
     op = Op(name, tuple(operands), tuple(results), attrs, current.source or current_source())
     for result in results:
         result.op = op
-    current.block.append(op)
+    current.append(op)
     return op
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import contextlib
 import sys
 from collections.abc import Hashable
 from typing import Any, ClassVar, NoReturn, Self, TypeAlias
@@ -12,17 +12,38 @@ import numpy as np
 
 from cute_layout import RuntimeInt
 
-from .core import Value, builder, is_building
+from .core import Value, builder, is_building, refuse
 from .errors import KernelError
+from .runtime_text import PLACEHOLDER as PLACEHOLDER
+from .runtime_text import RuntimeText
 from .source import is_user_module
 
 DTYPES: dict[str, DType] = {}
-PLACEHOLDER = re.compile("\ue000([^\ue001]*)\ue001(\\d+)\ue002")
+
+
+def equals_no_number(value: Any) -> bool:
+    """Whether it declines to be compared with Python's numbers, so that `==` falls to identity for them too."""
+    with contextlib.suppress(Exception):
+        return all(type(value).__eq__(value, number) is NotImplemented for number in (1, 0.5))
+    return False
+
+
+def as_operand(value: Any, is_equality: bool) -> Any:
+    """The number in an array of no axes, and anything else as it is. It refuses what `==` would get wrong."""
+    value = value[()] if type(value) is np.ndarray and not value.ndim else value
+    if not is_equality or isinstance(value, NUMBERS) or type(value).__module__.startswith(("cute_", "ctm_py")):
+        return value
+    if not equals_no_number(value):
+        refuse(
+            f"a run-time value cannot be compared with a {type(value).__name__}",
+            "Convert that to an int or a float first, or compare with its elements one by one.",
+        )
+    return value
 
 
 def _operator(name: str, reflected: bool = False) -> Any:
     def method(self: Scalar, other: Any) -> Any:
-        if not isinstance(other, NUMBERS):
+        if not isinstance(other, NUMBERS) and not isinstance(other := as_operand(other, name in ("==", "!=")), NUMBERS):
             return NotImplemented
         return arithmetic.OPERATORS[name](other, self) if reflected else arithmetic.OPERATORS[name](self, other)
 
@@ -119,16 +140,16 @@ class Scalar(Value, metaclass=_ScalarType):
         return arithmetic.invert(self)
 
     def __bool__(self) -> bool:
-        raise KernelError(
+        refuse(
             "Python needs the truth of a run-time value here, where a kernel cannot branch",
-            remedy="Branch with `if`, `and` or `or` in a function whose source is in a file or a notebook, and not in "
+            "Branch with `if`, `and` or `or` in a function whose source is in a file or a notebook, and not in "
             "a generator or a comprehension's filter. Or choose between values with ctm.where(condition, a, b).",
         )
 
     def _needs_constant(self) -> NoReturn:
-        raise KernelError(
+        refuse(
             f"Python needs a compile-time number here, but this is a run-time {type(self).__name__}",
-            remedy="Loop with ctm.static_range, make the parameter a ctm.Const, or index a tensor instead of a list.",
+            "Loop with ctm.static_range, make the parameter a ctm.Const, or index a tensor instead of a list.",
         )
 
     def __index__(self) -> int:
@@ -148,18 +169,24 @@ class Scalar(Value, metaclass=_ScalarType):
     def placeholder(self, spec: str = "") -> str:
         """Text that stands for this value until `print` or `assert` shows it."""
         builder().formatted.append((self, spec))
-        return f"\ue000{self!r}\ue001{len(builder().formatted) - 1}\ue002"
+        return RuntimeText(f"\ue000{self._description()}\ue001{len(builder().formatted) - 1}\ue002")
+
+    def _description(self) -> str:
+        return f"{type(self).__name__}({'?' if self.constant is None else self.constant})"
 
     def _formatted(self, spec: str) -> str:
-        if is_building() and is_user_module(sys._getframe(2).f_globals.get("__name__", "")):
+        if is_building() and (builder().shows_values or is_user_module(sys._getframe(2).f_globals.get("__name__", ""))):
             return self.placeholder(spec)
-        return f"{type(self).__name__}({'?' if self.constant is None else self.constant})"
+        return self._description()
 
     def __format__(self, spec: str) -> str:
         return self._formatted(spec)
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         return self._formatted("")
+
+    def __repr__(self) -> str:
+        return self._formatted("!r")
 
 
 class Integer(Scalar, RuntimeInt):
@@ -280,6 +307,13 @@ NUMBERS: Any = (
     *(Scalar, int, float, np.bool_, np.integer, np.floating),
     *(dtype.numpy.type for dtype in DTYPES.values() if dtype.is_narrow or dtype is BFloat16),
 )
+
+
+# Python's numbers have these, so their absence would send `hasattr` and `except AttributeError` the wrong way.
+for _ours, _pythons in ((Integer, int), (Bool, bool), (Floating, float)):
+    for _name in dir(_pythons):
+        if not _name.startswith("_") and not hasattr(_ours, _name):
+            setattr(_ours, _name, property(Scalar._needs_constant))
 
 
 def integer_type(bits: int, signed: bool) -> DType:

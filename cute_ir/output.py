@@ -1,7 +1,4 @@
-"""Text from a running kernel.
-
-Formatting a run-time value in user code gives a placeholder, so any way of building a string carries it to `print`.
-"""
+"""Text from a running kernel: `printf` of the placeholders that `runtime_text` describes."""
 
 from __future__ import annotations
 
@@ -12,20 +9,18 @@ from typing import Any
 from . import numeric
 from .arithmetic import convert, select
 from .core import builder, define, emit
-from .dtypes import PLACEHOLDER, Bool, Float64, Int32, Int64, Scalar, Uint32, Uint64
+from .dtypes import Bool, Float64, Int32, Int64, Scalar, Uint32, Uint64
 from .errors import KernelError
 from .memory import Space, allocate
+from .runtime_text import PLACEHOLDER
+from .runtime_text import plain_text as plain_text
 from .source import SourceLine, c_text
 
 _MOST_PRINTF_ARGUMENTS = 32
 _FORMAT_SPEC = re.compile(
-    r"(?P<align>[<>]?)(?P<flags>[+ ]?#?0?)(?P<width>\d*)(?P<precision>\.\d+|)(?P<kind>[dxXeEfFgG]?)"
+    r"(?P<align>[<>]?)(?P<sign>[-+ ]?)(?P<base>#?)(?P<zeros>0?)"
+    r"(?P<width>\d*)(?P<precision>\.\d+|)(?P<kind>[dxXeEfFgG]?)"
 )
-
-
-def plain_text(text: str) -> str:
-    """With `Int32(?)` and the like where run-time values stand."""
-    return PLACEHOLDER.sub(r"\1", text)
 
 
 def _string(text: str) -> Scalar:
@@ -34,6 +29,7 @@ def _string(text: str) -> Scalar:
 
 def _conversion(value: Scalar, spec: str) -> tuple[str, list[Scalar]]:
     """printf's conversion for Python's format, and its arguments, each of 64 bits."""
+    spec = spec.removeprefix("!r")
     if type(value) is Bool and not spec:
         return "%s", [select(value, _string("True"), _string("False"))]
     if value.is_float and not spec:
@@ -41,20 +37,38 @@ def _conversion(value: Scalar, spec: str) -> tuple[str, list[Scalar]]:
         whole = (numeric.by_instruction("cvt.rzi", wide) == wide) & (abs(wide) < 10.0**digits)
         return f"%.{digits}g%s", [wide, select(whole, _string(".0"), _string(""))]
     match = _FORMAT_SPEC.fullmatch(spec)
-    kind = match and (match["kind"] or ("g" if value.is_float else "d"))
-    if not match or not kind or (kind in "dxX" and (value.is_float or match["precision"])):
+    if not match or not _printf_agrees(value, match):
         raise KernelError(
             f"a kernel cannot format a {type(value)} as {spec!r}",
-            remedy="Use a sign, a width, a precision, and one of d, x, e, f and g.",
+            remedy="Use a sign, a width, a precision, and one of d, x, e, f and g. A float needs e, f or g.",
         )
+    kind, sign, width = match["kind"] or "d", match["sign"].strip("-"), match["width"]
+    left = "-" * (match["align"] == "<")
+    if kind not in "dxX":
+        return f"%{left}{sign}{match['base']}{match['zeros']}{width}{match['precision']}{kind}", [
+            convert(value, Float64)
+        ]
     if kind in "xX" and value.low < 0:
         raise KernelError("a value in hexadecimal must not be negative", remedy="Convert it to an unsigned type.")
-    start = f"%{'-' * (match['align'] == '<')}{match['flags']}{match['width']}{match['precision']}"
-    if kind not in "dxX":
-        return start + kind, [convert(value, Float64)]
-    if isinstance(value, Uint64):
-        return f"{start}ll{kind.replace('d', 'u')}", [value]
-    return f"{start}ll{kind}", [convert(value, Int64)]
+    if kind == "d" and not isinstance(value, Uint64):
+        return f"%{left}{sign}{match['zeros']}{width}lld", [convert(value, Int64)]
+    # printf gives an unsigned number no sign, and zero no `0x`.
+    prefix = sign + f"0{kind}" * (kind != "d" and bool(match["base"]))
+    digits, unsigned = max(int(width or 0) - len(prefix), 1), convert(value, Uint64)
+    conversion = f"ll{kind.replace('d', 'u')}"
+    if left or match["zeros"] or not prefix:
+        return f"{prefix}%{left}{match['zeros']}{digits}{conversion}", [unsigned]
+    padding = _string(prefix)
+    for count in reversed(range(1, digits)):
+        limit = (10 if kind == "d" else 16) ** count
+        padding = select(limit > Uint64.max or unsigned < limit, _string(" " * (digits - count) + prefix), padding)
+    return f"%s%{conversion}", [padding, unsigned]
+
+
+def _printf_agrees(value: Scalar, spec: re.Match[str]) -> bool:
+    if spec["align"] and spec["zeros"]:  # Python then pads with zeros on that side, even before the sign
+        return False
+    return spec["kind"] not in ("", "d", "x", "X") or not (value.is_float or spec["precision"])
 
 
 def _printf(template: str, arguments: Sequence[Scalar]) -> None:
@@ -66,7 +80,9 @@ def _printf(template: str, arguments: Sequence[Scalar]) -> None:
 
 def print_text(text: str) -> None:
     """Every thread that gets here prints it."""
-    first, *rest = PLACEHOLDER.split(text.replace("%", "%%"))
+    if str.__contains__(text, "\0"):
+        raise KernelError("a kernel cannot print a NUL character")
+    first, *rest = PLACEHOLDER.split(str.replace(text, "%", "%%"))
     template, arguments = first, list[Scalar]()
     for number, literal in zip(rest[1::3], rest[2::3], strict=True):
         conversion, values = _conversion(*builder().formatted[int(number)])

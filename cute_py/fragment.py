@@ -19,7 +19,8 @@ from ctm_py import KernelError
 from ctm_py.tracing.calls import callee
 from ctm_py.tracing.state import Immutable
 from cute_ir.arithmetic import common_type, convert_all, select
-from cute_ir.dtypes import NUMBERS, DType, Scalar, as_dtype
+from cute_ir.core import refuse
+from cute_ir.dtypes import NUMBERS, DType, Scalar, as_dtype, as_operand
 from cute_ir.lowering.accesses import element_offsets
 from cute_ir.memory import reinterpret
 from cute_layout import IntTuple, Layout
@@ -65,7 +66,10 @@ def _kept_shape(keep: IntTuple, shape: IntTuple) -> IntTuple:
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Any:
     def method(self: Fragment, other: Any) -> Any:
-        if not isinstance(other, (Fragment, *NUMBERS)):
+        is_equality = function in (operator.eq, operator.ne)
+        if is_equality and isinstance(other, tuple | list):
+            refuse(f"a fragment cannot be compared with a {type(other).__name__}", "Make a cute.Fragment of it.")
+        if not isinstance(other := as_operand(other, is_equality), (Fragment, *NUMBERS)):
             return NotImplemented
         return apply(function, other, self) if reflected else apply(function, self, other)
 
@@ -195,7 +199,7 @@ class Fragment(NamedReductions, Immutable):
         return self.map(operator.invert)
 
     def __bool__(self) -> bool:
-        raise KernelError("a fragment has no single truth value", remedy="Use any() or all().")
+        refuse("a fragment has no single truth value", "Use any() or all().")
 
     def __repr__(self) -> str:
         return f"Fragment({self.dtype}, {cl.tuple_text(self.shape)})"

@@ -10,8 +10,10 @@ from cute_ir.core import Op, emit
 from cute_ir.dtypes import NUMBERS, Bool, Scalar
 from cute_ir.instructions import Effects
 
-from .merging import HIDDEN_CHANGE, cannot_carry
+from . import chosen, limits
+from .merging import put_back
 from .methods import special_method
+from .ranges import Range
 from .trace import Construct, Join, PathEnded, current_trace
 
 _HARMLESS_OPS = {"add", "sub", "mul", "neg", "and", "or", "xor", "cmp", "select", "convert", "bitcast", "alias"}
@@ -19,6 +21,8 @@ _HARMLESS_OPS = {"add", "sub", "mul", "neg", "and", "or", "xor", "cmp", "select"
 
 def truth(value: Any) -> bool | Scalar:
     """A Python bool where that is known now, else a Bool."""
+    if isinstance(value, Range):
+        return truth(value.has_items())
     if not isinstance(value, Scalar):
         own = special_method(value, "bool")
         return truth(own(value)) if own else bool(value)
@@ -48,6 +52,7 @@ class _RuntimeBranch(Construct):
     is_runtime = True
 
     def __init__(self, condition: Scalar, *held: Any) -> None:
+        limits.spend(limits.BRANCHES)
         self.trace = current_trace()
         self.held = held
         self.entry = self.before = self.trace.snapshot(*held)
@@ -61,8 +66,8 @@ class _RuntimeBranch(Construct):
         return iter(self.held)
 
     def takes(self, side: bool) -> bool:
-        for changed in () if side else self.before.restore():
-            raise cannot_carry(f"a {type(changed).__name__} {HIDDEN_CHANGE}")
+        if not side:
+            put_back(self.before)
         self.trace.block = self.op.regions[not side]
         return True
 
@@ -106,11 +111,13 @@ def choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
             arms.value = arm()
     edges, ops = arms.after.edges, [op for region in arms.op.regions for op in region]
     plain = len(edges) == 2 and all(isinstance(edge.value, NUMBERS) for edge in edges) and all(map(is_harmless, ops))
+    values = [edge.value for edge in edges]
+    plain = plain and not chosen.with_own_arithmetic(chosen.classes_of(*values))
     if plain and not any(edges[0].snapshot.differences([edges[1].snapshot])):
         # With no branch, the launcher can evaluate it too: see ctm.require.
         arms.outer[-1:] = ops
-        values = edges[0].value, edges[1].value
-        return arithmetic.select(test, *values, arithmetic.merged_type(*values))
+        result = arithmetic.select(test, values[0], values[1], arithmetic.merged_type(*values))
+        return chosen.remember(result, chosen.classes_of(*values))
     return arms.finish()
 
 

@@ -13,10 +13,13 @@ from cute_ir.dtypes import NUMBERS, Bool, Float32, Scalar
 from cute_ir.errors import KernelError
 from cute_ir.memory import Variable
 from cute_ir.numeric import to_integer
+from cute_ir.runtime_text import sealed
 
+from . import chosen
 from .branches import choose, is_harmless, truth
 from .calls import callee, stands_in_for
 from .comparisons import compare
+from .foreign import checked_callee, consumed
 from .ranges import Range, builtin_range
 from .state import UNSET
 from .trace import current_trace
@@ -32,14 +35,16 @@ def _extreme(original: Callable[..., Any], pair: Callable[[Any, Any], Scalar]) -
             key is None
             and all(isinstance(x, NUMBERS) for x in (best, item))
             and any(isinstance(x, Scalar) for x in (best, item))
+            and not chosen.with_own_arithmetic(classes := chosen.classes_of(best, item))
         ):
-            return pair(best, item)
+            result = pair(best, item)
+            return result if result is best or result is item else chosen.remember(result, classes)
         wins = compare(beats, *(callee(key)(value) if key else value for value in (item, best)))
         return choose(wins, lambda: item, lambda: best)
 
     @stands_in_for(original)
     def extreme(*args: Any, key: Callable[[Any], Any] | None = None, **options: Any) -> Any:
-        items = list(args[0] if len(args) == 1 else args)
+        items = list(consumed(args[0]) if len(args) == 1 else args)
         return functools.reduce(functools.partial(better, key=key), items) if items else original(items, **options)
 
 
@@ -81,7 +86,7 @@ def _quantifier(original: Callable[..., Any], deciding: bool) -> None:
     def quantifier(values: Iterable[Any]) -> Any:
         if hasattr(values, "__elementwise__"):
             return getattr(values, original.__name__)()
-        items = iter(values)
+        items = iter(consumed(values))
         for test in map(truth, items):
             if test is deciding:
                 return deciding
@@ -97,13 +102,19 @@ _quantifier(all, False)
 @stands_in_for(map)
 def _map(function: Callable[..., Any], *iterables: Any, **options: Any) -> Any:
     if len(iterables) == 1 and isinstance(iterables[0], Range):
-        return iterables[0].map(function)
-    return map(callee(function), *iterables, **options)
+        return iterables[0].__iter__().map(function)
+    return map(checked_callee(function), *iterables, **options)
 
 
 @stands_in_for(functools.reduce)
-def _reduce(function: Callable[..., Any], *args: Any) -> Any:
-    return functools.reduce(callee(function), *args)
+def _reduce(function: Callable[..., Any], iterable: Any, *initial: Any) -> Any:
+    return functools.reduce(checked_callee(function), consumed(iterable), *initial)
+
+
+@stands_in_for(iter)
+def _iter(*args: Any) -> Any:
+    items = iter(*args)
+    return items.__iter__() if isinstance(items, Range) else items
 
 
 @stands_in_for(enumerate)
@@ -113,7 +124,7 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
 
 @stands_in_for(len)
 def _len(sized: Any) -> Any:
-    return sized.index_type()(sized.trip_count()) if isinstance(sized, Range) else len(sized)
+    return sized.index_type()(sized.trip_count()) if isinstance(sized, Range) else len(sealed(sized))
 
 
 @stands_in_for(bool)
@@ -124,12 +135,12 @@ def _bool(value: Any = False) -> Any:
 @stands_in_for(int)
 def _int(*args: Any, **options: Any) -> Any:
     if args and isinstance(args[0], Scalar):
-        return to_integer(args[0])
+        return to_integer(chosen.plain(args[0]))
     return int(*args, **options)
 
 
 @stands_in_for(float)
 def _float(value: Any = 0.0) -> Any:
     if isinstance(value, Scalar):
-        return value if value.is_float and value.bits >= 32 else Float32(value)
+        return chosen.plain(value) if value.is_float and value.bits >= 32 else Float32(value)
     return float(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from cute_ir.core import Value
@@ -17,6 +17,7 @@ from .sourceless import with_resolved_calls
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _GENERATOR_FLAGS = 0x20 | 0x80 | 0x200  # generators and coroutines cannot be traced twice, so they run as they are
+_runtime = CellType()
 _stand_ins: dict[int, Callable[..., Any]] = {}
 _rewritten: dict[int, tuple[CodeType, CodeType | None]] = {}  # by id: equal code can come from different files
 
@@ -36,25 +37,23 @@ def _is_traced(function: FunctionType) -> bool:
     return is_user_module(function.__globals__.get("__name__", "")) or "__traced__" in function.__globals__
 
 
-@functools.cache
-def _runtime_cell() -> CellType:
-    from . import runtime
-
-    return CellType(runtime)
+def set_runtime(module: ModuleType) -> None:
+    """Gives rewritten functions the names that they call."""
+    _runtime.cell_contents = module
 
 
 def _rewrite(function: FunctionType) -> FunctionType:
     original = function.__code__
     if RUNTIME in original.co_freevars or original.co_flags & _GENERATOR_FLAGS or not _is_traced(function):
         return function
-    is_users = is_user_module(function.__globals__.get("__name__", ""))
+    module = function.__globals__.get("__name__", "")
     if id(original) not in _rewritten:
         definition = find_definition(function)
-        _rewritten[id(original)] = original, rewritten_code(definition, original, is_users) if definition else None
+        _rewritten[id(original)] = original, rewritten_code(definition, original, module) if definition else None
     code = _rewritten[id(original)][1]
     if code is None:
-        return with_resolved_calls(function, callee) if is_users else function
-    cells = {RUNTIME: _runtime_cell(), **dict(zip(original.co_freevars, function.__closure__ or (), strict=True))}
+        return with_resolved_calls(function, callee) if is_user_module(module) else function
+    cells = {RUNTIME: _runtime, **dict(zip(original.co_freevars, function.__closure__ or (), strict=True))}
     closure = tuple(cells[name] for name in code.co_freevars)
     result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -12,37 +10,29 @@ from cute_ir.core import Module
 from cute_ir.dtypes import NUMBERS, Scalar
 from cute_ir.errors import KernelError
 from cute_ir.output import plain_text
-from cute_ir.source import SourceLine, is_user_module
 from cute_layout import LayoutError
 
 from ..errors import BrokenContract
-from . import runtime as runtime  # it registers the stand-ins of builtins
-from .calls import callee
+from . import runtime
+from .calls import callee, set_runtime
+from .refusals import user_line
 from .snapshots import Snapshot
 from .state import UNSET, assign
 from .trace import PathEnded, Trace, without_edges
 
-
-def _user_line(error: BaseException) -> SourceLine | None:
-    frames = list(traceback.walk_tb(error.__traceback__))
-    lines = (
-        SourceLine(f.f_code.co_filename, n)
-        for f, n in reversed(frames)
-        if is_user_module(f.f_globals.get("__name__", ""))
-    )
-    return next(lines, None)
+set_runtime(runtime)
 
 
 def _explain(error: BaseException, trace: Trace) -> KernelError:
-    source = _user_line(error) or trace.module.source
+    source = user_line(error) or trace.module.source
     if isinstance(error, KernelError):
         error.source, error.cause = error.source or source, plain_text(error.cause)
+        error.remedy = plain_text(error.remedy)
         return error
-    name = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
-    if name and name[1] in trace.dropped:
-        reason, where = trace.dropped[name[1]]
+    if name := trace.dropped_variable(error):
+        reason, where = trace.dropped[name]
         return KernelError(
-            f"`{name[1]}` has no value here: after the run-time control flow at {where} it {reason}",
+            f"`{name}` has no value here: after the run-time control flow at {where} it {reason}",
             source,
             "Give it a value of the same kind on every path, and before any loop that changes it.",
         )
@@ -70,16 +60,20 @@ def trace_function(
     try:
         with trace.active(), contextlib.suppress(PathEnded):
             args, kwargs = arguments()
-            outside = Snapshot((function, args, kwargs))
+            outside = trace.kept(Snapshot((function, args, kwargs)))
             if callee(function)(*args, **kwargs) is not None:
                 raise KernelError("a kernel returns nothing", remedy="Write its results to a cute.TensorMut.")
         if trace.failure is not None:  # the kernel caught it, but half a branch cannot be traced on
             raise trace.failure
+        if trace.refusals:
+            raise trace.refusals[0]
     except BrokenContract:
         raise
     except Exception as error:
-        refusal = _explain(error, trace)
-        raise refusal from (None if refusal is error else error)
+        # What fails after a hidden refusal may fail only because of it.
+        first = trace.refusals[0] if trace.refusals else error
+        refusal = _explain(first, trace)
+        raise refusal from (None if refusal is first else first)
     finally:
         _forget_runtime_values(outside, trace)
     module.body = without_edges(module.body)

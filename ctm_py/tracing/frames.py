@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType
 from typing import Any
@@ -88,6 +89,18 @@ class Frame(Construct):
         _leave(loop, loop.continues)
 
 
+def _names_refusals(handled: Any) -> bool:
+    return any(map(_names_refusals, handled)) if isinstance(handled, tuple) else handled is KernelError
+
+
+def _excuse(error: BaseException | None) -> None:
+    """A handler that names `KernelError` asks whether something can be compiled, and gets its answer."""
+    trace = current_trace()
+    trace.note_refusal(error)
+    if isinstance(error, KernelError):
+        trace.refusals = [refusal for refusal in trace.refusals if refusal is not error]
+
+
 class Managed(Construct):
     """A `with`. Its manager's `__exit__` is traced once for each path that leaves it."""
 
@@ -99,6 +112,9 @@ class Managed(Construct):
     def roots(self) -> Iterator[Any]:
         yield self.manager
 
+    def catches(self, error: type[Exception]) -> bool:
+        return isinstance(self.manager, contextlib.suppress) and issubclass(error, vars(self.manager)["_exceptions"])
+
     def unwind(self) -> None:
         if hasattr(self.manager, "gen"):
             raise KernelError(
@@ -108,6 +124,7 @@ class Managed(Construct):
         callee(self.manager.__exit__)(None, None, None)
 
     def __enter__(self) -> Any:
+        current_trace().hand_over(self.manager)
         entered = callee(self.manager.__enter__)()
         current_trace().open.append(self)
         return entered
@@ -115,10 +132,11 @@ class Managed(Construct):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
         trace = current_trace()
         trace.close(self, error)
-        suppressed = not isinstance(error, PathEnded) and callee(self.manager.__exit__)(kind, error, traceback)
-        if isinstance(error, KernelError) and suppressed:
-            trace.failure = trace.failure or error
-        return suppressed
+        if isinstance(self.manager, contextlib.suppress) and _names_refusals(vars(self.manager)["_exceptions"]):
+            _excuse(error)
+        else:
+            trace.note_refusal(error)
+        return not isinstance(error, PathEnded) and callee(self.manager.__exit__)(kind, error, traceback)
 
 
 class Finally(Construct):
@@ -149,5 +167,8 @@ class Try(Construct):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         trace = current_trace()
         trace.close(self, error)
-        if isinstance(error, KernelError) and self.catches(Exception):
-            trace.failure = trace.failure or error
+        handlers = self.handled() if isinstance(error, KernelError) else ()
+        if _names_refusals(next((handled for handled in handlers if isinstance(error, handled)), ())):
+            _excuse(error)
+        else:
+            trace.note_refusal(error)

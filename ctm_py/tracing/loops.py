@@ -2,10 +2,15 @@
 
 Which slots a run-time loop carries is known only once its body has been traced. So the body is traced, the slots that
 it changed are given variables, and it is traced again from the same state, until a trace changes nothing new.
+
+That would double the work with each level of nesting. So a trace that is expected to be thrown away is a *draft*, and
+the loops that lie deep inside one are only *sketched*: traced once, with what they changed taken as carried. A draft
+with sketches in it never stands.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,9 +20,10 @@ from cute_ir.dtypes import NUMBERS, Bool, Scalar
 from cute_ir.errors import KernelError
 from cute_ir.memory import Variable
 
+from . import chosen, limits
 from .branches import truth
 from .calls import callee
-from .merging import Carrier, Dropped, common_scalar, slot_carrier
+from .merging import Carrier, Dropped, common_scalar, put_back, slot_carrier
 from .ranges import Range
 from .snapshots import Snapshot
 from .state import UNSET
@@ -25,7 +31,9 @@ from .trace import Construct, Join, PathEnded, current_trace
 
 MOST_UNROLLED_WHILE_ITERATIONS = 1024
 _MOST_COMPILE_TIME_ITERATIONS = 1 << 17  # of a `while` that emits no op
-_MOST_TRACES = 16
+_MOST_TRACES = 32
+_EXACT_LEVELS = 2  # of loops inside a draft, which are not sketched
+_DEEPEST_NESTING = 32
 
 
 class _Iteration:
@@ -73,6 +81,7 @@ class Loop(Construct):
         assert self.items is not None
         if not self.reached_end:
             raise PathEnded
+        limits.spend(limits.TURNS)
         self.item = next(self.items, UNSET)
         return self.item is not UNSET
 
@@ -102,13 +111,20 @@ class _RuntimeLoop(Loop):
         self.carried: dict[tuple[int, Any], tuple[Any, Carrier]] = {}
         self.at_header: Snapshot | None = None
         self.traces = 0
+        self.is_draft = self.has_sketches = self.wants_exact = False
 
     def joins(self) -> tuple[Join, ...]:
         return self.breaks, self.continues, self.exits
 
     def mark_start(self) -> None:
         trace = self.trace
+        self.around = [
+            loop for loop in trace.open if isinstance(loop, _RuntimeLoop) and loop.entry and loop is not self
+        ]
+        if sum(loop.is_runtime for loop in self.around) >= _DEEPEST_NESTING:
+            raise KernelError(f"run-time loops nest more than {_DEEPEST_NESTING} deep here, the limit for a kernel")
         self.entry = self.start = trace.snapshot()
+        self.spent_before = trace.ops, trace.spent[limits.BRANCHES]
         self.outer, self.first_op = trace.block, len(trace.block)
         self.first_requirement = len(trace.module.requirements)
         self.edge_counts = [(join, len(join.edges)) for construct in trace.open for join in construct.joins()]
@@ -118,7 +134,10 @@ class _RuntimeLoop(Loop):
         self.traces += 1
         if self.traces > _MOST_TRACES:
             raise KernelError("what this loop carries changes its type or shape with every iteration")
-        self.start.restore()
+        put_back(self.start)
+        trace.ops, trace.spent[limits.BRANCHES] = self.spent_before
+        limits.spend(limits.BRANCHES)
+        self.is_draft, self.has_sketches = not self.wants_exact, False
         del self.outer[self.first_op :], trace.module.requirements[self.first_requirement :]
         for join, count in self.edge_counts:
             del join.edges[count:]
@@ -139,8 +158,38 @@ class _RuntimeLoop(Loop):
         with self.trace.inside(op.regions[1]):
             self.exits.arrive()
 
+    def may_sketch(self) -> bool:
+        """Whether a draft lies far enough around this loop. If so, that draft will not stand."""
+        draft = next((loop for loop in self.around[:-_EXACT_LEVELS] if loop.is_draft), None)
+        if draft is not None:
+            draft.has_sketches = True
+        return draft is not None
+
+    def sketch(self, carried: dict[tuple[int, Any], tuple[Any, Carrier]], header: Snapshot) -> None:
+        """Gives the paths that leave the loop what a second trace would give them. Its ops are never used."""
+        for (owner_id, key), (_, carrier) in carried.items():
+            value, before = carrier.read(), header.slots[owner_id].get(key, UNSET)
+            for edge in (edge for join, count in self.edge_counts for edge in join.edges[count:]):
+                slots = edge.snapshot.slots.get(owner_id)
+                if slots is not None and before is not UNSET and slots.get(key) is before:
+                    slots[key] = value
+
     def end_trace(self) -> bool:
-        """Whether the trace stands: every slot that it changed was carried, in a variable that fits."""
+        """Whether to go on after the loop, and not trace it again."""
+        if self.carries_all():
+            self.wants_exact = self.has_sketches
+            return not self.has_sketches
+        self.wants_exact = False
+        if not self.may_sketch():
+            return False
+        assert self.at_header is not None
+        self.sketch(self.carried, self.at_header)
+        for slot, value in self.set_first.items():
+            self._keep_last_value(slot, value)
+        return True
+
+    def carries_all(self) -> bool:
+        """Whether every slot that the trace changed was carried, in a variable that fits."""
         if not self.reached_end:
             return True
         assert self.at_header is not None
@@ -157,20 +206,27 @@ class _RuntimeLoop(Loop):
                 self.carried[slot] = owner, carrier
                 # A variable that the body sets for the first time was as unset at the header as it will be.
                 stands &= values[0] is UNSET
+        self.set_first = {
+            slot: values[2]
+            for slot, (_, values) in changed.items()
+            if self.surely_runs and values[0] is UNSET and isinstance(values[2], NUMBERS)
+        }
         if stands:
             for slot, (_, values) in changed.items():
                 self.carried[slot][1].write(values[2], end)
-                if self.surely_runs and values[0] is UNSET and isinstance(values[2], NUMBERS):
+                if slot in self.set_first:
                     self._keep_last_value(slot, values[2])
         return stands
 
     def _keep_last_value(self, slot: tuple[int, Any], value: Any) -> None:
         """A number that the body sets for the first time is still there after a loop that runs at least once."""
+        if chosen.with_own_arithmetic(chosen.classes_of(value)):
+            return
         (exit_edge,) = self.exits.edges
         variable = Variable(common_scalar([value]))
         variable.set(value)
         with self.trace.inside(exit_edge.block):
-            exit_edge.snapshot.slots[slot[0]][slot[1]] = variable.get()
+            exit_edge.snapshot.slots[slot[0]][slot[1]] = chosen.remember(variable.get(), chosen.classes_of(value))
 
     def leave(self) -> None:
         self.trace.block = self.outer
@@ -188,6 +244,7 @@ class _RuntimeLoop(Loop):
 class _RangeLoop(_RuntimeLoop):
     def __init__(self, steps: Range) -> None:
         super().__init__()
+        steps.begin()
         self.steps, self.unroll = steps, steps.unroll
         self.inside = steps.index_prototype()
         dtype = type(self.inside)
@@ -237,6 +294,7 @@ class WhileLoop(_RuntimeLoop):
         super().__init__()
         self.iterations = 0
         self.ended = self.needs_runtime = False
+        self.place = sys._getframe(1).f_code, sys._getframe(1).f_lasti
 
     def require(self, condition: Any) -> None:
         """The loop's test, which starts each iteration."""
@@ -256,24 +314,55 @@ class WhileLoop(_RuntimeLoop):
         elif self.ended:
             self.entry = None
             return False
-        else:
-            if not self.iterations:
-                self.mark_start()
-            self.iterations += 1
-            jumped = any(len(join.edges) > count for join, count in self.edge_counts)
-            emits = len(self.outer) > self.first_op
-            limit = MOST_UNROLLED_WHILE_ITERATIONS if emits else _MOST_COMPILE_TIME_ITERATIONS
-            if not (self.needs_runtime or jumped or self.iterations > limit):
-                if not self.reached_end:
-                    raise PathEnded
-                return True
+        elif self._goes_on_unrolled():
+            return True
+        elif self.iterations > 1 and not self.needs_runtime and self.may_sketch():
+            return self._sketch_unrolled()
+        self.trace.runtime_whiles.setdefault(self.place, True)
         self.begin_trace()
         return True
+
+    def _goes_on_unrolled(self) -> bool:
+        if not self.iterations:
+            self.mark_start()
+            self.is_draft = self.trace.runtime_whiles.get(self.place, False) and any(x.is_runtime for x in self.around)
+        self.iterations += 1
+        jumped = any(len(join.edges) > count for join, count in self.edge_counts)
+        emits = len(self.outer) > self.first_op
+        limit = MOST_UNROLLED_WHILE_ITERATIONS if emits else _MOST_COMPILE_TIME_ITERATIONS
+        if self.needs_runtime or jumped or self.iterations > limit:
+            return False
+        if not self.reached_end:
+            raise PathEnded
+        limits.spend(limits.TURNS)
+        return True
+
+    def _sketch_unrolled(self) -> bool:
+        """The turns that were unrolled serve as the one trace of a sketch."""
+        self.entry, self.has_sketches = None, False
+        if not self.reached_end:
+            raise PathEnded
+        snapshots = [self.start, self.trace.snapshot(earlier=self.start)]
+        carried = {
+            (id(owner), key): (owner, slot_carrier(owner, key, values, snapshots, in_loop=True))
+            for owner, key, values in self.start.differences(snapshots[1:])
+        }
+        self.sketch(carried, self.start)
+        if not any(len(join.edges) > count for join, count in self.edge_counts):
+            return False
+        raise PathEnded
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if self.has_sketches and not self.traces:  # it stayed unrolled after all, so a loop around it must trace again
+            self.trace.runtime_whiles[self.place] = False
+            next(loop for loop in self.around if loop.is_runtime).has_sketches = True
+        return super().__exit__(kind, error, traceback)
 
 
 def for_loop(iterable: Any) -> Loop:
     if isinstance(iterable, range):
         return _RangeLoop(Range(iterable.start, iterable.stop, iterable.step)) if iterable else Loop(iter(()))
+    current_trace().hand_over(iterable)
     items = (
         callee(iterable.__iter__)()
         if hasattr(type(iterable), "__iter__") and not isinstance(iterable, type)

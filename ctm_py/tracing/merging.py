@@ -9,19 +9,21 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Hashable, Sequence
-from types import CellType, FunctionType
+from types import CellType, SimpleNamespace
 from typing import Any
 
 from cute_ir import arithmetic
-from cute_ir.core import builder
 from cute_ir.dtypes import NUMBERS, Float32, Int32, PythonFloat, Scalar
 from cute_ir.errors import KernelError
 from cute_ir.memory import Pointer, Variable
 from cute_ir.views import View, make_view
 from cute_layout import Layout, ScaledBasis
 
+from . import chosen
+from .kinds import is_copyable
+from .records import records
 from .snapshots import Snapshot
-from .state import UNSET, Immutable, Witness, assign, same, slots_of
+from .state import ORDER, UNSET, Immutable, Witness, assign, same, slots_of
 
 HIDDEN_CHANGE = "changes, and a kernel cannot carry its contents"
 
@@ -54,18 +56,18 @@ class Dropped(Carrier):
 
 
 class _InVariable(Carrier):
-    def __init__(self, prototype: Scalar | Pointer) -> None:
-        self.variable = Variable(prototype)
+    def __init__(self, prototype: Scalar | Pointer, classes: frozenset[type] = frozenset()) -> None:
+        self.variable, self.classes = Variable(prototype), classes
         if isinstance(prototype, Pointer):
             self.signature = prototype.alignment
         else:
-            self.signature = type(prototype), prototype.divisor, prototype.low, prototype.high
+            self.signature = type(prototype), prototype.divisor, prototype.low, prototype.high, classes
 
     def write(self, value: Any, snapshot: Snapshot) -> None:
         self.variable.set(value)
 
     def read(self) -> Any:
-        return self.variable.get()
+        return chosen.remember(self.variable.get(), self.classes) if self.classes else self.variable.get()
 
 
 class _ByParts(Carrier):
@@ -79,7 +81,8 @@ class _ByParts(Carrier):
 
     def read(self) -> Any:
         rebuilt = self.rebuild([part.read() for part in self.parts])
-        builder().copies[id(rebuilt)] = rebuilt  # type: ignore[attr-defined]
+        if trace := records():
+            trace.copies[id(rebuilt)] = rebuilt
         return rebuilt
 
 
@@ -99,7 +102,8 @@ def _parts(value: Any, snapshot: Snapshot) -> dict[Any, Any]:
         return {"scale": value.scale, ("axis", value.axis): None}
     if hasattr(value, "__parts__"):
         return dict(enumerate(value.__parts__()))
-    if id(value) in snapshot.slots and not isinstance(value, type | FunctionType):
+    has_more_than_items = isinstance(value, list | dict) and getattr(value, "__dict__", None)
+    if id(value) in snapshot.slots and is_copyable(type(value)) and not has_more_than_items:
         return snapshot.slots[id(value)]
     raise CannotCarry(f"holds a different {type(value).__name__} on different paths")
 
@@ -117,7 +121,7 @@ def _rebuild(like: Any, keys: list[Any], parts: list[Any]) -> Any:
         return like.__from_parts__(parts)
     if isinstance(like, list):
         return type(like)(parts)
-    rebuilt = copy.copy(like)
+    rebuilt = copy.copy(like) if isinstance(like, dict | SimpleNamespace) else object.__new__(type(like))
     for key in slots_of(rebuilt).keys() - set(keys):
         assign(rebuilt, key, UNSET)
     for key, part in zip(keys, parts, strict=True):
@@ -162,8 +166,11 @@ def carrier(
     if any(type(value) is Witness for value in values):
         raise CannotCarry(HIDDEN_CHANGE)
     if all(isinstance(value, NUMBERS) for value in values):
+        classes = chosen.classes_of(*values)
+        if cls := chosen.with_own_arithmetic(classes):
+            raise CannotCarry(f"differs by path, and a kernel would carry a {cls.__name__} without its operators")
         try:
-            return _InVariable(common_scalar(values, in_loop))
+            return _InVariable(common_scalar(values, in_loop), classes)
         except KernelError as error:
             raise CannotCarry(f"differs by path, and {error.cause}") from None
     for value in values:
@@ -202,11 +209,20 @@ def slot_carrier(
         kind = type(owner).__name__
         if isinstance(owner, list) and any(value is UNSET for value in values):
             cause = "the length of a list changes"
+        elif key is ORDER:
+            cause = f"the order of a {kind}'s keys changes"
         elif type(values[0]) is Witness:
             cause = f"a {kind} {error}"
         else:
             cause = f"item {key!r} of a {kind} {error}" if isinstance(owner, list | dict) else f"`{kind}.{key}` {error}"
         raise cannot_carry(cause) from None
+
+
+def put_back(snapshot: Snapshot, others: Sequence[Snapshot] = ()) -> None:
+    """Restores a snapshot, or refuses if that cannot be done for an object which the others have too."""
+    for lost in snapshot.restore():
+        if all(id(lost) in other.owners for other in others):
+            raise cannot_carry(f"a {type(lost).__name__} {HIDDEN_CHANGE}")
 
 
 def cannot_carry(cause: str) -> KernelError:

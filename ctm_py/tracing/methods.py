@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import functools
 import operator
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from cute_ir.dtypes import NUMBERS
+from cute_ir.core import refuse
+from cute_ir.dtypes import NUMBERS, Scalar
 from cute_ir.source import is_user_module
 
+from . import chosen
 from .calls import callee
+from .formatting import percent
+from .kinds import is_opaque, witness_for
+from .records import records
+from .refusals import note_unless_pythons
+from .state import can_change
+from .trace import current_trace
 
-_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
 @functools.cache
@@ -35,17 +43,47 @@ def operate(name: str, first: Any, *rest: Any) -> Any:
     method, operands = special_method(first, name), (first, *rest)
     if name.startswith("i") and rest and not hasattr(type(first), f"__{name}__"):
         return operate(name[1:], *operands)
+    if name == "mod" and isinstance(first, str) and not method:
+        return percent(first, *rest)
+    if name.startswith("i") and witness_for(type(first)) and records():
+        current_trace().hand_over(first)
     if rest:
         if isinstance(first, NUMBERS):
-            method, operands = special_method(rest[0], _MIRRORED.get(name, f"r{name}")), (rest[0], first)
+            method, operands = special_method(rest[0], MIRRORED.get(name, f"r{name}")), (rest[0], first)
         elif type(rest[0]) is not type(first) and isinstance(rest[0], type(first)):
             method = None  # Python may give the subclass the first turn
     result = method(*operands) if method else NotImplemented
-    return getattr(operator, f"__{name}__")(first, *rest) if result is NotImplemented else result
+    if result is not NotImplemented:
+        return result
+    function, operands = getattr(operator, f"__{name}__"), (first, *rest)
+    try:
+        result = function(*operands)
+    except TypeError as error:
+        note_unless_pythons(error, function, operands)
+        raise
+    return chosen.operated(name, result, operands) if isinstance(result, Scalar) else result
 
 
 def _target(receiver: _Receiver) -> Any:
     return object.__getattribute__(receiver, "target")
+
+
+def _is_unwatched(value: Any) -> bool:
+    """Whether snapshots pass over its attributes."""
+    return not can_change(value.__name__) if isinstance(value, ModuleType) else is_opaque(value.__class__)
+
+
+def _to_change(receiver: _Receiver) -> Any:
+    target = _target(receiver)
+    if records():
+        if _is_unwatched(target) and current_trace().is_conditional():
+            refuse(
+                f"under this run-time control flow, a {type(target).__name__} changes, and a kernel cannot carry that",
+                "Keep the value in a variable, or in an object of your own.",
+            )
+        if witness_for(target.__class__):
+            current_trace().hand_over(target)
+    return target
 
 
 class _Receiver:
@@ -53,11 +91,23 @@ class _Receiver:
 
     def __getattribute__(self, name: str) -> Any:
         target = _target(self)
+        if isinstance(target, Scalar):
+            return chosen.attribute(target, name)
         member = _member(type(target), name)
-        return callee(member.fget)(target) if type(member) is property and member.fget else getattr(target, name)
+        found = callee(member.fget)(target) if type(member) is property and member.fget else getattr(target, name)
+        if _is_unwatched(target) and records():
+            current_trace().adopt(found)
+        return found
+
+    def __delattr__(self, name: str) -> None:
+        delattr(_to_change(self), name)
+
+    def __delitem__(self, key: Any) -> None:
+        target = _to_change(self)
+        (special_method(target, "delitem") or operator.delitem)(target, key)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        target = _target(self)
+        target = _to_change(self)
         member = _member(type(target), name)
         if type(member) is property and member.fset and not special_method(target, "setattr"):
             callee(member.fset)(target, value)
@@ -69,12 +119,20 @@ class _Receiver:
         return (special_method(target, "getitem") or operator.getitem)(target, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        target = _target(self)
+        target = _to_change(self)
         (special_method(target, "setitem") or operator.setitem)(target, key, value)
 
 
+@functools.cache
+def _needs_receiver(cls: Any) -> bool:
+    return _is_users(cls) or witness_for(cls) is not None
+
+
 def receiver(value: Any) -> Any:
-    if not _is_users(value.__class__):
+    if isinstance(value, ModuleType):
+        if value.__name__.startswith(("cute_", "ctm_py")):
+            return value
+    elif not (chosen.lost_classes(value) if isinstance(value, Scalar) else _needs_receiver(value.__class__)):
         return value
     stand_in = _Receiver()
     object.__setattr__(stand_in, "target", value)

@@ -5,48 +5,124 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 from cute_ir import arithmetic
-from cute_ir.dtypes import Bool, DType, Int32, Integer, Scalar, integer_type
-from cute_ir.errors import KernelError
+from cute_ir.core import refuse
+from cute_ir.dtypes import Bool, DType, Int32, Int64, Integer, Scalar, integer_type
+from cute_ir.runtime_text import sealed
+
+from . import limits
+from .calls import callee
 
 
 def static_range(*bounds: int) -> Sequence[int]:
     """Like `range`, but a loop over it is unrolled, and its index is a Python integer."""
-    return tuple(range(*bounds))
+    indices = range(*bounds)
+    if indices[limits.LIMITS[limits.TURNS] :]:
+        limits.exceeded(limits.TURNS)
+    return tuple(indices)
 
 
-@dataclass(frozen=True)
+class _Cursor:
+    """Whether a loop has begun on an iterator. Where that depends on the path, the tracer makes it a Bool."""
+
+    def __init__(self) -> None:
+        self.begun: bool | Scalar = False
+
+
+def _refuse_use() -> NoReturn:
+    refuse(
+        "a range with run-time bounds can only be the subject of a `for` statement",
+        "Write the loop out, in a function whose source is in a file or a notebook.",
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Range:
-    """A run-time loop over `item(i)` for i in `range(start, stop, step)`."""
+    """A run-time loop over `item(i)` for i in `range(start, stop, step)`. With a cursor, it serves one loop."""
 
     start: Any
     stop: Any
     step: Any = 1
     item: Callable[[Any], Any] | None = None
     unroll: int | None = None
+    cursor: _Cursor | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it stands for a Python `range`."""
+        return self.item is None and self.cursor is None
 
     def map(self, function: Callable[[Any], Any]) -> Range:
         """The loop over `function` of each item. An object whose `__iter__` returns one can be looped over."""
-        from .calls import callee
-
         inner = self.item
         return replace(self, item=lambda index: callee(function)(inner(index) if inner else index))
 
     def __iter__(self) -> Range:
-        return self
+        return self if self.cursor else replace(self, cursor=_Cursor())
 
     def __next__(self) -> Any:
-        raise KernelError(
-            "a range with run-time bounds can only be the subject of a `for` statement",
-            remedy="Write the loop out, in a function whose source is in a file or a notebook.",
+        _refuse_use()
+
+    def begin(self) -> None:
+        if self.cursor and self.cursor.begun is not False:
+            refuse(
+                "an earlier loop has used this iterator of a run-time range, and a kernel cannot resume it",
+                "Keep the position in a variable, and loop over `range(position, stop)`.",
+            )
+        if self.cursor:
+            self.cursor.begun = True
+
+    def has_items(self) -> Any:
+        return True if self.cursor else self.trip_count() != 0
+
+    def __bool__(self) -> bool:
+        return bool(self.has_items())
+
+    def __eq__(self, other: Any) -> Any:
+        if not isinstance(other, Range | range):
+            return NotImplemented
+        steps = other if isinstance(other, Range) else Range(other.start, other.stop, other.step)
+        if not (self.is_plain and steps.is_plain):
+            return self is other
+        count = self.trip_count()
+        agree = (count == 0) | ((self.start == steps.start) & ((count == 1) | (self.step == steps.step)))
+        return (count == steps.trip_count()) & agree
+
+    def __ne__(self, other: Any) -> Any:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else equal ^ True
+
+    def __hash__(self) -> int:
+        return hash((self.start, self.stop, self.step, self.item, self.cursor))
+
+    def __getitem__(self, index: Any) -> Any:
+        if not self.is_plain or isinstance(index, slice):
+            _refuse_use()
+        index = _integer(index)
+        count, dtype = Int64(self.trip_count()), self.index_type()
+        place = arithmetic.select(index < 0, count + Int64(index), Int64(index))
+        arithmetic.check((place >= 0) & (place < count), "range object index out of range", IndexError)
+        return dtype(place) * self.step + self.start
+
+    def index(self, value: Any) -> NoReturn:
+        _refuse_use()
+
+    count = index
+
+    def __repr__(self) -> Any:
+        bounds = (
+            (self.start, self.stop) if type(self.step) is int and self.step == 1 else (self.start, self.stop, self.step)
         )
+        return sealed(f"{'range' if self.is_plain else 'Range'}({', '.join(map(repr, bounds))})")
 
     def __reversed__(self) -> Range:
+        if self.cursor:
+            raise TypeError("an iterator is not reversible")
         count, dtype = self.trip_count(), self.index_type()
         last = dtype(count - 1) * self.step + self.start
-        indices = Range(0, count, unroll=self.unroll).map(lambda done: last - dtype(done) * self.step)
+        indices = Range(0, count, unroll=self.unroll, cursor=_Cursor()).map(lambda done: last - dtype(done) * self.step)
         return indices.map(self.item) if self.item else indices
 
     def enumerated(self, first: Any) -> Range:
@@ -56,7 +132,7 @@ class Range:
             index = dtype(done) * self.step + self.start
             return dtype(done) + first, self.item(index) if self.item else index
 
-        return Range(0, self.trip_count(), item=numbered, unroll=self.unroll)
+        return Range(0, self.trip_count(), item=numbered, unroll=self.unroll, cursor=self.cursor or _Cursor())
 
     def index_type(self) -> DType:
         dtype = arithmetic.common_type(self.start, self.stop, self.step)

@@ -8,31 +8,43 @@ from typing import Any
 
 from cute_ir import output
 from cute_ir.core import emit, when
-from cute_ir.dtypes import Bool, Scalar
+from cute_ir.dtypes import Bool
 from cute_ir.errors import KernelError
+from cute_ir.runtime_text import PLACEHOLDER
 from cute_ir.source import current_source
 
+from . import chosen
 from .branches import truth
 from .calls import stands_in_for
+from .formatting import formatted
+from .methods import special_method
 from .trace import current_trace
 
 
-def _text(value: Any, quote: Callable[[Any], str] = str) -> str:
+def _text(value: Any, conversion: str = "s") -> str:
     """As Python would show it. A fragment or a `Simd` shows as a list."""
-    if isinstance(value, Scalar):
-        return value.placeholder()
     if type(value) is tuple:
-        return f"({', '.join(_text(item, repr) for item in value)}{',' * (len(value) == 1)})"
+        return f"({', '.join(_text(item, 'r') for item in value)}{',' * (len(value) == 1)})"
     if type(value) is list or (hasattr(value, "map") and hasattr(value, "__len__")):
-        return f"[{', '.join(_text(item, repr) for item in value)}]"
-    return quote(value)
+        return f"[{', '.join(_text(item, 'r') for item in value)}]"
+    own = special_method(value, "str" if conversion == "s" else "repr")
+    return str.__str__(own(value) if own else formatted(value, conversion))
+
+
+def _checked(text: str) -> str:
+    for _, number in PLACEHOLDER.findall(text):
+        value, spec = current_trace().formatted[int(number)]
+        if not chosen.shows_as_number(value, spec):
+            chosen.refuse_class(value, "its text")
+    return text
 
 
 @stands_in_for(print)
 def _print(*values: Any, sep: str | None = " ", end: str | None = "\n", file: Any = None, flush: bool = False) -> None:
     if file not in (None, sys.stdout):
         raise KernelError("a kernel prints to the standard output only", remedy="Leave out `file=`.")
-    output.print_text((" " if sep is None else sep).join(map(_text, values)) + ("\n" if end is None else end))
+    text = str.join(" " if sep is None else sep, map(_text, values)) + ("\n" if end is None else end)
+    output.print_text(_checked(text))
 
 
 def static_print(*values: Any, **options: Any) -> None:

@@ -21,8 +21,22 @@ import pickle
 from types import CodeType
 from typing import Any
 
+from cute_ir.errors import KernelError
+from cute_ir.source import SourceLine, is_user_module
+
 from .source import Definition
-from .syntax import cannot_be_deferred, case_test, load, mentions, method_call, own_nodes, thunk, with_block
+from .state import can_change
+from .syntax import (
+    cannot_be_deferred,
+    case_test,
+    load,
+    mentions,
+    method_call,
+    own_nodes,
+    tests_parts,
+    thunk,
+    with_block,
+)
 
 RUNTIME = "_ctm"
 _FRAME = "_ctm_frame"
@@ -33,11 +47,18 @@ _OPERATORS = {
 }
 
 
-class _Rewriter(ast.NodeTransformer):
-    """The library's own operators and properties do not branch, so only in user code are they rewritten too."""
+def _tried(body: list[ast.stmt], handled: list[ast.expr]) -> ast.stmt:
+    return with_block(method_call(RUNTIME, "Try", thunk(ast.Tuple(handled, ast.Load()))), body)
 
-    def __init__(self, is_users: bool) -> None:
-        self._is_users = is_users
+
+class _Rewriter(ast.NodeTransformer):
+    """The library's own operators and properties do not branch, so only in user code are they rewritten too.
+
+    The library's kernels are written as user code is, but their calls need no checks: see `foreign`.
+    """
+
+    def __init__(self, module: str) -> None:
+        self._is_users, self._checks = is_user_module(module), can_change(module)
         self._numbers = itertools.count()
         self._first_argument: str | None = None
 
@@ -135,13 +156,20 @@ class _Rewriter(ast.NodeTransformer):
             item.context_expr = managed
         return node
 
-    def visit_Try(self, node: ast.Try) -> ast.stmt:
+    def visit_Try(self, node: ast.Try | ast.TryStar) -> ast.stmt:
         self.generic_visit(node)
         handled = [handler.type or load("BaseException") for handler in node.handlers]
-        node.body = [with_block(method_call(RUNTIME, "Try", thunk(ast.Tuple(handled, ast.Load()))), node.body)]
-        path_ended = ast.Attribute(load(RUNTIME), "PathEnded", ast.Load())
-        node.handlers.insert(0, ast.ExceptHandler(path_ended, None, [ast.Raise()]))
-        return with_block(method_call(RUNTIME, "Finally"), [node]) if node.finalbody else node
+        node.body = [_tried(node.body, handled)]
+        if isinstance(node, ast.Try):
+            path_ended = ast.Attribute(load(RUNTIME), "PathEnded", ast.Load())
+            node.handlers.insert(0, ast.ExceptHandler(path_ended, None, [ast.Raise()]))
+        if not node.finalbody:
+            return node
+        # A jump in the `finally` drops whatever the handlers and the `else` raise, too.
+        final, node.finalbody = node.finalbody, []
+        return with_block(method_call(RUNTIME, "Finally"), [ast.Try([_tried([node], [])], [], [], final)])
+
+    visit_TryStar = visit_Try
 
     def visit_Match(self, node: ast.Match) -> list[ast.stmt]:
         subject = self._temporary()
@@ -155,7 +183,9 @@ class _Rewriter(ast.NodeTransformer):
         return [ast.Assign([ast.Name(subject, ast.Store())], self.visit(node.subject)), *self._block(chain)]
 
     def _static_match(self, node: ast.Match) -> list[ast.stmt]:
-        node.subject = ast.copy_location(method_call(RUNTIME, "static_subject", self.visit(node.subject)), node.subject)
+        deep = ast.Constant(any(tests_parts(case.pattern) for case in node.cases))
+        checked = method_call(RUNTIME, "static_subject", self.visit(node.subject), deep)
+        node.subject = ast.copy_location(checked, node.subject)
         for case in node.cases:
             case.guard, case.body = case.guard and self.visit(case.guard), self._block(case.body)
         return [node]
@@ -170,8 +200,47 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args and self._first_argument:
             node.args = [load("__class__"), load(self._first_argument)]
         self.generic_visit(node)
-        node.func = ast.copy_location(method_call(RUNTIME, "callee", node.func), node.func)
+        node.func = self._through("checked_callee" if self._checks else "callee", node.func)
         return node
+
+    def _through(self, name: str, node: ast.expr) -> ast.expr:
+        return ast.copy_location(method_call(RUNTIME, name, node), node)
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        if self._checks:
+            node.iter = self._through("consumed", node.iter)
+        return node
+
+    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+        self.generic_visit(node)
+        if self._checks and isinstance(node.ctx, ast.Load):
+            node.value = self._through("consumed", node.value)
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        if self._checks and all(isinstance(target, ast.Tuple | ast.List) for target in node.targets):
+            node.value = self._through("consumed", node.value)
+        return node
+
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> list[ast.stmt]:
+        names = (load(alias.asname or alias.name.partition(".")[0]) for alias in node.names)
+        return [node, ast.Expr(method_call(RUNTIME, "imported", *names))]
+
+    visit_ImportFrom = visit_Import
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        if not self._checks:
+            return self.generic_visit(node)
+        return method_call(RUNTIME, "joined", *map(self.visit, node.values))
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
+        if not self._checks:
+            return self.generic_visit(node)
+        conversion = ast.Constant(chr(node.conversion) if node.conversion > 0 else "")
+        spec = self.visit(node.format_spec) if node.format_spec else ast.Constant("")
+        return method_call(RUNTIME, "formatted", self.visit(node.value), conversion, spec)
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         if cannot_be_deferred(node.body) or cannot_be_deferred(node.orelse):
@@ -205,7 +274,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> ast.AST:
         self.generic_visit(node)
-        if self._is_users and not isinstance(node.ctx, ast.Del):
+        if self._is_users:
             node.value = ast.copy_location(method_call(RUNTIME, "receiver", node.value), node.value)
         return node
 
@@ -229,12 +298,12 @@ def _only_code(code: CodeType) -> CodeType:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)][-1]
 
 
-def rewritten_code(definition: Definition, original: CodeType, is_users: bool) -> CodeType:
+def rewritten_code(definition: Definition, original: CodeType, module_name: str) -> CodeType:
     """Its free variables are the original's and `RUNTIME`."""
     node = pickle.loads(pickle.dumps(definition))  # a deep copy, at a fraction of copy.deepcopy's cost
     if isinstance(node, ast.FunctionDef):
         node.decorator_list, node.name, node.type_params = [], "_ctm_function", []  # type: ignore[attr-defined,unused-ignore]
-    node = _Rewriter(is_users).visit(node)
+    node = _Rewriter(module_name).visit(node)
     # Inside a class of the same name, private attributes are mangled as they were.
     scopes = original.co_qualname.split(".")
     classes = [
@@ -243,7 +312,13 @@ def rewritten_code(definition: Definition, original: CodeType, is_users: bool) -
     free = ", ".join((RUNTIME, *original.co_freevars))
     module: Any = ast.parse(f"class {classes[-1] if classes else '_'}:\n def factory({free}): pass")
     module.body[0].body[0].body = [node if isinstance(node, ast.FunctionDef) else ast.Expr(node)]
-    code = compile(
-        ast.fix_missing_locations(module), original.co_filename, "exec", __future__.annotations.compiler_flag
-    )
+    try:
+        flags = __future__.annotations.compiler_flag
+        code = compile(ast.fix_missing_locations(module), original.co_filename, "exec", flags)
+    except SyntaxError as error:  # rewritten, a loop takes three of the blocks that Python lets a function nest
+        raise KernelError(
+            f"`{original.co_name}` cannot be traced: {error.msg}",
+            SourceLine(original.co_filename, error.lineno or original.co_firstlineno),
+            "Move its innermost loops or branches into a helper.",
+        ) from None
     return _only_code(_only_code(_only_code(code))).replace(co_name=original.co_name, co_qualname=original.co_qualname)

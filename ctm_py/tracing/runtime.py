@@ -4,6 +4,8 @@ from . import builtins as builtins
 from .branches import all_of, any_of, branch, choose, negation, truth
 from .calls import callee
 from .comparisons import compare, compare_chain, static_subject
+from .foreign import checked_callee, consumed, imported
+from .formatting import formatted, joined
 from .frames import Finally, Frame, Managed, Try
 from .loops import WhileLoop, for_loop
 from .methods import operate, receiver
@@ -23,10 +25,15 @@ __all__ = [
     "branch",
     "builtins",
     "callee",
+    "checked_callee",
     "choose",
     "compare",
     "compare_chain",
+    "consumed",
     "for_loop",
+    "formatted",
+    "imported",
+    "joined",
     "negation",
     "operate",
     "receiver",

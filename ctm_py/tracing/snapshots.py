@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import collections
 import functools
+import gc
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
+import weakref
+from collections.abc import Callable, Iterable, Iterator, MappingView
+from types import BuiltinMethodType, CellType, FunctionType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
+from .kinds import is_opaque
 from .state import (
     CONTENTS,
+    ORDER,
     UNSET,
     Witness,
     assign,
     can_change,
     globals_used,
     hidden_contents,
-    is_opaque,
     names_used,
     same,
     slots_of,
@@ -29,6 +32,9 @@ _HELD: dict[Any, Callable[[Any], Iterable[Any]]] = {
     functools.partial: lambda partial: (partial.func, partial.args, partial.keywords),
     property: lambda accessors: (accessors.fget, accessors.fset),
     staticmethod | classmethod: lambda method: (method.__func__,),
+    MappingView | MappingProxyType: gc.get_referents,
+    weakref.ref: lambda reference: (reference(),),
+    MethodWrapperType: lambda method: (method.__self__,),
     BuiltinMethodType: lambda method: () if isinstance(method.__self__, ModuleType) else (method.__self__,),
     dict | list: hidden_contents,
 }
@@ -41,6 +47,11 @@ def _held_by(cls: Any) -> Callable[[Any], Iterable[Any]] | None:
 
 def _are_identical(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a.values(), b.values())) and all(map(operator.is_, a, b))
+
+
+def _differ_in_order(tables: list[dict[Any, Any]]) -> bool:
+    first = tables[0]
+    return any(table.keys() == first.keys() and list(table) != list(first) for table in tables[1:])
 
 
 class Snapshot:
@@ -66,6 +77,13 @@ class Snapshot:
                 self._visit(self._watch(earlier.owners[key], earlier.slots[key]))
         self.references = reachable
 
+    def include(self, thing: Any) -> None:
+        """Adds an object that was there all along, out of reach, and that has not changed since."""
+        reachable = self.references.copy()
+        self._visit([thing])
+        self.references = reachable
+        self.references[id(thing)] += 1
+
     def _visit(self, pending: list[Any]) -> None:
         while pending:
             thing = pending.pop()
@@ -85,7 +103,7 @@ class Snapshot:
                 if can_change(thing.__name__):
                     self._modules[id(thing)] = thing
                     pending += self._watch(vars(thing), self._names)
-            elif not isinstance(thing, type) or can_change(thing.__module__):
+            elif not isinstance(thing, type) or (isinstance(thing.__module__, str) and can_change(thing.__module__)):
                 self.references[id(thing)] += 1
                 if id(thing) not in self.owners:
                     pending += self._enter(thing)
@@ -149,6 +167,8 @@ class Snapshot:
         for key, own in self.slots.items():
             tables = [own, *[other.slots[key] for other in others if key in other.slots]]
             if len(tables) > len(others) and not all(map(functools.partial(_are_identical, own), tables[1:])):
+                if isinstance(self.owners[key], dict) and key not in self.namespaces and _differ_in_order(tables):
+                    yield self.owners[key], ORDER, [Witness(tuple(table)) for table in tables]
                 for name in dict.fromkeys(name for table in tables for name in table):
                     if key in self.namespaces and not all(name in table for table in tables):
                         continue

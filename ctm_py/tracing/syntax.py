@@ -85,6 +85,16 @@ def case_test(subject: str, pattern: ast.pattern) -> ast.expr | None:
     return ast.Constant(True) if isinstance(pattern, ast.MatchAs) and not (pattern.pattern or pattern.name) else None
 
 
+def tests_parts(pattern: ast.pattern) -> bool:
+    """Whether it asks if a part of the subject is True, False or of a class, which `==` would not be asked."""
+    return any(
+        (isinstance(part, ast.MatchSingleton) and part.value is not None)
+        or (isinstance(part, ast.MatchClass) and getattr(part.cls, "id", "") in ("int", "float", "bool"))
+        for part in ast.walk(pattern)
+        if part is not pattern
+    )
+
+
 def cannot_be_deferred(node: ast.expr) -> bool:
     """Inside a lambda, `:=` would bind another variable."""
     return any(isinstance(part, ast.NamedExpr) for part in ast.walk(node))

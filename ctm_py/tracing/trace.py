@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import inspect
+import re
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import CellType
+from types import CellType, ModuleType
 from typing import Any
 
-from cute_ir.core import Block, Builder, Label, Module, builder, emit
+from cute_ir.core import Block, Label, Module, Op, builder, emit
 from cute_ir.errors import KernelError
-from cute_ir.source import SourceLine, current_source
+from cute_ir.source import SourceLine, current_source, is_user_module
 
-from .merging import CannotCarry, Carrier, Dropped, carrier, slot_carrier
+from ..errors import BrokenContract
+from . import limits
+from .kinds import is_opaque, is_sealed, witness_for
+from .merging import CannotCarry, Carrier, Dropped, carrier, put_back, slot_carrier
+from .records import Records
 from .snapshots import Snapshot
-from .state import assign
+from .state import assign, can_change
+
+_NAMELESS = ""  # in `Trace.dropped`, for the variables of functions that have returned
 
 
 class PathEnded(BaseException):
@@ -51,23 +60,79 @@ class Construct:
         return None
 
 
-class Trace(Builder):
+class Trace(Records):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         self.open: list[Construct] = []
         self.dropped: dict[str, tuple[str, SourceLine | None]] = {}
         self.failure: BaseException | None = None
-        self.copies: dict[int, Any] = {}  # the objects that stand for one of several, depending on the path
         self.carried_slots: set[tuple[int, Any]] = set()
+        self.ops = 0
+        self.filled_caches: list[Any] = []
+        self.runtime_whiles: dict[Any, bool] = {}  # by its place: whether a `while` has always become a run-time loop
+        self._adopted: dict[int, Any] = {}
+        self._snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+
+    def append(self, op: Op) -> None:
+        self.ops += 1
+        if self.ops > limits.LIMITS[limits.OPS]:
+            limits.exceeded(limits.OPS)
+        self.block.append(op)
+
+    def kept(self, snapshot: Snapshot) -> Snapshot:
+        """Gives it the objects that have been adopted, and those that will be."""
+        for thing in self._adopted.values():
+            snapshot.include(thing)
+        self._snapshots.add(snapshot)
+        return snapshot
 
     def snapshot(self, *extra: Any, earlier: Snapshot | None = None) -> Snapshot:
         earlier = earlier or next((construct.entry for construct in reversed(self.open) if construct.entry), None)
-        return Snapshot([*extra, *(root for construct in self.open for root in construct.roots())], earlier)
+        return self.kept(Snapshot([*extra, *(root for construct in self.open for root in construct.roots())], earlier))
 
     def snapshot_after(self, frame: Construct, result: Any) -> Snapshot:
         """Of what outlives a function. Its own variables do not, so they need no carrying and are no other name."""
-        outer = self.open[: self.open.index(frame)]
-        return Snapshot([result, *(root for construct in outer for root in construct.roots())], None, frame.given())
+        roots = (root for construct in self.open[: self.open.index(frame)] for root in construct.roots())
+        return self.kept(Snapshot([result, *roots], None, frame.given()))
+
+    def adopt(self, thing: Any) -> None:
+        """Watches an object from a place that snapshots do not look into, such as `os.environ` or a cache."""
+        if isinstance(thing, ModuleType):
+            has_state = can_change(thing.__name__)
+        elif inspect.isroutine(thing):
+            has_state = not isinstance(getattr(thing, "__self__", None), ModuleType | None)
+        else:
+            has_state = not is_opaque(thing.__class__)
+        if has_state and id(thing) not in self._adopted and self.is_conditional():
+            self._adopted[id(thing)] = thing
+            for snapshot in self._snapshots:
+                snapshot.include(thing)
+
+    def hand_over(self, thing: Any) -> None:
+        """Code that is not traced gets an object. The sealed ones that it may change through that count as changed."""
+        cls = thing.__class__
+        if is_opaque(cls) or isinstance(thing, type | tuple | list | dict | ModuleType):
+            return
+        is_wrapper = not str(cls.__module__).startswith(("cute_", "ctm_py")) and not is_user_module(str(cls.__module__))
+        is_plain_function = inspect.isroutine(thing) and not inspect.isgeneratorfunction(thing)
+        if is_plain_function or not (is_wrapper or witness_for(cls)) or not self.is_conditional():
+            return
+        for key, part in Snapshot([thing]).owners.items():
+            if not isinstance(part, CellType) and not inspect.isroutine(part) and is_sealed(part):
+                self.uses[key] = part, self.uses.get(key, (part, 0))[1] + 1
+
+    def dropped_variable(self, error: BaseException) -> str | None:
+        """The variable that the error misses, if that is because of the paths which met."""
+        name = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
+        if name and name[1] not in self.dropped and _NAMELESS in self.dropped:
+            self.dropped[name[1]] = self.dropped[_NAMELESS]
+        return name[1] if name and name[1] in self.dropped else None
+
+    def note_refusal(self, error: BaseException | None) -> None:
+        """For an error that the user's code may be about to swallow."""
+        is_ours = isinstance(error, KernelError | BrokenContract | RecursionError)
+        if error is not None and (is_ours or self.dropped_variable(error)):
+            self.refusals.append(error)
 
     def may_raise(self, error: type[Exception]) -> None:
         if any(construct.catches(error) for construct in self.open):
@@ -84,7 +149,7 @@ class Trace(Builder):
     def remember_why(self, owner: Any, carried: Carrier) -> None:
         """Keeps the reason that a variable is dropped, for the error if it is read."""
         if isinstance(carried, Dropped):
-            for name in filter(None, (construct.name_of(owner) for construct in self.open)):
+            for name in [*filter(None, (construct.name_of(owner) for construct in self.open))] or [_NAMELESS]:
                 self.dropped[name] = carried.reason, current_source()
 
     def set_slot(self, owner: Any, key: Any, carried: Carrier) -> None:
@@ -161,8 +226,9 @@ class Join:
                     emit("goto", label=label)
         if jumps:
             emit("label", label=label)
-        for snapshot in reversed(snapshots):
+        for snapshot in snapshots[:0:-1]:
             snapshot.restore()
+        put_back(snapshots[0], snapshots[1:])
         for owner, key, _, carried in slots:
             trace.set_slot(owner, key, carried)
         return result.read()

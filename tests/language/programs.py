@@ -4,6 +4,16 @@ import random
 import textwrap
 
 _PRELUDE = """
+import collections, enum, fractions, io, itertools, random
+import numpy as np
+
+class Mode(enum.IntEnum):
+    LOW = 1
+    HIGH = 2
+
+TABLE, TWO, HALF = np.array([[1, -2], [5, 0]]), np.array(2), fractions.Fraction(1, 2)
+
+
 class Box:
     def __init__(self, first, second):
         self.first, self.second = first, second
@@ -86,12 +96,15 @@ class _Writer:
             *("({v} if {c} else {v})", "({v} and {v})", "({v} or {v})", "min({v}, {v})", "max({v}, 1, {v})"),
             *("abs({v})", "count({v})", "box.bump({v})", "(lambda t: t if t > 0 else {a})({v})", "({c})"),
             *("pair({a}, {a})[0]", "sum(t * 2 for t in items)", "max(items, key=abs)"),
+            *("range({a}, 99, 3)[{a} % 4]", "(Mode.HIGH if {c} else Mode.LOW).value", "int(HALF * 6)"),
         )
         return self.fill(templates, a=self.atom, v=lambda: self.value(depth - 1), c=lambda: self.condition(depth - 1))
 
     def condition(self, depth=1):
         templates = ["{v} < {v}", "{v} >= {v}", "{v} != {v}", "{v} % 2 == 0", "{a} < {v} <= {v}", "{v} in (1, -2, {a})"]
         templates += ["{v} not in range(-3, 6, 2)", "({a}, {a}) < ({a}, 2)", "any(t // (x or 1) > 1 for t in items)"]
+        templates += ["{v} in TABLE", "TWO == {v}", "range({a}, {a})", "range({a} % 4) == range({a} % 3)"]
+        templates += ["(Mode.LOW if {v} > 0 else Mode.HIGH) is Mode.LOW", "[{a}, TWO].count({a})"]
         if depth:
             templates += ["({c} and {c})", "({c} or {c})", "(not {c})", "{v}", "True", "False"]
         return self.fill(templates, a=self.atom, v=lambda: self.value(depth), c=lambda: self.condition(depth - 1))
@@ -148,3 +161,53 @@ def program(seed):
     """The text of a module whose `main(x, y)` returns nine integers."""
     writer = _Writer(seed)
     return "\n".join([_PRELUDE, writer.function("inner", 1), writer.function("outer", 2), _MAIN.format(last="outer")])
+
+
+# An object that is made, a change to it, and a reading that shows whether the change happened.
+_STATE = [
+    ("itertools.cycle([1, 2, 3])", "next(it)", "next(it)"),
+    ("itertools.islice(itertools.repeat(1), 9)", "next(it, 0)", "sum(it)"),
+    ("zip(itertools.count(), itertools.repeat(0))", "next(it)", "next(it)[0]"),
+    ("itertools.accumulate(itertools.repeat(2))", "next(it)", "next(it)"),
+    ("iter(range(y % 5))", "for _ in it: break", "sum(1 for _ in it)"),
+    ("dict(a=1, b=2)", "it['a'] = it.pop('a')", "next(iter(it.values()))"),
+    ("dict(a=1, b=2)", "it['a'] += 1", "next(iter(it.values()))"),
+    ("collections.OrderedDict(a=1, b=2)", "it.move_to_end('a')", "list(it.values())[0]"),
+    ("collections.Counter(a=1)", "it.update('a')", "it['a']"),
+    ("collections.ChainMap(dict(a=1))", "it['a'] += 2", "it['a']"),
+    ("collections.deque([1, 2, 3])", "it.rotate()", "it[0]"),
+    ("io.StringIO('123456789')", "it.read(1)", "it.tell()"),
+    ("random.Random(1)", "it.random()", "it.randrange(99)"),
+    ("np.zeros(2, int)", "it[0] += 1", "it[0]"),
+    ("[Mode.LOW]", "it[0] = Mode.HIGH", "it[0] is Mode.HIGH"),
+    ("[True]", "it[0] = 1", "it[0] is True"),
+    ("['']", "it[0] = it[0][:0]", "len(it[0] + str(x)) + ('%s' % y == '3')"),
+    ("[0]", "it[0] += 1", "it[0] == HALF * 2"),
+    ("0", "late = 1", "guarded(lambda: late)"),
+]
+_FLOWS = [
+    "if {c}:\n{change}",
+    "if {c}:\n    pass\nelse:\n{change}",
+    "if {c}:\n    pass\nelse:\n{change}\n    return -1",
+    "if {c}:\n{change}\nelse:\n{change}",
+    "for _ in range(x % 3):\n{change}",
+    "for k in ctm.static_range(3):\n    if x == k:\n        break\n{change}",
+    "k = 0\nwhile True:\n{change}\n    k += 1\n    if k > y % 3:\n        break",
+    "if True:\n{change}\nif {c}:\n    x += 1",
+]
+_GUARDED = """
+def guarded(read):
+    try:
+        return read()
+    except NameError:
+        return -1
+"""
+
+
+def risky_program(seed):
+    """The text of a module whose `main(x, y)` a kernel may have to refuse."""
+    choices = random.Random(seed)
+    made, change, reading = _STATE[seed % len(_STATE)]
+    flow = choices.choice(_FLOWS).format(c=choices.choice(("x > y", "x % 2", "range(y)")), change=f"    {change}")
+    body = textwrap.indent(f"it = {made}\n{flow}\nreturn {reading}", "    ")
+    return f"{_PRELUDE}{_GUARDED}\n\ndef main(x, y):\n{body}\n"

@@ -4,8 +4,9 @@ import os
 
 import pytest
 
+import ctm_py as ctm
 from language.helpers import assert_as_python, run_cell
-from language.programs import program
+from language.programs import program, risky_program
 
 PROGRAMS = int(os.environ.get("CUTE_PY_PROGRAMS", "16"))
 
@@ -15,3 +16,14 @@ def test_generated_program(run, seed):
     text = program(seed)
     print(text)
     assert_as_python(run, run_cell(text, f"<program {seed}>")["main"])
+
+
+@pytest.mark.parametrize("seed", range(3 * PROGRAMS))
+def test_risky_program_is_right_or_refused_at_a_line(run, seed):
+    text = risky_program(seed)
+    print(text)
+    try:
+        assert_as_python(run, run_cell(text, f"<risky {seed}>")["main"])
+    except ctm.KernelError as refusal:
+        assert refusal.source.file == f"<risky {seed}>"
+        assert refusal.remedy

@@ -1,6 +1,7 @@
 """Promotion, overflow, conversion and math."""
 
 import math
+import operator
 
 import ml_dtypes
 import numpy as np
@@ -159,3 +160,44 @@ def test_row_index_fits_32_bits_but_its_offset_does_not(run):
     table[2**29, 1] = 77
     run(pick, table, 2**29, out, grid=1)
     assert out[0] == 77
+
+
+_WHOLE = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
+
+
+@pytest.mark.parametrize("source", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_floats_become_integers_of_every_type_alike_when_folded(run, source):
+    with np.errstate(over="ignore"):
+        x = np.array([NAN, INF, -INF, -1.5, 200.75, -4e4, 2.0**31, 2.0**32, 2.0**63, -1e19, 2e19]).astype(source)
+
+    def converted(value):
+        constants = [value.dtype(float(number)) for number in x]
+        folded = [cute.Fragment(constants).to(dtype) for dtype in _WHOLE]
+        assert [[item.constant for item in row] for row in folded] == expected
+        return tuple(value.to(dtype) for dtype in _WHOLE)
+
+    limits = map(np.iinfo, _WHOLE)
+    expected = [[int(max(to.min, min(to.max, float(v)))) if v == v else 0 for v in x] for to in limits]
+    out = in_kernel(run, converted, x, results=len(_WHOLE), dtype=np.uint64)
+    assert out.tolist() == [[value % 2**64 for value in row] for row in expected]
+
+
+@pytest.mark.parametrize("operate", [operator.lshift, operator.rshift, operator.and_, operator.floordiv, operator.pow])
+def test_integer_operators_promote_as_numpy_does(operate):
+    def check(a, b):
+        for left in _WHOLE[:-1]:
+            for right in _WHOLE[:-1]:
+                x, y = a.to(left), (b & 3).to(right)
+                results = operate(x, y), operate(cute.Fragment([x]), y), operate(x, ctm.Simd.splat(y, 2))
+                assert {result.dtype.numpy for result in results} == {np.promote_types(left, right)}
+        return 0
+
+    traced(check)
+
+
+def test_shifts_keep_the_bits_of_the_promoted_type(run):
+    def shifted(byte, count):
+        return byte << count, np.uint8(200) << count, ctm.Uint64(byte) << count + 32, +(count > 0) - 2
+
+    out = in_kernel(run, shifted, np.uint8([200]), np.int32([8]), results=4)
+    assert out.ravel().tolist() == [200 << 8, 200 << 8, 200 << 40, -1]

@@ -1,5 +1,7 @@
 """`print`, `assert` and traps. On a GPU each runs in a process of its own, since a trap ends the context."""
 
+import collections
+import enum
 import subprocess
 import sys
 
@@ -9,7 +11,7 @@ import pytest
 import ctm_py as ctm
 import cute_py as cute
 import cute_sim
-from language.helpers import SMALL, apply, assert_refused, traced
+from language.helpers import SMALL, apply, assert_refused, run_cell, traced
 
 _SCRIPT = """
 import sys
@@ -98,3 +100,49 @@ def test_refusals():
     with pytest.raises(ctm.KernelError, match=r"AssertionError: Int32\(\?\) is no half\n +assert a.dtype"):
         never.trace(1)
     assert_refused(lambda a, b: print(f"{a:^9}"), r"cannot format a Int32 as '\^9'", "print(")
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+class Mode(enum.IntEnum):
+    A = 1
+    B = 2
+
+
+def texts(i):
+    zero, half = i % 2, i / 4
+    return (
+        *("%s" % i, "%5d|%-5d|%+.2f|%%|%r|%s" % (i, i, half, i, "a"), "%(k)03d" % {"k": i}, "%d" % half),  # noqa: UP031
+        *({"a": i}, Point(i, [i > 0]), [f"{i}", "b"], f"{[i]} {i!r} {i=}", ascii(i), range(i), range(1, i, -2)),
+        *(", ".join(map(str, (i, 1))), "-".join(f"{x}." for x in (i, i)), "<" + str(i) * 2, format(i, "+5d")),
+        *(f"{zero:#x} {zero:#06x} {i % 99:+#7x} {i % 99:<#7x}|", Mode.A if i else Mode.B),
+    )
+
+
+def test_text_is_pythons(backend, capsys):
+    @ctm.kernel(block=1)
+    def show(i: ctm.Int32):
+        print(*texts(i), sep="\n")
+
+    show.launch(-42, grid=1, backend=backend)
+    assert capsys.readouterr().out.splitlines() == list(map(str, texts(-42)))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *("f'{a}' == '3'", "'3' != str(a)", "len(f'{a}.')", "f'{a}'.rjust(8)", "f'{a!s:>8}'", "'%8s' % [a]"),
+        *("f'{[a]!s:>8}'", "'{!s:>8}'.format(a)", "{'3': 1}[str(a)]", "'3' in repr(a)", "str(a) in '123'"),
+        *("'3'.startswith(str(a))", "re.match('3', '%d' % a)", "str(a)[0]", "sorted([str(a), '3'])", "float(f'{a}')"),
+        *("pprint.pformat([a])", "[*str(a)]", "str((a, b)).split()"),
+    ],
+)
+def test_reading_the_text_of_a_value_is_refused(use):
+    cell = run_cell(f"import pprint, re\ndef f(a, b):\n    return {use}\n", f"<{use}>")
+    assert_refused(cell["f"], "needs the characters of a text", use)
+
+
+@pytest.mark.parametrize("spec", ["{a / 2:8}", "{a / 2:.3}", "{a:<05}"])
+def test_a_format_that_printf_means_otherwise_is_refused(spec):
+    assert_refused(run_cell(f"def f(a, b):\n    print(f'{spec}')\n", f"<{spec}>")["f"], "cannot format", "print(")

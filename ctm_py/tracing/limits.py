@@ -1,0 +1,48 @@
+"""How far a kernel may unroll. Without these, an endless iterator would trace until memory ran out."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sized
+from typing import Any, NoReturn
+
+from cute_ir.core import refuse
+
+from .records import records
+
+OPS = "operations"
+BRANCHES = "run-time branches and loops"
+TURNS = "turns of unrolled loops"
+CALLS = "inlined calls"
+ITEMS = "items of compile-time iterables"
+LIMITS = {OPS: 1 << 18, BRANCHES: 10_000, TURNS: 1 << 19, CALLS: 1 << 18, ITEMS: 1 << 21}
+
+
+def exceeded(what: str) -> NoReturn:
+    refuse(
+        f"this unrolls to more than {LIMITS[what]:,} {what}, the limit for a kernel",
+        "Loop over `range`, which is not unrolled, and compute large tables outside the kernel.",
+    )
+
+
+def spend(what: str, amount: int = 1) -> None:
+    if trace := records():
+        trace.spent[what] += amount
+        if trace.spent[what] > LIMITS[what]:
+            exceeded(what)
+
+
+def _too_many(item: Any) -> NoReturn:
+    exceeded(ITEMS)
+
+
+def bounded(iterable: Any) -> Any:
+    """The same items, for a loop that the tracer does not drive, with a refusal after the last that is allowed."""
+    if isinstance(iterable, Iterator) or (isinstance(iterable, range) and iterable[LIMITS[ITEMS] :]):
+        items = iter(iterable)
+        return itertools.chain(itertools.islice(items, LIMITS[ITEMS]), map(_too_many, items))
+    if isinstance(iterable, range | tuple | list):
+        spend(ITEMS, len(iterable))
+    elif hasattr(type(iterable), "__iter__") and not isinstance(iterable, Sized | type):
+        return bounded(iter(iterable))
+    return iterable
