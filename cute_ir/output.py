@@ -80,8 +80,6 @@ def _printf(template: str, arguments: Sequence[Scalar]) -> None:
 
 def print_text(text: str) -> None:
     """Every thread that gets here prints it."""
-    if str.__contains__(text, "\0"):
-        raise KernelError("a kernel cannot print a NUL character")
     first, *rest = PLACEHOLDER.split(str.replace(text, "%", "%%"))
     template, arguments = first, list[Scalar]()
     for number, literal in zip(rest[1::3], rest[2::3], strict=True):

@@ -6,6 +6,7 @@ objects, the world outside, caches, text of run-time values, and iterables that 
 
 from __future__ import annotations
 
+import decimal
 import functools
 import inspect
 import logging
@@ -14,7 +15,7 @@ import pathlib
 import sys
 import warnings
 from collections.abc import Callable
-from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import BuiltinMethodType, FrameType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 from cute_ir.core import refuse
@@ -40,7 +41,7 @@ _PURE_MODULES = frozenset(
 )
 _PURE_FUNCTIONS = frozenset(
     """getenv getcwd getpid fspath cpu_count listdir stat getsizeof getrecursionlimit intern exc_info import_module
-    get_ident current_thread set_trace""".split()
+    get_ident current_thread""".split()
 )
 _SETTERS = ("set", "save", "use_", "manual_seed", "seed", "input")  # the exceptions in NumPy, torch and the like
 _PATH_READERS = ("read_", "is_", "exists", "stat", "glob", "rglob", "iterdir", "resolve", "absolute", "expanduser")
@@ -54,8 +55,7 @@ _CARRY_TEXT = frozenset(
     list.append list.insert deque.append dict.get dict.setdefault dict.update""".split()
 )
 # These look at their caller's frame, so nothing may stand between.
-_UNCHECKED = set(map(id, (super, globals, breakpoint, sys._getframe, inspect.currentframe)))
-_SEE_VARIABLES = set(map(id, (locals, vars, dir, eval, exec)))
+_UNCHECKED = set(map(id, (super, globals, vars, dir, eval, exec, breakpoint, sys._getframe, inspect.currentframe)))
 _LOGGING = ("debug", "info", "warning", "error", "critical", "exception", "log")
 _CACHED = type(functools.cache(len))
 
@@ -87,25 +87,22 @@ def checked_callee(function: Any) -> Any:
         return target
     if id(function) in INSPECTORS:
         return INSPECTORS[id(function)]
-    if id(function) in _SEE_VARIABLES:
-        return _variables_seer(function)
+    if function is locals:
+        _refuse_unless_all_set(sys._getframe(1))
+        return target
     inner = _parts(target)[0]
-    if isinstance(inner, FunctionType | type):
-        module = _module(inner)
-        if module.startswith(("cute_", "ctm_py")):
-            return target
-        if is_user_module(module) and not inspect.isgeneratorfunction(inner):
-            limits.spend(limits.CALLS)
-            return target
+    module = _module(inner)
+    if module.startswith(("cute_", "ctm_py")) or module == "pdb":
+        return target
+    if isinstance(inner, FunctionType | type) and is_user_module(module) and not inspect.isgeneratorfunction(inner):
+        limits.spend(limits.CALLS)
+        return target
     return functools.partial(_call, target)
 
 
-def _variables_seer(function: Any) -> Any:
-    frame = sys._getframe(2)
-    unset = current_trace().dropped.keys() & set(frame.f_code.co_cellvars) - frame.f_locals.keys()
-    if unset and function in (locals, eval, exec):
-        refuse(f"`{min(unset)}` is set on some paths only, so `{function.__name__}` cannot tell", "Set it beforehand.")
-    return function
+def _refuse_unless_all_set(frame: FrameType) -> None:
+    if unset := current_trace().dropped.keys() & set(frame.f_code.co_cellvars) - frame.f_locals.keys():
+        refuse(f"`{min(unset)}` is set on some paths only, so `locals` cannot tell", "Set it beforehand.")
 
 
 def _is_known_harmless(function: Any, name: str, bound: tuple[Any, ...], args: tuple[Any, ...], mode: Any) -> bool:
@@ -124,9 +121,13 @@ def _is_known_harmless(function: Any, name: str, bound: tuple[Any, ...], args: t
 
 
 def _watch_effects(trace: Trace, function: Any, name: str, operands: tuple[Any, ...]) -> None:
-    package = _module(function).partition(".")[0]
-    if package == "torch":
+    module = _module(function)
+    if module.partition(".")[0] == "torch":
         trace.adopt(sys.modules["torch"].default_generator)
+    elif module == "numpy.random":
+        trace.adopt(sys.modules["numpy.random.mtrand"]._rand)
+    elif function is decimal.getcontext:
+        trace.adopt(function())
     if name not in _ONLY_LOOK:
         for operand in (function, *operands):
             trace.hand_over(operand)
@@ -200,5 +201,5 @@ def consumed(iterable: Any) -> Any:
 
 
 def imported(*things: Any) -> None:
-    for thing in things:
+    for thing in things if records() else ():
         current_trace().adopt(thing)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 from types import FunctionType, ModuleType
@@ -14,7 +15,8 @@ from cute_ir.source import is_user_module
 from . import chosen
 from .calls import callee
 from .formatting import percent
-from .kinds import is_opaque, witness_for
+from .kinds import witness_for
+from .ranges import Range
 from .records import records
 from .refusals import note_unless_pythons
 from .state import can_change
@@ -70,7 +72,7 @@ def _target(receiver: _Receiver) -> Any:
 
 def _is_unwatched(value: Any) -> bool:
     """Whether snapshots pass over its attributes."""
-    return not can_change(value.__name__) if isinstance(value, ModuleType) else is_opaque(value.__class__)
+    return not can_change(value.__name__) if isinstance(value, ModuleType) else isinstance(value, enum.Enum)
 
 
 def _to_change(receiver: _Receiver) -> Any:
@@ -116,6 +118,8 @@ class _Receiver:
 
     def __getitem__(self, key: Any) -> Any:
         target = _target(self)
+        if type(target) is range and isinstance(key, Scalar):
+            target = Range(target.start, target.stop, target.step)
         return (special_method(target, "getitem") or operator.getitem)(target, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -125,7 +129,7 @@ class _Receiver:
 
 @functools.cache
 def _needs_receiver(cls: Any) -> bool:
-    return _is_users(cls) or witness_for(cls) is not None
+    return _is_users(cls) or cls is range or witness_for(cls) is not None
 
 
 def receiver(value: Any) -> Any:

@@ -16,7 +16,7 @@ from cute_ir.source import current_source
 from . import chosen
 from .branches import truth
 from .calls import stands_in_for
-from .formatting import formatted
+from .formatting import formatted, showing_values
 from .methods import special_method
 from .trace import current_trace
 
@@ -28,7 +28,8 @@ def _text(value: Any, conversion: str = "s") -> str:
     if type(value) is list or (hasattr(value, "map") and hasattr(value, "__len__")):
         return f"[{', '.join(_text(item, 'r') for item in value)}]"
     own = special_method(value, "str" if conversion == "s" else "repr")
-    return str.__str__(own(value) if own else formatted(value, conversion))
+    with showing_values():
+        return str.__str__(own(value) if own else formatted(value, conversion))
 
 
 def _checked(text: str) -> str:

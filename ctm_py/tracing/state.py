@@ -8,16 +8,17 @@ from __future__ import annotations
 import dis
 import functools
 import gc
+import inspect
 import threading
 from collections.abc import Iterable, Iterator
-from types import CellType, CodeType, GeneratorType, MemberDescriptorType
+from types import CellType, CodeType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
 from typing import Any, Final
 
 import numpy as np
 
 from cute_ir.source import is_user_module
 
-from .kinds import ATOMS, hidden_state, witness_for
+from .kinds import ATOMS, hidden_state, is_opaque, is_sealed, witness_for
 from .kinds import Immutable as Immutable
 
 UNSET: Final = object()
@@ -79,6 +80,32 @@ def hidden_contents(thing: Any) -> Iterable[Any]:
         return gc.get_referents(thing)
     state = hidden_state(thing)
     return state if isinstance(state, tuple) else ()  # such as the members of a set
+
+
+def _usable_by(thing: Any) -> Iterable[Any]:
+    """What untraced code may go on to use. The user's functions and objects are traced, and answer for themselves."""
+    if isinstance(thing, FunctionType):
+        if not inspect.isgeneratorfunction(thing) or not can_change(thing.__globals__.get("__name__", "")):
+            return ()
+        return (*(thing.__closure__ or ()), *map(thing.__globals__.get, globals_used(thing.__code__)))
+    if isinstance(thing, tuple | list) or (isinstance(thing, GeneratorType) and thing.__name__ == "<genexpr>"):
+        return [item for item in gc.get_referents(thing) if isinstance(item, Iterator)]
+    module = str(thing.__class__.__module__)
+    is_traced = is_user_module(module) or module.startswith(("cute_", "ctm_py"))
+    return () if is_traced and not witness_for(thing.__class__) else gc.get_referents(thing)
+
+
+def sealed_parts(thing: Any) -> Iterator[Any]:
+    """The sealed objects that code may change if it is handed this one."""
+    pending, seen = [thing], {}
+    while pending:
+        part = pending.pop()
+        if id(part) in seen or is_opaque(part.__class__) or isinstance(part, type | ModuleType):
+            continue
+        seen[id(part)] = part
+        pending += _usable_by(part)
+        if not isinstance(part, CellType) and not inspect.isroutine(part) and is_sealed(part):
+            yield part
 
 
 class Witness:

@@ -12,15 +12,15 @@ from typing import Any
 
 from cute_ir.core import Block, Label, Module, Op, builder, emit
 from cute_ir.errors import KernelError
-from cute_ir.source import SourceLine, current_source, is_user_module
+from cute_ir.source import SourceLine, current_source
 
 from ..errors import BrokenContract
 from . import limits
-from .kinds import is_opaque, is_sealed, witness_for
+from .kinds import is_opaque
 from .merging import CannotCarry, Carrier, Dropped, carrier, put_back, slot_carrier
 from .records import Records
 from .snapshots import Snapshot
-from .state import assign, can_change
+from .state import assign, can_change, sealed_parts
 
 _NAMELESS = ""  # in `Trace.dropped`, for the variables of functions that have returned
 
@@ -110,21 +110,14 @@ class Trace(Records):
 
     def hand_over(self, thing: Any) -> None:
         """Code that is not traced gets an object. The sealed ones that it may change through that count as changed."""
-        cls = thing.__class__
-        if is_opaque(cls) or isinstance(thing, type | tuple | list | dict | ModuleType):
-            return
-        is_wrapper = not str(cls.__module__).startswith(("cute_", "ctm_py")) and not is_user_module(str(cls.__module__))
-        is_plain_function = inspect.isroutine(thing) and not inspect.isgeneratorfunction(thing)
-        if is_plain_function or not (is_wrapper or witness_for(cls)) or not self.is_conditional():
-            return
-        for key, part in Snapshot([thing]).owners.items():
-            if not isinstance(part, CellType) and not inspect.isroutine(part) and is_sealed(part):
-                self.uses[key] = part, self.uses.get(key, (part, 0))[1] + 1
+        if not isinstance(thing, tuple | list | dict) and self.is_conditional():
+            for part in sealed_parts(thing):
+                self.uses[id(part)] = part, self.uses.get(id(part), (part, 0))[1] + 1
 
     def dropped_variable(self, error: BaseException) -> str | None:
         """The variable that the error misses, if that is because of the paths which met."""
-        name = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
-        if name and name[1] not in self.dropped and _NAMELESS in self.dropped:
+        name = re.search(r"(?:variable|name) '(\w+)'", str(error)) if isinstance(error, NameError) else None
+        if name and name[0].startswith("variable") and name[1] not in self.dropped and _NAMELESS in self.dropped:
             self.dropped[name[1]] = self.dropped[_NAMELESS]
         return name[1] if name and name[1] in self.dropped else None
 

@@ -143,6 +143,7 @@ def state(a, b):
         total += len(os.path.join("a", "b")) + json.loads("3") + int(decimal.Decimal("2.5") * 2) + digest.digest_size
         total += VARIABLE.get() + hashlib.md5(b"").digest()[0] + sum(itertools.islice(itertools.count(), 4))
         total += int(sympy.sqrt(16)) + random.Random(1).randrange(9) + int(np.arange(4).sum()) + path.exists()
+        total += sum(digest.digest_size * k for k in (1, 2)) + sum(map(lambda k: digest.block_size, (1,)))  # noqa: C417
         shared_cell()[0] += 1
         LOCAL.count += 2
         cube.calls += 3
@@ -282,6 +283,7 @@ CHANGES = [
     ("0", "math.changed = 1"),
     ("0", "Mode.A.changed = 1"),
     ("0", "np.seterr()"),
+    ("0", "np.random.ranf()"),
     ("Bag()", "x.size = 1"),
 ]
 
