@@ -23,8 +23,9 @@ DTYPES: dict[str, DType] = {}
 
 def equals_no_number(value: Any) -> bool:
     """Whether it declines to be compared with Python's numbers, so that `==` falls to identity for them too."""
+    equals: Any = type(value).__eq__
     with contextlib.suppress(Exception):
-        return all(type(value).__eq__(value, number) is NotImplemented for number in (1, 0.5))
+        return all(equals(value, number) is NotImplemented for number in (1, 0.5))
     return False
 
 

@@ -81,7 +81,8 @@ def _by_contents(a: Any, b: Any) -> Any:
         return _equal((a.shape, a.stride), (b.shape, b.stride))
     if _are_runtime_sequences(a, b):
         return len(a) == len(b) and functools.reduce(operator.and_, map(_matches, a, b), True)
-    return _identical(a, b) if type(a).__eq__ is type(b).__eq__ is object.__eq__ else None
+    by_identity: Any = object.__eq__
+    return _identical(a, b) if type(a).__eq__ is type(b).__eq__ is by_identity else None
 
 
 def _equal(a: Any, b: Any) -> Any:
@@ -170,7 +171,8 @@ def _contains(item: Any, container: Any) -> Any:
 
 
 def _has_runtime_members(container: Any) -> bool:
-    return isinstance(container, tuple | list | collections.deque | MappingView) and any(map(_holds_runtime, container))
+    unhashed: Any = (tuple, list, collections.deque, MappingView)
+    return isinstance(container, unhashed) and any(map(_holds_runtime, container))
 
 
 def searched(method: str, *operands: Any) -> Any:

@@ -37,7 +37,7 @@ def _type(*args: Any, **options: Any) -> Any:
         return next(iter(classes)) if len(classes) == 1 else chosen.refuse_class(args[0], "`type`")
     if len(args) == 1 and isinstance(args[0], Scalar) and current_trace().comparing:
         return type(sample(args[0]))
-    return str if type(*args) is RuntimeText else type(*args)
+    return str if args and isinstance(args[0], RuntimeText) else type(*args)
 
 
 def _id(value: Any) -> int:

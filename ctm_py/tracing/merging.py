@@ -103,7 +103,7 @@ def _parts(value: Any, snapshot: Snapshot) -> dict[Any, Any]:
     if hasattr(value, "__parts__"):
         return dict(enumerate(value.__parts__()))
     has_more_than_items = isinstance(value, list | dict) and getattr(value, "__dict__", None)
-    if id(value) in snapshot.slots and is_copyable(type(value)) and not has_more_than_items:
+    if id(value) in snapshot.slots and is_copyable(value.__class__) and not has_more_than_items:
         return snapshot.slots[id(value)]
     raise CannotCarry(f"holds a different {type(value).__name__} on different paths")
 

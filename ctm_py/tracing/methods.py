@@ -47,7 +47,7 @@ def operate(name: str, first: Any, *rest: Any) -> Any:
         return operate(name[1:], *operands)
     if name == "mod" and isinstance(first, str) and not method:
         return percent(first, *rest)
-    if name.startswith("i") and witness_for(type(first)) and records():
+    if name.startswith("i") and witness_for(first.__class__) and records():
         current_trace().hand_over(first)
     if rest:
         if isinstance(first, NUMBERS):
