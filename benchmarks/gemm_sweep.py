@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from cute_py.kernels import GemmConfig, elementwise
-from cute_py.kernels.gemm_sm90 import hopper_gemm
+from cute_py.kernels.gemm_kernel import persistent_gemm
 from cute_py.kernels.gemm_sm90_model import ranked_on_hopper
 from cute_py.kernels.gemm_sm90_options import Option
 
@@ -29,15 +29,15 @@ def _build(config: GemmConfig) -> None:
     """Into the cache on disk."""
     a = np.zeros((512, 512), ml_dtypes.bfloat16)
     c = np.zeros((2, *a.shape), np.float32) if config.split_k else a.copy()
-    hopper_gemm.compile(a, a.T, c, config=config, arch="sm_90a")
+    persistent_gemm.compile(a, a.T, c, config=config, arch="sm_90a")
 
 
 def _multiply(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, option: Option) -> None:
     config = option.config(shape_of(*c.shape, a.shape[1]))
     if not config.split_k:
-        return hopper_gemm.launch(a, b, c, config=config)
+        return persistent_gemm.launch(a, b, c, config=config)
     parts = c.new_empty((option.splits, *c.shape), dtype=torch.float32)
-    hopper_gemm.launch(a, b, parts, config=config)
+    persistent_gemm.launch(a, b, parts, config=config)
     elementwise(lambda first, *rest: sum(rest, first), *parts, out=c)
 
 

@@ -37,7 +37,7 @@ from .inline import inline_ptx
 from .interop.autograd import Backward, differentiable
 from .interop.dynamo import opaque_to_dynamo as _opaque_to_dynamo
 from .kernel import Kernel, kernel
-from .launch import launch_with, multiprocessors, on_host, require, require_tensor, resident_blocks, target
+from .launch import launch_with, multiprocessors, on_host, require, require_tensor, resident_blocks, target, warn
 from .mapping import where
 from .mbarrier import Mbarrier
 from .memory import allocate_registers, allocate_shared, pointer_to
@@ -145,6 +145,7 @@ __all__ = [
     "tma",
     "tmem",
     "torch_op",
+    "warn",
     "warp",
     "warpgroup",
     "where",

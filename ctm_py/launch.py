@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
 from typing import Any
 
 from cute_ir import KernelError, Target
 from cute_ir.core import Requirement, builder
 from cute_ir.dtypes import Int32, Scalar, as_dtype
+from cute_ir.errors import KernelWarning
 from cute_ir.host import hidden_parameter, to_expression
 from cute_ir.output import plain_text
 from cute_ir.source import current_source
@@ -134,3 +136,10 @@ def resident_blocks() -> Scalar:
 def target() -> Target:
     """The target that the kernel is being built for."""
     return builder().module.target
+
+
+def warn(message: str) -> None:
+    """A `KernelWarning` at the kernel's present line, whenever the kernel is built or loaded."""
+    module = builder().module
+    module.has_warnings = True
+    warnings.warn_explicit(message, KernelWarning, *(current_source() or module.source or (module.name, 0)))

@@ -9,7 +9,8 @@ from cute_ir.core import builder, when
 from cute_ir.dtypes import Uint32, as_dtype
 from cute_ir.instructions import tcgen05
 from cute_ir.memory import Pointer, read
-from cute_ir.tcgen05_atoms import COLUMNS, TCGEN05
+from cute_ir.targets import TCGEN05
+from cute_ir.tcgen05_atoms import COLUMNS
 
 from . import block, cluster, warp
 from .mbarrier import Mbarrier

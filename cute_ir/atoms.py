@@ -12,7 +12,7 @@ from cute_layout import Layout
 
 from .dtypes import DType, Float8E4M3, Float8E8M0, Float16, Float32, Int32, as_dtype
 from .errors import KernelError
-from .targets import HOPPER_ONLY, SINCE_SM75, SINCE_SM80, SINCE_SM90, TARGETS, Availability
+from .targets import HOPPER_ONLY, SINCE_SM75, SINCE_SM80, SINCE_SM90, SM120_FAMILY, Availability
 from .tcgen05_atoms import Scaling
 
 
@@ -69,7 +69,6 @@ _F8F6F4 = MmaKind(
     {32: 120},
 )
 _PACKED_FP4 = MmaKind({"e2m1": "e2m1"}, (Float32,), {64: 120})
-_SM120_FAMILY = Availability(only=tuple(name for name, t in TARGETS.items() if t.suffix and t.number // 10 == 12))
 _MX, _NVFP4 = Scaling(Float8E8M0, 32), Scaling(Float8E4M3, 16)
 
 
@@ -172,7 +171,7 @@ class MmaSyncAtom(_TypedProduct):
     @property
     def targets(self) -> Availability:
         since = self.kind.depths[self.k]
-        return _SM120_FAMILY if self.scaling or since == 120 else Availability(since)
+        return SM120_FAMILY if self.scaling or since == 120 else Availability(since)
 
     @property
     def ptx_kind(self) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import Literal, Protocol, TypeAlias
 
 from .errors import KernelError
 
@@ -72,6 +73,14 @@ class Target:
     def max_shared_bytes(self) -> int:
         return _SHARED_KIB[self.number] * 1024
 
+    def supports(self, feature: Feature | HasTargets) -> bool:
+        """Whether kernels for this target can use a feature, by its name, or an instruction or an atom."""
+        if not isinstance(feature, str):
+            return self in feature.targets
+        if feature not in FEATURES:
+            raise KernelError(f"unknown feature {feature!r}", remedy=f"Ask for one of {', '.join(FEATURES)}.")
+        return self in FEATURES[feature]
+
     def runs_on(self, device: Target) -> bool:
         """Whether a cubin for this target loads on that device."""
         if self.suffix == "a":
@@ -109,3 +118,39 @@ SINCE_SM80 = Availability(80)
 SINCE_SM90 = Availability(90)
 HOPPER_ONLY = Availability(only=("sm_90a",))
 SPECIFIC_SINCE_SM90 = Availability(only=tuple(name for name, target in TARGETS.items() if target.suffix))
+TCGEN05 = Availability(only=tuple(name for name, t in TARGETS.items() if t.suffix and t.number // 10 in (10, 11)))
+SM120_FAMILY = Availability(only=tuple(name for name, t in TARGETS.items() if t.suffix and t.number // 10 == 12))
+
+
+class HasTargets(Protocol):
+    @property
+    def targets(self) -> Availability: ...
+
+
+Feature: TypeAlias = Literal[
+    "clusters",
+    "cp.async",
+    "mma.sync",
+    "mma.sync.block_scale",
+    "mma.sync.full_fp8_accumulation",
+    "multicast",
+    "pdl",
+    "setmaxnreg",
+    "tcgen05",
+    "tma",
+    "wgmma",
+]
+FEATURES: dict[Feature, Availability] = {
+    "clusters": SINCE_SM90,
+    "cp.async": SINCE_SM80,
+    "mma.sync": SINCE_SM80,  # of 16 × 8 × 16
+    "mma.sync.block_scale": SM120_FAMILY,
+    "mma.sync.full_fp8_accumulation": SINCE_SM90,
+    # sm_12x multicasts only through a function call.
+    "multicast": Availability(only=tuple(name for name, t in TARGETS.items() if 90 <= t.number < 120)),
+    "pdl": SINCE_SM90,
+    "setmaxnreg": SPECIFIC_SINCE_SM90,
+    "tcgen05": TCGEN05,
+    "tma": SINCE_SM90,
+    "wgmma": HOPPER_ONLY,
+}

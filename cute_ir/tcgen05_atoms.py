@@ -15,9 +15,8 @@ from cute_layout import Layout
 
 from .dtypes import DType, Float16, Float32, Int32, Uint8, as_dtype
 from .errors import KernelError
-from .targets import TARGETS, Availability
+from .targets import TCGEN05, Availability
 
-TCGEN05 = Availability(only=tuple(name for name, t in TARGETS.items() if t.suffix and t.number // 10 in (10, 11)))
 _TCGEN05_INTEGERS = Availability(only=("sm_100a", "sm_110a"))
 
 LANES, COLUMNS, WARP_LANES = 128, 512, 32

@@ -14,7 +14,7 @@ from .core import emit
 from .descriptors import describe_operand
 from .dtypes import Bool, Int32, Uint8, storage_bits
 from .errors import KernelError
-from .memory import Pointer, Space
+from .memory import Origin, Pointer, Space
 from .vectors import leading_width
 from .views import View, make_view
 
@@ -150,6 +150,7 @@ class PipelineInfo:
     name: str
     stages: int
     stage_bytes: int = 0
+    barriers: tuple[Origin, ...] = ()
 
     def __str__(self) -> str:
         return self.name

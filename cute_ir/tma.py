@@ -23,8 +23,7 @@ from .errors import KernelError
 from .host import hidden_parameter, to_expression
 from .memory import Origin, Pointer, Space
 from .source import current_source
-from .targets import SINCE_SM90, Availability
-from .tcgen05_atoms import TCGEN05
+from .targets import SINCE_SM90, TCGEN05, Availability
 from .views import View, make_view, swizzle_period
 
 MAX_BOX_EXTENT = 256

@@ -8,6 +8,14 @@ from cute_ir.tcgen05_atoms import Scaling, Tcgen05Atom
 from cute_layout import ComposedLayout, Layout, Swizzle, ceil_div, idx2crd
 
 from .allocation import in_registers, make_tensor, register_tensor, shared_tensor
+from .collective.accumulator import Accumulator
+from .collective.dependent_launch import follow_previous_kernel
+from .collective.epilogue import Epilogue
+from .collective.mainloop import Mainloop, default_tile
+from .collective.ping_pong import PingPong, WarpgroupTurns
+from .collective.product import BlockScaling, OperandPlace
+from .collective.roles import Role, WarpRoles
+from .collective.schedulers import PersistentTiles
 from .cooperative.scan import block_scan, warp_scan
 from .cooperative.sort import block_sort, warp_sort
 from .cooperative.topk import block_topk, warp_topk
@@ -15,34 +23,45 @@ from .coordinates import CoordTensor, elem_less, identity_tensor
 from .copies import TiledCopy, cooperative_copy, copy, copy_async, cp_async_commit_group, cp_async_wait_group
 from .fragment import Fragment, apply, full, where
 from .matrix_copy import load_matrix, store_matrix
-from .mma import Piece, TiledMma, gemm
-from .operands import contiguous_mode, operand_layout, staged_layout
-from .pipelines import CpAsyncPipeline, TmaPipeline, TmaStorePipeline
-from .reductions import block_reduce, cluster_reduce, warp_reduce
+from .mma import TiledMma, gemm
+from .mma_choice import MmaKind, make_mma, mma_kind
+from .mma_interface import Mma, Piece, Subtile
+from .operands import contiguous_mode, operand_layout, staged_layout, vector_size
+from .pipelines import CpAsyncPipeline, TmaPipeline, TmaStorePipeline, publish_barriers, stages_that_fit
+from .reductions import Combine, block_reduce, cluster_reduce, warp_reduce
 from .scales import scale_layout, scale_matrix, scale_tile
-from .scheduling import PersistentTiles
 from .stores import StorePipeline
 from .tcgen05 import Tcgen05Mma
 from .tensor import Tensor, TensorMut
 from .tma import Multicast, bulk_load, bulk_store, tma_load, tma_store
 from .tmem import TmemTensor, tmem_columns, tmem_tensor
 from .tmem_pipelines import AccumulatorPipeline, OperandPipeline, TmaMmaPipeline
-from .turns import WarpgroupTurns
 
 __all__ = [
+    "Accumulator",
     "AccumulatorPipeline",
+    "BlockScaling",
+    "Combine",
     "ComposedLayout",
     "CoordTensor",
     "CpAsyncPipeline",
+    "Epilogue",
     "Fragment",
     "Layout",
+    "Mainloop",
+    "Mma",
+    "MmaKind",
     "MmaSyncAtom",
     "Multicast",
     "OperandPipeline",
+    "OperandPlace",
     "PersistentTiles",
     "Piece",
+    "PingPong",
+    "Role",
     "Scaling",
     "StorePipeline",
+    "Subtile",
     "Swizzle",
     "Tcgen05Atom",
     "Tcgen05Mma",
@@ -54,6 +73,7 @@ __all__ = [
     "TmaPipeline",
     "TmaStorePipeline",
     "TmemTensor",
+    "WarpRoles",
     "WarpgroupTurns",
     "WgmmaAtom",
     "apply",
@@ -71,15 +91,20 @@ __all__ = [
     "copy_async",
     "cp_async_commit_group",
     "cp_async_wait_group",
+    "default_tile",
     "elem_less",
+    "follow_previous_kernel",
     "full",
     "gemm",
     "identity_tensor",
     "idx2crd",
     "in_registers",
     "load_matrix",
+    "make_mma",
     "make_tensor",
+    "mma_kind",
     "operand_layout",
+    "publish_barriers",
     "register_tensor",
     "scale_layout",
     "scale_matrix",
@@ -87,11 +112,13 @@ __all__ = [
     "shared_scope",
     "shared_tensor",
     "staged_layout",
+    "stages_that_fit",
     "store_matrix",
     "tma_load",
     "tma_store",
     "tmem_columns",
     "tmem_tensor",
+    "vector_size",
     "warp_reduce",
     "warp_scan",
     "warp_sort",

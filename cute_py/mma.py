@@ -5,73 +5,33 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import cycle
-from typing import Any, TypeVar
+from typing import Any
 
 import ctm_py as ctm
 import cute_layout as cl
 from cute_ir import tensor_ops
 from cute_ir.atoms import MmaAtom, MmaSyncAtom
+from cute_ir.dtypes import DType
 from cute_layout import Layout
 
 from .allocation import in_registers, register_tensor
 from .coordinates import identity_tensor
 from .fragment import Fragment, full
 from .matrix_copy import held_part, load_held, store_held
+from .mma_interface import Mma, Subtile, TiledT, TileSpec
+from .operands import operand_layout
 from .reductions import Combine, Exchange, warp_reduce
 from .relayout import QUAD, accumulator_as_a
 from .teams import sync_threads
 from .tensor import Tensor, TensorMut
-from .tiling import Tiled, mode_sizes
-
-TiledT = TypeVar("TiledT", bound=Tiled)
+from .tiling import mode_sizes
 
 _A, _B, _C = (0, 2), (1, 2), (0, 1)  # each operand's modes of (M, N, K)
 
 
-@dataclass(frozen=True, eq=False)
-class Piece:
-    """A rectangle of an accumulator that one team of threads holds.
-
-    `holders` maps (thread, value) to an index into the rectangle, and `index` says which rectangle of the tile it is.
-    """
-
-    registers: Tensor
-    shape: tuple[int, int]
-    index: tuple[Any, Any]
-    holders: Layout
-    thread: Any
-
-    @property
-    def T(self) -> Piece:
-        """The same registers as a piece of the transposed tile, for a product that was taken as cᵀ = bᵀ @ aᵀ."""
-        rows, columns = self.shape
-        holders = cl.composition(Layout(self.shape, (columns, 1)), self.holders)
-        return Piece(self.registers, (columns, rows), self.index[::-1], holders, self.thread)
-
-    def of(self, tile: TiledT) -> TiledT:
-        """The same rectangle of another tile."""
-        return tile.local_tile(self.shape, self.index)
-
-    def partition(self, rectangle: TiledT) -> TiledT:
-        """This thread's elements of such a rectangle, in the shape of its registers."""
-        part: TiledT = held_part(rectangle, self.holders, self.thread)
-        return part
-
-    def load(self, rectangle: Tensor) -> Fragment:
-        """This thread's values of a rectangle. What lies outside a global tensor reads as zeros."""
-        registers = register_tensor(rectangle.dtype, self.registers.shape, name=rectangle.name)
-        load_held(rectangle, self.holders, self.thread, registers)
-        return registers.load()
-
-    def store(self, values: Fragment, rectangle: TensorMut) -> None:
-        """Writes each thread's values to a rectangle, less what lies outside a global tensor."""
-        store_held(rectangle, self.holders, self.thread, values)
-
-
 @functools.cache
-def _holders(
+def _tv_layout(
     layout: Layout, step: tuple[int, ...], groups: tuple[int, int], modes: tuple[int, int], tile: Layout
 ) -> Layout:
     """((thread, group along M, group along N), (values, steps, steps)) of an operand's tile."""
@@ -83,7 +43,7 @@ def _holders(
     return cl.make_layout(cl.make_layout(threads, *teams), cl.make_layout(values, *(part[1] for part in split)))
 
 
-class TiledMma:
+class TiledMma(Mma):
     """`groups` copies of the atom along M and N, run by the block's threads from `first_thread` on."""
 
     def __init__(self, atom: MmaAtom, groups: tuple[int, int] = (1, 1), first_thread: int = 0) -> None:
@@ -94,7 +54,7 @@ class TiledMma:
         if not isinstance(groups, tuple) or len(groups) != 2 or not all(type(n) is int and n > 0 for n in groups):
             raise ctm.KernelError(f"`groups` is two positive counts, along M and along N, not {groups!r}")
         self.atom, self.groups, self.first_thread = atom, groups, first_thread
-        self.threads: int = atom.threads * cl.size(groups)
+        self.threads = atom.threads * cl.size(groups)
 
     def thread(self) -> Any:
         """This thread's position in its group."""
@@ -139,12 +99,12 @@ class TiledMma:
         layout: Layout = getattr(self.atom, {_A: "a_layout", _B: "b_layout", _C: "c_layout"}[modes])
         return layout
 
-    def _holders(self, shape: Any, modes: tuple[int, int], strides: Any = None) -> Layout:
+    def _tv_layout(self, shape: Any, modes: tuple[int, int], strides: Any = None) -> Layout:
         self._repeats(shape, modes)
         if cl.rank(shape) != 2:
             raise ctm.KernelError(f"this takes a tile of two modes, not {cl.tuple_text(shape)}")
         step = tuple(self.atom.shape_mnk[mode] for mode in modes)
-        return _holders(self._atom_layout(modes), step, self.groups, modes, Layout(mode_sizes(shape), strides))
+        return _tv_layout(self._atom_layout(modes), step, self.groups, modes, Layout(mode_sizes(shape), strides))
 
     def _partition(self, tile: TiledT, modes: tuple[int, int]) -> TiledT:
         self._repeats(tile.shape, modes)
@@ -173,14 +133,34 @@ class TiledMma:
 
     def accumulator(self, shape: tuple[int, int], name: str | None = None, *, initial: Any = None) -> TensorMut:
         """Registers for this thread's part of an (M, N) tile. Without `initial` they have no values yet."""
-        sums = register_tensor(self.atom.accumulator, self._fragment_shape(shape, _C), name)
+        acc = register_tensor(self.atom.accumulator, self._fragment_shape(shape, _C), name)
         if initial is not None:
-            sums.store(initial)
-        return sums
+            acc.store(initial)
+        return acc
+
+    def a_tile(self, shape: tuple[int, int], contiguous: int = 1) -> TileSpec:
+        return self.atom.dtype, operand_layout(self.atom.dtype, shape, contiguous)
+
+    def b_tile(self, shape: tuple[int, int], contiguous: int = 1) -> TileSpec:
+        return self.atom.b_dtype, operand_layout(self.atom.b_dtype, shape, contiguous)
+
+    def _operand_subtile(self, shape: tuple[int, int], index: Any, modes: tuple[int, int], dtype: DType) -> Subtile:
+        registers = register_tensor(dtype, self._fragment_shape(shape, modes))
+        return Subtile(registers, shape, index, self._tv_layout(shape, modes), self._member())
+
+    def a_subtile(self, shape: tuple[int, int], index: tuple[Any, Any] = (0, 0)) -> Subtile:
+        """New registers for a rectangle of A. It reads any tile in A's thread-value layout, whatever its type."""
+        self._check_in_registers("A", self.atom.a_in_registers)
+        return self._operand_subtile(shape, index, _A, self.atom.dtype)
+
+    def b_subtile(self, shape: tuple[int, int], index: tuple[Any, Any] = (0, 0)) -> Subtile:
+        """Likewise, of B."""
+        self._check_in_registers("B", self.atom.b_in_registers)
+        return self._operand_subtile(shape, index, _B, self.atom.b_dtype)
 
     def _load(self, tile: Tensor, modes: tuple[int, int], dtype: Any) -> TensorMut:
         registers = register_tensor(dtype, self._fragment_shape(tile.shape, modes))
-        load_held(tile, self._holders(tile.shape, modes), self._member(), registers)
+        load_held(tile, self._tv_layout(tile.shape, modes), self._member(), registers)
         return registers
 
     def load_a(self, tile: Tensor) -> TensorMut:
@@ -209,8 +189,8 @@ class TiledMma:
             raise ctm.KernelError(f"this takes a tile of two modes, not {cl.tuple_text(tile.shape)}")
         repeats = self._repeats((sizes[0], sizes[1] * atom.scaling.block), modes)
         layout, step = atom.a_scales_layout if modes == _A else atom.b_scales_layout, atom.shape_mnk[modes[0]]
-        holders = _holders(layout, (step, atom.scales_per_row), self.groups, modes, Layout(sizes))
-        part = held_part(tile, holders, self._member())
+        tv_layout = _tv_layout(layout, (step, atom.scales_per_row), self.groups, modes, Layout(sizes))
+        part = held_part(tile, tv_layout, self._member())
         values = part.load(part.in_bounds() if tile.space == "global" else None)
         return in_registers(values.reshape((atom.scales_per_row, *repeats)))
 
@@ -220,7 +200,7 @@ class TiledMma:
 
     def store_c(self, values: Fragment, tile: TensorMut) -> None:
         """Writes them back: by stmatrix to shared memory where that fits, and to global memory within its bounds."""
-        store_held(tile, self._holders(tile.shape, _C), self._member(), values)
+        store_held(tile, self._tv_layout(tile.shape, _C), self._member(), values)
 
     def _check_in_registers(self, role: str, in_registers: bool) -> None:
         if not in_registers:
@@ -288,7 +268,7 @@ class TiledMma:
     def _partition_vector(self, vector: TiledT, mode: int) -> TiledT:
         shape = [*self._step(_C)]
         shape[mode] = vector.size
-        threads, values = self._holders(tuple(shape), _C, (1 - mode, mode))
+        threads, values = self._tv_layout(tuple(shape), _C, (1 - mode, mode))
         part: TiledT = held_part(vector, cl.make_layout(threads, cl.filter_zeros(values)), self._member())
         return part
 
@@ -339,25 +319,31 @@ class TiledMma:
         exchange.close(self.sync)
         return total
 
-    def pieces(self, accumulator: Tensor, columns: int) -> list[Piece]:
-        """The accumulator in rectangles of so many columns, for an epilogue that takes little room at a time.
+    @property
+    def subtile_unit(self) -> tuple[int, int]:
+        rows, columns = self._step(_C)
+        return (self.atom.shape_mnk[0], 8) if self.atom.name == "wgmma" else (rows, columns)
 
-        With wgmma, each warpgroup has its own, of 64 rows. With mma.sync, all the threads share each.
-        """
+    @property
+    def subtile_teams(self) -> int:
+        return int(cl.size(self.groups)) if self.atom.name == "wgmma" else 1
+
+    def subtiles(self, accumulator: TensorMut, columns: int) -> list[Subtile]:
+        """With wgmma, each warpgroup has its own, of 64 rows. With mma.sync, all the threads share each."""
         rows, width, _ = self.atom.shape_mnk
         if self.atom.name != "wgmma":
-            return self._shared_pieces(accumulator, columns)
+            return self._shared_subtiles(accumulator, columns)
         if width % columns or columns % 8:
-            raise ctm.KernelError(f"pieces of {columns} columns do not divide the atom's {width} in steps of 8")
+            raise ctm.KernelError(f"subtiles of {columns} columns do not divide the atom's {width} in steps of 8")
         across, values = width // columns, (2, 2, columns // 8)
-        holders = cl.composition(self.atom.c_layout, (None, Layout(values)))
+        tv_layout = cl.composition(self.atom.c_layout, (None, Layout(values)))
         group_m, group_n = cl.idx2crd(self.group(), self.groups)
         return [
-            Piece(
+            Subtile(
                 accumulator[None, m, n].reshape((values, across)).slice(part),
                 (rows, columns),
                 (m * self.groups[0] + group_m, (n * self.groups[1] + group_n) * across + part),
-                holders,
+                tv_layout,
                 self.thread(),
             )
             for m in range(accumulator.shape[1])
@@ -365,14 +351,18 @@ class TiledMma:
             for part in range(across)
         ]
 
-    def _shared_pieces(self, accumulator: Tensor, columns: int) -> list[Piece]:
+    pieces = subtiles
+
+    def _shared_subtiles(self, accumulator: TensorMut, columns: int) -> list[Subtile]:
         shape = self._step(_C)[0], columns
-        holders, steps = self._holders(shape, _C), self._repeats(shape, _C)[1]
+        tv_layout, steps = self._tv_layout(shape, _C), self._repeats(shape, _C)[1]
         if accumulator.shape[2] % steps:
-            raise ctm.KernelError(f"pieces of {columns} columns do not divide the accumulator")
+            raise ctm.KernelError(f"subtiles of {columns} columns do not divide the accumulator")
         parts = accumulator.zipped_divide((cl.size(accumulator.shape[0]), 1, steps))
         return [
-            Piece(parts.slice((None, (0, m, n))).reshape(holders.shape[1]), shape, (m, n), holders, self._member())
+            Subtile(
+                parts.slice((None, (0, m, n))).reshape(tv_layout.shape[1]), shape, (m, n), tv_layout, self._member()
+            )
             for m in range(accumulator.shape[1])
             for n in range(accumulator.shape[2] // steps)
         ]
@@ -386,7 +376,9 @@ def gemm(
     A wgmma only starts here: put `ctm.warpgroup.mma_fence` before it, and `mma_commit` and `mma_wait` after it.
     """
     if not isinstance(mma, TiledMma):
-        raise ctm.KernelError(f"gemm takes a TiledMma, not {type(mma).__name__}", remedy="On sm_100a, call mma.gemm.")
+        raise ctm.KernelError(
+            f"gemm takes a TiledMma, not {type(mma).__name__}", remedy="On sm_100a, call mma.multiply."
+        )
     if not all(isinstance(operand, Tensor) for operand in (c, a, b, *scales)):
         raise ctm.KernelError("gemm takes tensors", remedy="Put a fragment in one with mma.as_a or cute.in_registers.")
     tensor_ops.gemm(mma.atom, c._accessed(), a._accessed(), b._accessed(), accumulate, [t._accessed() for t in scales])

@@ -17,6 +17,11 @@ from .tiling import normalise
 _CORE_ROWS = 8
 
 
+def vector_size(dtype: Any) -> int:
+    """The elements in 16 bytes, which is the widest access and the unit of TMA's addresses and strides."""
+    return 128 // storage_bits(as_dtype(dtype))
+
+
 def contiguous_mode(tensor: Tensor) -> int:
     """The mode of a tensor whose first leaf has stride 1. If several have, the last."""
     strides = [cl.leaves(mode.stride)[0] for mode in tensor.layout]

@@ -9,12 +9,16 @@ import ctm_py as ctm
 from ctm_py.memory import name_in_source
 from cute_ir.arithmetic import natural_divmod
 from cute_ir.atoms import WgmmaAtom
+from cute_ir.core import builder
 from cute_ir.dtypes import storage_bits
+from cute_ir.memory import shared_bytes
 from cute_ir.tensor_ops import PipelineInfo, pipeline_step
+from cute_layout import ComposedLayout, Layout
 
 from .allocation import shared_tensor
 from .copies import cooperative_copy, track_copies
 from .mma import TiledMma
+from .mma_interface import TileSpec
 from .operands import staged_layout
 from .teams import sync_threads
 from .tensor import Tensor, TensorMut
@@ -22,27 +26,57 @@ from .tma import Multicast, bulk_load, tma_load, tma_store
 
 __traced__ = True
 
+_MOST_STAGES = 12
+_STAGE_BARRIER_BYTES = 32  # a full and an empty one, in up to two pipelines
+_SPARE_BYTES = 64  # for padding
+
 
 @dataclass(frozen=True, eq=False)
 class Cursor:
-    """A position in a ring, and the parity of the laps before it."""
+    """A position in a ring, and the phase of its barriers there."""
 
     stages: int
     index: Any = 0
-    lap: Any = 0
+    phase: Any = 0
 
     def next(self) -> Cursor:
         wraps = self.index == self.stages - 1
-        return Cursor(self.stages, ctm.where(wraps, 0, self.index + 1), self.lap ^ wraps)
+        return Cursor(self.stages, ctm.where(wraps, 0, self.index + 1), self.phase ^ wraps)
 
     def advanced(self, count: Any) -> Cursor:
-        laps, index = natural_divmod(self.index + count, self.stages)
-        return Cursor(self.stages, ctm.Int32(index), self.lap ^ ctm.Int32(laps & 1))
+        wraps, index = natural_divmod(self.index + count, self.stages)
+        return Cursor(self.stages, ctm.Int32(index), self.phase ^ ctm.Int32(wraps & 1))
 
 
 def _check_stages(stages: int) -> None:
     if type(stages) is not int or stages < 1:
         raise ctm.KernelError(f"a pipeline has a compile-time number of stages, at least 1, not {stages!r}")
+
+
+def stages_that_fit(*tiles: TileSpec, most: int = _MOST_STAGES) -> int:
+    """How many stages of these tiles, with their barriers, fit the shared memory that the kernel has not taken yet."""
+    rings = ((staged_layout(layout, 1, 1, dtype=dtype), storage_bits(ctm.as_dtype(dtype))) for dtype, layout in tiles)
+    each = sum(_plain(ring).stride[-1] * bits // 8 for ring, bits in rings) + _STAGE_BARRIER_BYTES
+    free = ctm.target().max_shared_bytes - shared_bytes(builder().module) - _SPARE_BYTES
+    if each > free:
+        raise ctm.KernelError(
+            f"no stage of {each} bytes fits the shared memory of {ctm.target()}, of which {max(free, 0)} are left",
+            remedy="Take a smaller tile.",
+        )
+    return int(min(free // each, most))
+
+
+def _plain(layout: Layout | ComposedLayout) -> Any:
+    return layout.outer if isinstance(layout, ComposedLayout) else layout
+
+
+def publish_barriers() -> None:
+    """Shows the barriers of the pipelines made so far to the whole cluster, and publishes nothing else."""
+    if ctm.cluster.size() > 1:
+        ctm.cluster.arrive(relaxed=True)  # the pipelines have fenced their barriers
+        ctm.cluster.wait()
+    else:
+        ctm.block.sync()
 
 
 def _stage_of(ring: TensorMut, *index: Any) -> TensorMut:
@@ -55,6 +89,10 @@ class Stage:
     def __init__(self, rings: dict[str, TensorMut], index: Any) -> None:
         for name, ring in rings.items():
             setattr(self, name, _stage_of(ring, index))
+
+    def __getitem__(self, name: str) -> TensorMut:
+        tile: TensorMut = getattr(self, name)
+        return tile
 
     def __getattr__(self, name: str) -> TensorMut:
         raise AttributeError(f"the pipeline has no tile `{name}`")
@@ -82,9 +120,11 @@ def _thread_count(team: TiledMma | int, role: str) -> int:
 class LoadPipeline:
     """What all pipelines into shared memory share: the stages, their barriers and the consumers' side."""
 
+    default_name = "pipeline"
+
     def _allocate(self, stages: int, tiles: dict[str, tuple[Any, Any]], counts_bytes: bool) -> None:
         _check_stages(stages)
-        name = name_in_source("pipeline")
+        name = name_in_source(self.default_name)
         self.rings: dict[str, TensorMut] = {}
         for label, tile in tiles.items():
             if not isinstance(tile, tuple) or len(tile) != 2:
@@ -92,9 +132,10 @@ class LoadPipeline:
             ring = staged_layout(tile[1], stages, dtype=tile[0])
             self.rings[label] = shared_tensor(tile[0], ring, name=f"{name}.{label}")
         stage_bits = sum(ring.size * storage_bits(ring.dtype) for ring in self.rings.values()) // stages
-        self.info = PipelineInfo(name, stages, stage_bits // 8 if counts_bytes else 0)
         self.full = ctm.Mbarrier.allocate(stages, f"{name}.full")
         self.empty = ctm.Mbarrier.allocate(stages, f"{name}.empty")
+        barriers = self.full[0].pointer.origin, self.empty[0].pointer.origin
+        self.info = PipelineInfo(name, stages, stage_bits // 8 if counts_bytes else 0, barriers)
         self.filling = self.reading = self.releasing = Cursor(stages)
 
     def _initialise(self, producers: int, consumers: TiledMma | int, blocks: int) -> None:
@@ -114,7 +155,7 @@ class LoadPipeline:
             for stage in ctm.static_range(self.info.stages):
                 self.full[stage].init(commits)
                 self.empty[stage].init(releases)
-            if ctm.target().number >= 90:
+            if ctm.target().supports("clusters"):
                 ctm.fence.mbarrier_init()
 
     def fill(self) -> _Filling:
@@ -123,7 +164,7 @@ class LoadPipeline:
 
     def acquire(self) -> Any:
         """Waits until the next stage is free."""
-        self.empty[self.filling.index].wait(self.filling.lap ^ 1)
+        self.empty[self.filling.index].wait(self.filling.phase ^ 1)
         self._after_acquire()
         pipeline_step(self.info, "acquire")
         return self._stage(self.filling.index)
@@ -137,13 +178,13 @@ class LoadPipeline:
     def drain(self) -> None:
         """The producer's last step. It waits until every stage is released, so no block signals one that has exited."""
         for _ in range(self.info.stages):
-            self.empty[self.filling.index].wait(self.filling.lap ^ 1)
+            self.empty[self.filling.index].wait(self.filling.phase ^ 1)
             self.filling = self.filling.next()
 
     def wait(self) -> Any:
         """Waits until the next stage is full."""
         pipeline_step(self.info, "wait")
-        self.full[self.reading.index].wait(self.reading.lap)
+        self.full[self.reading.index].wait(self.reading.phase)
         self._after_wait()
         stage = self._stage(self.reading.index)
         self.reading = self.reading.next()
@@ -257,7 +298,7 @@ class _Sending:
 class TmaStorePipeline:
     """Buffers that threads fill and TMA stores, or with `reduce` combines with what is there.
 
-    Each of `warpgroups` neighbouring warpgroups has its own. Or `writers`, a `TiledMma`, fills them with its pieces.
+    Each of `warpgroups` neighbouring warpgroups has its own. Or `writers`, a `TiledMma`, fills them with its subtiles.
     """
 
     def __init__(

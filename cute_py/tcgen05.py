@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from types import TracebackType
+from typing import Any, Self
 
 import ctm_py as ctm
 import cute_layout as cl
@@ -18,27 +18,15 @@ from cute_ir.tcgen05_atoms import LANES, WARP_LANES, Tcgen05Atom, TmemFillAtom, 
 from cute_ir.views import View
 from cute_layout import ComposedLayout, Layout
 
-from .allocation import register_tensor
-from .fragment import Fragment
-from .mma import Piece
+from .mma_interface import Mma, Subtile, TiledT, TileSpec
 from .operands import operand_layout
 from .tensor import Tensor, TensorMut
-from .tiling import Tiled
-from .tmem import TmemTensor, tmem_columns
+from .tmem import TmemTensor, tmem_columns, tmem_tensor
 
-TiledT = TypeVar("TiledT", bound=Tiled)
+__traced__ = True
 
 _SCALES_PER_COLUMN = 4
 _MATRIX_PATTERNS = {32: "16x256b", 16: "16x128b"}  # by an element's bits: those that leave values as stmatrix wants
-
-
-@dataclass(frozen=True, eq=False)
-class _TmemPiece(Piece):
-    """Its `registers` are the rectangle itself, which a warpgroup loads and stores."""
-
-    def load(self, rectangle: Tensor) -> Fragment:
-        registers = register_tensor(rectangle.dtype, self.holders.shape[1], name=rectangle.name)
-        return Piece(registers, self.shape, self.index, self.holders, self.thread).load(rectangle)
 
 
 def _steps(shape: Sequence[Any], step: tuple[int, int]) -> tuple[int, int]:
@@ -63,28 +51,90 @@ def _repeated(dtype: Any, atom: Layout, shape: tuple[int, int]) -> Layout:
     return cl.make_layout(*(cl.coalesce(cl.make_layout(*pair)) for pair in zip(atom, repeats, strict=True)))
 
 
-class Tcgen05Mma:
-    """An atom, repeated over tiles. Its methods that end in `_tile` give the (dtype, layout) of a pipeline's tile."""
+class Tcgen05Mma(Mma):
+    """An atom, repeated over tiles. Its methods that end in `_tile` give the (dtype, layout) of a pipeline's tile.
 
-    def __init__(self, atom: Tcgen05Atom) -> None:
-        self.atom, self.blocks = atom, atom.blocks
+    `threads` call `multiply`: an MMA warp, which hands its accumulators on through an `AccumulatorPipeline`, or a
+    block of one warpgroup, which uses the MMA in a `with`, and waits for it and reads its accumulators itself.
+    """
+
+    def __init__(self, atom: Tcgen05Atom, threads: int = ctm.warp.SIZE) -> None:
+        if threads != ctm.warp.SIZE and (threads, atom.blocks) != (ctm.warpgroup.SIZE, 1):
+            raise ctm.KernelError(
+                f"one warp calls this MMA, or unless it is 2-CTA one warpgroup, not {threads} threads"
+            )
+        self.atom, self.blocks, self.threads = atom, atom.blocks, threads
+        self._tmem: ctm.TmemGuard | None = None
         self.rows, self.b_rows = atom.m // atom.blocks, atom.n // atom.blocks
 
-    def is_leader(self) -> Any:
-        """Whether this block issues the MMAs."""
-        return ctm.cluster.rank() % self.blocks == 0
+    def __enter__(self) -> Self:
+        if not self.threads == ctm.block.size() == ctm.warpgroup.SIZE:
+            raise ctm.KernelError(
+                f"an MMA holds tensor memory only for a block of one warpgroup, but {self.threads} of this block's "
+                f"{ctm.block.size()} threads call it",
+                remedy="Launch with block=mma.threads, or use a ctm.TmemGuard and an AccumulatorPipeline.",
+            )
+        self._finished, self._phase = ctm.Mbarrier.allocate(1, "mma.finished")[0], 0
+        if ctm.thread.index() == 0:
+            self._finished.init(1)
+            ctm.fence.mbarrier_init()
+        self._tmem = ctm.TmemGuard()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self._held_tmem("this").free()
+        self._tmem = None
+
+    def _held_tmem(self, what: str) -> ctm.TmemGuard:
+        if self._tmem is None:
+            raise ctm.KernelError(
+                f"{what} needs the tensor memory that a tcgen05 MMA holds in a `with`",
+                remedy="Write `with mma:` around it. An MMA warp fills an AccumulatorPipeline instead.",
+            )
+        return self._tmem
+
+    def accumulator(self, shape: tuple[int, int], name: str | None = None, *, initial: Any = None) -> TmemTensor:
+        acc = tmem_tensor(self._held_tmem("`accumulator`"), *self.accumulator_tile(shape), name=name)
+        if initial is not None:
+            for subtile in self.subtiles(acc, math.gcd(shape[1], 64)):
+                subtile.registers.store(initial)
+        return acc
+
+    def multiply(
+        self, sums: TensorMut, a: Tensor, b: Tensor, accumulate: Any = True, *, scales: Sequence[Tensor] = ()
+    ) -> None:
+        if self.threads > ctm.warp.SIZE:
+            ctm.tmem.sync()  # the other warps may have been reading the accumulator
+        if self.threads == ctm.warp.SIZE or ctm.warp.index() == 0:
+            self.gemm(sums, a, b, accumulate, scales=scales)
+
+    def wait(self, pending: int = 0) -> None:
+        """A commit covers all earlier MMAs, so this leaves none pending."""
+        tmem = self._held_tmem("`wait`")
+        ctm.block.sync()  # no thread is still waiting for the phase before
+        if ctm.warp.index() == 0:
+            tmem.commit(self._finished)
+        self._finished.wait(self._phase)
+        self._phase ^= 1
+        ctm.tmem.fence_after_sync()
+
+    def is_leader(self) -> bool | ctm.Bool:
+        return ctm.Bool(ctm.cluster.rank() % self.blocks == 0)
 
     def accumulator_tile(self, shape: tuple[int, int]) -> tuple[Any, Layout]:
         return self.atom.accumulator, _repeated(self.atom.accumulator, self.atom.tmem_c_layout, shape)
 
-    def a_tile(self, shape: tuple[int, int], contiguous: int = 1) -> tuple[Any, Any]:
+    def a_tile(self, shape: tuple[int, int], contiguous: int = 1) -> TileSpec:
         """(M, K), in shared memory or in tensor memory as the atom says."""
         dtype = self.atom.stored_types[0]
         if self.atom.a_in_tmem:
             return dtype, _repeated(dtype, self.atom.tmem_a_layout, shape)
         return dtype, operand_layout(dtype, shape, contiguous)
 
-    def b_tile(self, shape: tuple[int, int], contiguous: int = 1) -> tuple[Any, Any]:
+    def b_tile(self, shape: tuple[int, int], contiguous: int = 1) -> TileSpec:
         """This block's share of (N, K), in shared memory."""
         dtype, (count, _) = self.atom.stored_types[1], _steps(shape, (self.atom.n, self.atom.stored_depth))
         one = operand_layout(dtype, (self.b_rows, shape[1]), contiguous)
@@ -133,7 +183,7 @@ class Tcgen05Mma:
 
     def gemm(
         self,
-        c: TmemTensor,
+        c: TensorMut,
         a: Tensor,
         b: Tensor,
         accumulate: Any = True,
@@ -153,10 +203,18 @@ class Tcgen05Mma:
         factors = [_in_steps(t, (rows, atom.scales_per_step)) for t, rows in zip(scales, steps[0], strict=False)]
         tmem_ops.mma(atom, c_steps, a_steps, b_steps, accumulate, factors, collector)
 
-    def pieces(self, accumulator: TmemTensor, columns: int, pattern: str | None = None) -> list[Piece]:
-        """The accumulator in rectangles of so many columns. A warpgroup fetches one with `piece.registers.load()`."""
+    @property
+    def subtile_unit(self) -> tuple[int, int]:
+        return self.rows, 8
+
+    def subtiles(self, accumulator: TensorMut, columns: int, pattern: str | None = None) -> list[Subtile]:
+        """A whole warpgroup holds each, in one of the patterns of `TmemTensor.using`."""
+        if not isinstance(accumulator, TmemTensor):
+            raise ctm.KernelError(f"this MMA's accumulator lies in tensor memory, and {accumulator} does not")
         shape, tiles = (self.rows, columns), accumulator.using(pattern or _MATRIX_PATTERNS[accumulator.dtype.bits])
         down, across = _steps(accumulator.shape, shape)
-        holders, thread = tiles.local_tile(shape, (0, 0)).holders, ctm.thread.index() % ctm.warpgroup.SIZE
+        tv_layout, thread = tiles.local_tile(shape, (0, 0)).holders, ctm.thread.index() % ctm.warpgroup.SIZE
         places = [(m, n) for m in range(down) for n in range(across)]
-        return [_TmemPiece(tiles.local_tile(shape, place), shape, place, holders, thread) for place in places]
+        return [Subtile(tiles.local_tile(shape, place), shape, place, tv_layout, thread) for place in places]
+
+    pieces = subtiles

@@ -1,6 +1,6 @@
-"""The pipelines around sm_100a's MMA warp: operands in by TMA or from threads, and sums out to threads.
+"""The pipelines around sm_100a's MMA warp: operands in by TMA or from threads, and accumulators out to threads.
 
-Every thread of the cluster must reach a constructor, and then `ctm.cluster.sync()`. In a pair of blocks, only the
+Every thread of the cluster must reach a constructor, and then `ctm.cluster.sync()`. With a 2-CTA MMA, only the
 leader's MMA warp takes the MMA's steps, and does so for both.
 """
 
@@ -93,12 +93,12 @@ class _TmemRing(LoadPipeline):
 
 
 class AccumulatorPipeline(_TmemRing):
-    """The MMA warp fills tiles of sums, and warpgroups wait for them, load them and release them."""
+    """The MMA warp fills accumulators, and warpgroups wait for them, load them and release them."""
 
-    mma_fills = True
+    default_name, mma_fills = "accumulators", True
 
 
 class OperandPipeline(_TmemRing):
     """Warpgroups fill tiles of A, and the MMA warp waits for them, multiplies and releases them."""
 
-    mma_fills = False
+    default_name, mma_fills = "operands", False

@@ -19,7 +19,6 @@ import numpy as np
 import ctm_py as ctm
 import cute_py as cute
 from cute_py import kernels
-from cute_py.kernels.overlap import follow_previous_kernel
 
 PAGE_SIZE = 16
 STEPS_BETWEEN_LOOKS = 16  # on a GPU, since looking for the end of the text waits for it
@@ -33,7 +32,7 @@ def embed(table: cute.Tensor, text: cute.Tensor, positions: cute.Tensor, out: cu
     ctm.require_tensor(out, shape=(*positions.shape, table.shape[1]))
     ctm.launch_with(grid=positions.size)
     place = cute.idx2crd(ctm.block.index(), positions.shape)
-    follow_previous_kernel()
+    cute.follow_previous_kernel()
 
     position = positions[place]
     assert 0 <= position < text.shape[1], "a position lies outside the text"
@@ -76,7 +75,7 @@ def pick_token(
     ctm.require_tensor(positions, shape=(batches, 1))
     ctm.launch_with(grid=batches)
     batch, threads = ctm.block.index(), cute.TiledCopy(ctm.block.size(), 4)
-    follow_previous_kernel()
+    cute.follow_previous_kernel()
 
     length, best, width = lengths[batch], (ctm.Float32(-math.inf), ctm.Int32(0)), 16 * ctm.block.size()
     key = scramble(scramble(scramble(seed) + ctm.Uint32(batch)) + ctm.Uint32(length))

@@ -14,9 +14,10 @@ import ctm_py as ctm
 from cute_ir import TARGETS
 from cute_ir.core import walk
 from cute_py import kernels
-from cute_py.kernels import blockscaled_matmul
 
-_LIBRARY_TARGETS = {"blockscaled_gemm": blockscaled_matmul._KERNELS}  # the others serve every target of the matrix
+_LIBRARY_TARGETS = {
+    "blockscaled_gemm": [n for n, t in TARGETS.items() if t.supports("tcgen05") or t.supports("mma.sync.block_scale")]
+}
 _features = {}  # by PTX
 _of_this_test, _of_passed_tests = set(), set()
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ..dtypes import Bool, Uint16, Uint32, Uint64
 from ..memory import Space
-from ..tcgen05_atoms import TCGEN05, Tcgen05Atom, TmemCopyAtom, TmemFillAtom
+from ..targets import TCGEN05
+from ..tcgen05_atoms import Tcgen05Atom, TmemCopyAtom, TmemFillAtom
 from .declaration import Collective, Instruction, placeholders
 from .roles import Action, Signal
 

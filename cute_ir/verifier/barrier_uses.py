@@ -80,8 +80,8 @@ def barriers_of(run: Run) -> list[Barriers]:
     uses = {visit: use for visit in run.visits if (use := use_of(visit.op))}
     ops = list(walk(run.module.body)) if uses else []
     escaping = _escaping(ops)
-    pipelines = {op.source: op.attrs["pipeline"] for op in ops if op.name == "pipeline" and op.attrs["step"] == "init"}
-    owners = {op.results[0].origin: pipelines.get(op.source) for op in ops if op.name == "allocate"}
+    pipelines = (op.attrs["pipeline"] for op in ops if op.name == "pipeline")
+    owners = {origin: pipeline for pipeline in pipelines for origin in pipeline.barriers}
     found: dict[Origin, Barriers] = {}
     for visit, use in uses.items():
         origin = use.barrier.origin

@@ -17,7 +17,8 @@ import ctm_py as ctm
 from .. import kernels
 from ..kernels.blockscaled_matmul import choose_blockscaled_gemm
 from ..kernels.blockscaled_tensor import BLOCK_FORMATS, chunk_counts
-from ..kernels.gemm_choice import GemmShape, choose_gemm
+from ..kernels.gemm_choice import choose_gemm
+from ..kernels.gemm_problem import GemmShape
 from .attention import attention
 from .decode_recipes import decode_attention
 from .jobs import Job, RandomInput, UsageError, aligned_zeros
@@ -103,7 +104,7 @@ def blockscaled_gemm(
 ) -> Job:
     """c = a @ b.T in mxfp8, mxfp8_e5m2, mxfp4 or nvfp4; a tile's K counts bytes"""
     _one_of("format", format, BLOCK_FORMATS)
-    config = _configured(choose_blockscaled_gemm(target, _LARGE, _LARGE)[1], tile, cluster, stages)
+    config = _configured(choose_blockscaled_gemm(target, _LARGE, _LARGE), tile, cluster, stages)
     random = RandomInput()
     (a, exact_a), (b, exact_b) = (_random_block_scaled(random, (rows, k), format) for rows in (m, n))
     call = functools.partial(kernels.blockscaled_gemm, a, b, config=config)

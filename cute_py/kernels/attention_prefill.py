@@ -5,57 +5,45 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import ctm_py as ctm
+import cute_py as cute
 
-from . import gemm_sm100
 from .attention_mma_sync import mma_sync_attention
 from .attention_problem import MOST_TOKENS, AttentionConfig
 from .attention_sm90 import hopper_attention
 from .attention_sm100 import blackwell_attention
 from .attention_softmax import Scoring
-from .gemm_operands import TMA_BYTES, has_tma_rows, loadable, with_tidy_strides
+from .gemm_operands import has_tma_rows, loadable, with_tidy_strides
 from .pointwise import copy_into, elementwise
 
-TILE_SIZES = (64, 128)  # a head size is padded with zeros to the next of these, as it is loaded
-_SIZE_UNIT = TMA_BYTES // 2
+HEAD_DIMS = (64, 128)  # a head size is padded with zeros to the next of these, as it is loaded
+_HEAD_DIM_UNIT = cute.vector_size(ctm.Float16)
 
 
-class _Method(NamedTuple):
-    """`configs` has the default for each of `TILE_SIZES`."""
-
-    kernel: ctm.Kernel
-    runs_on: Callable[[ctm.Target], bool]
-    configs: tuple[AttentionConfig, AttentionConfig]
-
-
-METHODS = {  # the first that the target has is the default
-    "wgmma": _Method(
-        hopper_attention,
-        lambda target: target.name == "sm_90a",
-        (AttentionConfig((128, 128), stages=4), AttentionConfig((128, 96))),
-    ),
-    "tcgen05": _Method(
-        blackwell_attention,
-        lambda target: target.name in gemm_sm100.TARGETS,
-        (AttentionConfig((256, 64), stages=4),) * 2,
-    ),
-    "mma.sync": _Method(mma_sync_attention, lambda target: target.number >= 80, (AttentionConfig((64, 64)),) * 2),
+_KERNELS: dict[cute.MmaKind, tuple[ctm.Kernel, tuple[AttentionConfig, AttentionConfig]]] = {
+    # With the default configuration for each of `HEAD_DIMS`.
+    "wgmma": (hopper_attention, (AttentionConfig((128, 128), stages=4), AttentionConfig((128, 96)))),
+    "tcgen05": (blackwell_attention, (AttentionConfig((256, 64), stages=4),) * 2),
+    "mma.sync": (mma_sync_attention, (AttentionConfig((64, 64)),) * 2),
 }
 
 
-def choose_attention(target: ctm.Target, size: int, mma: str | None = None) -> tuple[ctm.Kernel, AttentionConfig, int]:
+def choose_attention(
+    target: ctm.Target, head_dim: int, mma: str | None = None
+) -> tuple[ctm.Kernel, AttentionConfig, int]:
     """The kernel, its default configuration and its tiles' head size."""
-    possible = [name for name, method in METHODS.items() if method.runs_on(target)]
-    if not possible:
+    if not target.supports("mma.sync"):
         raise ctm.KernelError(f"there is no attention for {target}", remedy="Build it for sm_80 or newer.")
-    if mma is not None and mma not in possible:
-        raise ctm.LaunchError(f"on {target}, `mma` is {' or '.join(map(repr, possible))}, not {mma!r}")
-    method, index = METHODS[mma or possible[0]], int(size > TILE_SIZES[0])
-    return method.kernel, method.configs[index], TILE_SIZES[index]
+    try:
+        kernel, configs = _KERNELS[cute.mma_kind(target, mma)]
+    except ctm.KernelError as error:
+        raise ctm.LaunchError(error.cause) from None
+    index = int(head_dim > HEAD_DIMS[0])
+    return kernel, configs[index], HEAD_DIMS[index]
 
 
 def _check_operands(q: ctm.ArrayView, k: ctm.ArrayView, v: ctm.ArrayView) -> None:
@@ -68,15 +56,15 @@ def _check_operands(q: ctm.ArrayView, k: ctm.ArrayView, v: ctm.ArrayView) -> Non
             raise ctm.LaunchError(f"`{name}` holds {view.dtype.short_name}, but `q` holds {q.dtype.short_name}")
         if view.shape[2] > MOST_TOKENS:
             raise ctm.LaunchError(f"`{name}` has {view.shape[2]} tokens, and attention takes up to {MOST_TOKENS}")
-    (batches, heads, _, size), shapes = q.shape, f"`q` is {q.shape} and `k` is {k.shape}"
+    (batches, heads, _, head_dim), shapes = q.shape, f"`q` is {q.shape} and `k` is {k.shape}"
     if v.shape != k.shape:
         raise ctm.LaunchError(f"`v` must have the shape of `k`, {k.shape}, not {v.shape}")
-    if (k.shape[0], k.shape[3]) != (batches, size):
+    if (k.shape[0], k.shape[3]) != (batches, head_dim):
         raise ctm.LaunchError(f"the batches and the head sizes must agree, but {shapes}")
     if heads and (not k.shape[1] or heads % k.shape[1]):
         raise ctm.LaunchError(f"the heads of `k` must divide those of `q`, but {shapes}")
-    if size % _SIZE_UNIT or not 0 < size <= TILE_SIZES[-1]:
-        raise ctm.LaunchError(f"the head size of `q` must be a multiple of {_SIZE_UNIT} up to 128, not {size}")
+    if head_dim % _HEAD_DIM_UNIT or not 0 < head_dim <= HEAD_DIMS[-1]:
+        raise ctm.LaunchError(f"the head size of `q` must be a multiple of {_HEAD_DIM_UNIT} up to 128, not {head_dim}")
 
 
 def _reach(causal: bool, window: Any) -> tuple[Any, Any]:
@@ -97,11 +85,11 @@ def _unmodified(score: Any, *_: Any) -> Any:
     return score
 
 
-def checked_scoring(size: int, causal: Any, scale: Any, window: Any, score_mod: Any, score_inputs: Any) -> Scoring:
+def checked_scoring(head_dim: int, causal: Any, scale: Any, window: Any, score_mod: Any, score_inputs: Any) -> Scoring:
     """From the arguments of these names."""
     if causal not in (False, True):
         raise ctm.LaunchError(f"`causal` is True or False, not {causal!r}")
-    scale = size**-0.5 if scale is None else scale
+    scale = head_dim**-0.5 if scale is None else scale
     if not isinstance(scale, numbers.Real) or not abs(float(scale)) <= float(np.finfo(np.float32).max):
         raise ctm.LaunchError(f"`scale` must be a number that is finite in f32, not {scale!r}")
     if not isinstance(score_inputs, tuple | list):
@@ -163,7 +151,7 @@ def attention(
         if results[1].may_overlap(results[0]):
             raise ctm.LaunchError("`lse` overlaps `out`")
     target, _ = ctm.placement(*operands, *results, *scoring.inputs, **options)
-    kernel, default, size = choose_attention(target, shape[3], mma)
+    kernel, default, head_dim = choose_attention(target, shape[3], mma)
 
     if not results[0].size or not operands[1].size:
         for result, constant in zip(results, (lambda _: 0.0, lambda _: -math.inf), strict=False):
@@ -177,8 +165,8 @@ def attention(
             result if fits else ctm.as_array_view(ctm.empty(result.shape, result.dtype, like=result))
             for result, fits in zip(results, direct, strict=True)
         ]
-        sums = with_tidy_strides(written[0])
-        kernel.launch(*operands, sums, scoring, *written[1:], size=size, config=config or default, **options)
+        tidy = with_tidy_strides(written[0])
+        kernel.launch(*operands, tidy, scoring, *written[1:], head_dim=head_dim, config=config or default, **options)
         for result, scratch in zip(results, written, strict=True):
             if scratch is not result:
                 copy_into(result, scratch, options)

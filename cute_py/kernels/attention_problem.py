@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import ctm_py as ctm
 import cute_py as cute
 
 from .attention_softmax import MOST_SLACK, KeyMask, OnlineSoftmax, RowHolder, Scoring
+
+TensorT = TypeVar("TensorT", bound=cute.Tensor)
+Index = int | ctm.Scalar
 
 MOST_TOKENS = 1 << 29  # so that a position plus a window fits 32 bits
 _MOST_TILES = 1 << 30
@@ -16,7 +19,7 @@ _MOST_TILES = 1 << 30
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    """`tile` is (queries, keys). `slack` is that of `OnlineSoftmax`: more of it corrects the sums less often."""
+    """`tile` is (queries, keys). `slack` is that of `OnlineSoftmax`: more of it rescales the accumulator less often."""
 
     tile: tuple[int, int]
     stages: int = 2
@@ -30,18 +33,18 @@ class AttentionConfig:
                 remedy=f"Choose queries from {rows}, and a multiple of 16 keys up to 256.",
             )
         if not 0 <= self.slack <= MOST_SLACK:
-            raise ctm.KernelError(f"`slack` is from 0 to {MOST_SLACK}, so that weights fit f16, not {self.slack}")
+            raise ctm.KernelError(f"`slack` is from 0 to {MOST_SLACK}, so that probabilities fit f16, not {self.slack}")
 
 
 class Work(NamedTuple):
     """One block's tile of queries, and the tiles of keys that it goes through."""
 
-    batch: Any
-    head: Any
-    kv_head: Any
-    query_tile: Any
-    first_key_tile: Any
-    last_key_tile: Any
+    batch: Index
+    head: Index
+    kv_head: Index
+    query_tile: Index
+    first_key_tile: Index
+    last_key_tile: Index
 
     def key_tiles(self, skip: int = 0) -> ctm.Range:
         """From the last to the first, since scores near the diagonal tend to be the largest."""
@@ -56,19 +59,20 @@ class Rounds:
     for the last rounds form one such list, which is dealt back and forth, so that all end on short tiles.
     """
 
-    def __init__(self, heads: Any, tiles: Any, workers: Any, uneven: bool) -> None:
+    def __init__(self, heads: Index, tiles: Index, workers: Index, uneven: bool) -> None:
         self.heads, self.tiles, self.workers, self.uneven = heads, max(tiles, 1), workers, uneven
         self.whole, self.left_over = map(ctm.on_host, divmod(max(heads * tiles, 0), workers))
         self.paired = ctm.on_host(max(self.whole // 2 - 1, 0))
         self.last_list = ctm.on_host(max(self.paired * workers, 0) // self.tiles)
 
-    def _seat(self, worker: Any, number: Any) -> Any:
+    def _seat(self, worker: Index, number: Index) -> Index:
         return ctm.where(number % 2, self.workers - 1 - worker, worker) if self.uneven else worker
 
-    def count(self, worker: Any) -> Any:
-        return self.whole + (self._seat(worker, self.whole) < self.left_over)
+    def count(self, worker: Index) -> Index:
+        count: Index = self.whole + (self._seat(worker, self.whole) < self.left_over)
+        return count
 
-    def item(self, worker: Any, number: Any) -> tuple[Any, Any]:
+    def item(self, worker: Index, number: Index) -> tuple[Index, Index]:
         """The head and the tile of a worker's round."""
         if not self.uneven:
             head, tile = divmod(max(number * self.workers + worker, 0), self.tiles)
@@ -88,7 +92,10 @@ class Rounds:
 
 
 class AttentionProblem:
-    """All are (batch, heads, tokens, head size), but `lse` has no head size. `for work in problem` is a block's."""
+    """All are (batch, heads, tokens, head size), but `lse` has no head size. `for work in problem` is a block's.
+
+    It sets the grid.
+    """
 
     def __init__(
         self,
@@ -98,11 +105,11 @@ class AttentionProblem:
         out: cute.TensorMut,
         lse: cute.TensorMut | None,
         scoring: Scoring,
-        size: int,
+        head_dim: int,
         config: AttentionConfig,
     ) -> None:
         self.q, self.k, self.v, self.out, self.lse = q, k, v, out, lse
-        self.scoring, self.size, self.config = scoring, size, config
+        self.scoring, self.head_dim, self.config = scoring, head_dim, config
         self._state_contract()
         batches, self.heads, self.queries, self.keys = (
             ctm.on_host(ctm.Int32(min(extent, _MOST_TILES))) for extent in (*q.shape[:3], k.shape[2])
@@ -112,10 +119,11 @@ class AttentionProblem:
         tiles = ctm.on_host(cute.ceil_div(self.queries, config.tile[0]))
         ctm.require(ctm.Int64(batches) * self.heads * tiles <= _MOST_TILES, f"there are over {_MOST_TILES} tiles")
         workers = ctm.resident_blocks()
-        self.grid = min(batches * self.heads * tiles, workers)
+        grid = min(batches * self.heads * tiles, workers)
+        ctm.launch_with(grid=grid)
         self.rounds = Rounds(batches * self.heads, tiles, workers, uneven=scoring.ahead is not None)
         # These have no message, since printing one is a call, and ptxas serialises the wgmmas of a kernel with a call.
-        assert ctm.grid.size() == self.grid
+        assert ctm.grid.size() == grid
         assert scoring.modify is not None or scoring.scale > 0
 
     def _state_contract(self) -> None:
@@ -127,7 +135,9 @@ class AttentionProblem:
             return all(own == other for own, other in zip(a.shape, b.shape, strict=False))
 
         ctm.require(same(q, out) and same(k, v), "`out` must have the shape of `q`, and `v` that of `k`")
-        ctm.require(q.shape[3] == k.shape[3] and q.shape[3] <= self.size, f"need one head size of up to {self.size}")
+        ctm.require(
+            q.shape[3] == k.shape[3] and q.shape[3] <= self.head_dim, f"need one head size of up to {self.head_dim}"
+        )
         ctm.require(q.shape[0] == k.shape[0], "`q` and `k` must have the same batches")
         ctm.require(
             (k.shape[1] > 0) & (q.shape[1] % max(k.shape[1], 1) == 0), "the heads of `k` must divide those of `q`"
@@ -139,7 +149,7 @@ class AttentionProblem:
         if self.lse is not None:
             ctm.require(self.lse.rank == 3 and same(self.lse, q), "`lse` must be (batch, heads, queries)")
 
-    def work_at(self, number: Any) -> Work:
+    def work_at(self, number: Index) -> Work:
         """Of this block's round. Every block has the round 0."""
         rows, columns = self.config.tile
         flat_head, tile = self.rounds.item(ctm.block.index(), number)
@@ -149,19 +159,19 @@ class AttentionProblem:
     def __iter__(self) -> ctm.Range:
         return ctm.runtime_range(self.rounds.count(ctm.block.index()), unroll=1).map(self.work_at)
 
-    def _rows_of(self, tensor: Any, batch: Any, head: Any, rows: int, tile: Any) -> Any:
-        return tensor[batch, head, :, :].local_tile((rows, self.size), (tile, 0))
+    def _rows_of(self, tensor: TensorT, batch: Index, head: Index, rows: int, tile: Index) -> TensorT:
+        return tensor.slice((batch, head, None, None)).local_tile((rows, self.head_dim), (tile, 0))
 
-    def q_tile(self, work: Work) -> Any:
+    def q_tile(self, work: Work) -> cute.Tensor:
         return self._rows_of(self.q, work.batch, work.head, self.config.tile[0], work.query_tile)
 
-    def out_tile(self, work: Work) -> Any:
+    def out_tile(self, work: Work) -> cute.TensorMut:
         return self._rows_of(self.out, work.batch, work.head, self.config.tile[0], work.query_tile)
 
-    def k_tile(self, work: Work, key_tile: Any) -> Any:
+    def k_tile(self, work: Work, key_tile: Index) -> cute.Tensor:
         return self._rows_of(self.k, work.batch, work.kv_head, self.config.tile[1], key_tile)
 
-    def v_tile(self, work: Work, key_tile: Any) -> Any:
+    def v_tile(self, work: Work, key_tile: Index) -> cute.Tensor:
         return self._rows_of(self.v, work.batch, work.kv_head, self.config.tile[1], key_tile)
 
     def softmax(self, holder: RowHolder) -> OnlineSoftmax:
@@ -169,8 +179,8 @@ class AttentionProblem:
         return OnlineSoftmax(holder, self.config.tile[0], self.config.slack, self.scoring.modify is not None)
 
     def scores(
-        self, holder: RowHolder, products: cute.Fragment, work: Work, key_tile: Any
-    ) -> tuple[cute.Fragment, Any]:
+        self, holder: RowHolder, qk: cute.Fragment, work: Work, key_tile: Index
+    ) -> tuple[cute.Fragment, ctm.Scalar | float]:
         """What `OnlineSoftmax.weigh` takes, from a tile of q · k. Only a tile on an edge of the mask pays for that."""
         rows, columns = self.config.tile
         first_query, first_key = work.query_tile * rows, key_tile * columns
@@ -178,13 +188,13 @@ class AttentionProblem:
         queries, keys = down + first_query, across + first_key
         # A function that looks its indices up in a table gets none beyond the ends.
         inside = ctm.math.minimum(queries, self.queries - 1), ctm.math.minimum(keys, self.keys - 1)
-        scores, factor = self.scoring.in_base_two(products, work.batch, work.head, *inside)
+        scores, factor = self.scoring.in_base_two(qk, work.batch, work.head, *inside)
         if self.mask.hides_any(first_query, rows, first_key, columns):
             scores = self.mask.apply(scores, queries, keys)
         return scores, factor
 
-    def finish(self, softmax: OnlineSoftmax, work: Work, leads_rows: Any) -> cute.Fragment:
-        """Writes the log-sum-exp if it is wanted, and returns what each row of the sums is multiplied by."""
+    def finish(self, softmax: OnlineSoftmax, work: Work, leads_rows: bool | ctm.Scalar) -> cute.Fragment:
+        """Writes the log-sum-exp if it is wanted, and returns what each row of the accumulator is multiplied by."""
         factors, log_sums = softmax.finish()
         if self.lse is not None:
             queries = softmax.holder.coordinates(self.config.tile)[0] + work.query_tile * self.config.tile[0]

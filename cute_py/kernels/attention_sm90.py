@@ -1,22 +1,20 @@
-"""Hopper's attention: one warp loads by TMA, and up to three warpgroups take turns at the tensor cores.
+"""Hopper's attention: one warp loads by TMA, and up to three warpgroups ping-pong on the tensor cores.
 
-In its turn, a warpgroup starts this step's scores and the last step's product with V. Its softmax then runs beside
-that product and the others' turns. The steps run on from one tile of queries into the next, so nothing drains between.
+While it has them, a warpgroup starts this step's scores and the last step's product with V. Its softmax then runs
+beside that product and the others' MMAs. The steps run on from one tile of queries into the next, so nothing drains.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import ctm_py as ctm
 import cute_py as cute
 
-from .attention_problem import AttentionConfig, AttentionProblem, Work
+from .attention_problem import AttentionConfig, AttentionProblem, Index, Work
 from .attention_softmax import OnlineSoftmax, Scoring, correct
-from .overlap import start_with_barriers_ready
 
-REGISTERS = {2: (24, 240), 3: (32, 160)}  # of a producer's and a consumer's thread, by the number of consumers
-ROWS = 64  # of a warpgroup
+Weigh = Callable[[cute.Fragment, ctm.Scalar | float], tuple[cute.Fragment, cute.Fragment]]
 
 
 @ctm.kernel
@@ -27,34 +25,34 @@ def hopper_attention(
     out: cute.TensorMut,
     scoring: Scoring,
     lse: cute.TensorMut | None = None,
-    size: ctm.Const[int] = 128,
+    head_dim: ctm.Const[int] = 128,
     config: ctm.Const[AttentionConfig] = AttentionConfig((128, 96)),
 ) -> None:
-    """out = softmax(scores of q and k) @ v, for head sizes of up to `size`."""
+    """out = softmax(scores of q and k) @ v, for heads of up to `head_dim`."""
     (rows, columns), dtype = config.tile, q.dtype
     config.check(rows=(64, 128, 192))
-    consumers = rows // ROWS
-    qk = cute.TiledMma(cute.WgmmaAtom(dtype, columns), groups=(consumers, 1))
-    pv = cute.TiledMma(cute.WgmmaAtom(dtype, size, a_in_registers=True), groups=(consumers, 1))
-    problem = AttentionProblem(q, k, v, out, lse, scoring, size, config)
-    ctm.launch_with(block=qk.threads + ctm.warpgroup.SIZE, grid=problem.grid)
+    warpgroups = rows // 64
+    qk = cute.TiledMma(cute.WgmmaAtom(dtype, columns), groups=(warpgroups, 1))
+    pv = cute.TiledMma(cute.WgmmaAtom(dtype, head_dim, a_in_registers=True), groups=(warpgroups, 1))
+    problem = AttentionProblem(q, k, v, out, lse, scoring, head_dim, config)
+    roles = cute.WarpRoles(consumer=qk.threads // ctm.warp.SIZE, producer=cute.Role(1, registers=24))
 
-    q_tile, kv_tile = ((dtype, cute.operand_layout(dtype, (count, size))) for count in config.tile)
-    queries = cute.TmaPipeline(2, qk, q=q_tile)
-    keys = cute.TmaPipeline(config.stages, qk, k=kv_tile)
-    values = cute.TmaPipeline(config.stages, qk, v=kv_tile)
-    stores = cute.TmaStorePipeline(dtype, cute.operand_layout(dtype, (ROWS, size)), 1, consumers)
-    start_with_barriers_ready()
+    queries = cute.TmaPipeline(2, qk, q=qk.a_tile((rows, head_dim)))
+    keys = cute.TmaPipeline(config.stages, qk, k=qk.b_tile((columns, head_dim)))
+    values = cute.TmaPipeline(config.stages, qk, v=pv.b_tile((head_dim, columns), contiguous=0))
+    stores = cute.TmaStorePipeline(dtype, cute.operand_layout(dtype, (rows // warpgroups, head_dim)), 1, warpgroups)
+    cute.publish_barriers()
+    cute.follow_previous_kernel()
 
     def produce() -> None:
         """V runs one step behind K. The steps before the first and after the last get tiles that do not count."""
-        behind = problem.work_at(0), 0
+        behind: tuple[Work, Index] = problem.work_at(0), 0
 
-        def load(place: tuple[Work, Any]) -> None:
+        def load(place: tuple[Work, Index]) -> None:
             with keys.fill() as stage:
                 keys.load(problem.k_tile(*place), stage.k)
             with values.fill() as stage:
-                values.load(problem.v_tile(*behind), stage.v)
+                values.load(problem.v_tile(*behind).T, stage.v)
 
         for work in problem:
             with queries.fill() as stage:
@@ -66,60 +64,52 @@ def hopper_attention(
         for pipeline in (queries, keys, values):
             pipeline.drain()
 
-    def store(sums: cute.TensorMut, softmax: OnlineSoftmax, work: Work) -> None:
+    def store(acc: cute.TensorMut, softmax: OnlineSoftmax, work: Work) -> None:
         factors = problem.finish(softmax, work, pv.leads_rows())
-        (piece,) = pv.pieces(sums, size)
-        with stores.send(piece.of(problem.out_tile(work))) as buffer:
-            piece.store(sums.load() * factors, buffer)
+        (subtile,) = pv.subtiles(acc, head_dim)
+        with stores.send(subtile.of(problem.out_tile(work))) as buffer:
+            subtile.store(acc.load() * factors, buffer)
 
     def consume() -> None:
-        turns = cute.WarpgroupTurns(consumers)
-        sums, has_sums = pv.accumulator((rows, size), initial=0), False
-        weights = pv.as_a(qk.accumulator(config.tile, initial=0).load())
+        ping_pong = cute.PingPong(warpgroups)
+        acc, accumulate = pv.accumulator((rows, head_dim), initial=0), False
+        probabilities = pv.as_a(qk.accumulator(config.tile, initial=0).load())
         key = keys.wait().k
 
-        def step(query: cute.Tensor, weigh: Any, work: Work, key_tile: Any) -> Any:
-            """Adds the last step's weights times V to the sums, and returns the correction that this step asks for."""
+        def step(query: cute.Tensor, weigh: Weigh, work: Work, key_tile: Index) -> cute.Fragment:
+            """Adds the last step's probabilities times V to `acc`, and returns the correction that this one needs."""
             nonlocal key
-            products = qk.accumulator(config.tile)
-            with turns:
-                qk.multiply(products, query, key, accumulate=False)
-                pv.multiply(sums, weights, values.wait().v.T, has_sums)
+            scores = qk.accumulator(config.tile)
+            with ping_pong:
+                qk.multiply(scores, query, key, accumulate=False)
+                pv.multiply(acc, probabilities, values.wait().v, accumulate)
             qk.wait(pending=1)
             keys.release()
-            new_weights, correction = weigh(*problem.scores(qk, products.load(), work, key_tile))
+            latest, correction = weigh(*problem.scores(qk, scores.load(), work, key_tile))
             key = keys.wait().k  # ptxas would lift the next wait above the softmax, but it cannot pass this one
             pv.wait()
             values.release()
-            weights.store(pv.as_a(new_weights).load())
+            probabilities.store(pv.as_a(latest).load())
             return correction
 
-        started, last_work, last_softmax = False, problem.work_at(0), problem.softmax(qk)
+        started, last_work, last = False, problem.work_at(0), problem.softmax(qk)
         for work in problem:
             query, softmax = queries.wait().q, problem.softmax(qk)
-            step(query, softmax.weigh, work, work.last_key_tile)  # it completes the sums of the last work
+            step(query, softmax.weigh, work, work.last_key_tile)  # it completes the accumulator of the last work
             if started:
-                store(sums, last_softmax, last_work)
-            has_sums = False
+                store(acc, last, last_work)
+            accumulate = False
             for key_tile in work.key_tiles(skip=1):
-                correct(sums, step(query, softmax.weigh_settled, work, key_tile))
-                has_sums = True
+                correct(acc, step(query, softmax.weigh_settled, work, key_tile))
+                accumulate = True
             queries.release()
-            started, last_work, last_softmax.shift, last_softmax.total = True, work, softmax.shift, softmax.total
-        turns.finish()
+            started, last_work, last.row_max, last.row_sum = True, work, softmax.row_max, softmax.row_sum
+        ping_pong.finish()
         keys.release()
-        pv.multiply(sums, weights, values.wait().v.T, has_sums)
+        pv.multiply(acc, probabilities, values.wait().v, accumulate)
         pv.wait()
         values.release()
-        store(sums, last_softmax, last_work)
+        store(acc, last, last_work)
         stores.drain()
 
-    if ctm.warpgroup.index() == consumers:
-        if consumers > 1:
-            ctm.warpgroup.shrink_registers(REGISTERS[consumers][0])
-        if ctm.warp.index() % 4 == 0:
-            produce()
-    else:
-        if consumers > 1:
-            ctm.warpgroup.grow_registers(REGISTERS[consumers][1])
-        consume()
+    roles.run(producer=produce, consumer=consume)

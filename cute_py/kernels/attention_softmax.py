@@ -1,16 +1,17 @@
-"""What every attention kernel does between its two products: it scales, modifies and masks scores, and weighs them.
+"""What every attention kernel does between its two products: it scales, modifies and masks scores, and takes a softmax.
 
-A softmax over all keys is taken one tile of keys at a time. Each row keeps a `shift`, its largest score so far, and
-the `total` of its weights 2^(score - shift). When the shift grows, what was summed before is corrected:
+The softmax is online: it takes one tile of keys at a time. Each row keeps `row_max`, its largest score so far, and
+`row_sum`, the sum of its probabilities 2^(score - row_max). When `row_max` grows, what was summed before is corrected:
 
-    scores (base 2)   shift   weights      correction   total
-    1 3               3       1/4 1        0            5/4
-    4 2               4       1   1/4      1/2          5/8 + 5/4
+    scores (base 2)   row_max   probabilities   correction   row_sum
+    1 3               3         1/4 1           0            5/4
+    4 2               4         1   1/4         1/2          5/8 + 5/4
 """
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -21,9 +22,9 @@ import ctm_py as ctm
 import cute_py as cute
 
 LOG2_E = math.log2(math.e)
-MOST_SLACK = 14  # a weight of 2 to this power still fits f16
+MOST_SLACK = 14  # a probability of 2 to this power still fits f16
 _LOWEST = float(np.finfo(np.float32).min)  # finite, so that a row of masked scores gets no ∞ - ∞
-_LARGE = 2.0**15  # a shift's `half` below this is rounded by so little that its score's weight is 1 in bf16
+_LARGE = 2.0**15  # a `half` below this is rounded by so little that its score's probability is 1 in bf16
 
 
 class RowHolder(Protocol):
@@ -36,7 +37,7 @@ class RowHolder(Protocol):
     def reduce_rows(self, values: cute.Fragment, function: Any = ..., *, partial: bool = ...) -> cute.Fragment: ...
 
 
-class Shift(NamedTuple):
+class RowMax(NamedTuple):
     """The number 2 × half + rest, in base 2, that is taken off a row's scores.
 
     One f32 would not do. It overflows for a score such as f32's lowest, which masks use, and the rounding of a large
@@ -47,30 +48,30 @@ class Shift(NamedTuple):
     rest: Any
 
     @staticmethod
-    def to(score: Any, factor: Any) -> Shift:
+    def to(score: Any, factor: Any) -> RowMax:
         half = score * (factor * 0.5)
-        return Shift(half, cute.where(abs(half) < _LARGE, 0.0, 2 * ctm.math.fma(score, factor * 0.5, -half)))
+        return RowMax(half, cute.where(abs(half) < _LARGE, 0.0, 2 * ctm.math.fma(score, factor * 0.5, -half)))
 
     def taken_off(self, scores: Any, factor: Any) -> Any:
         """scores × factor - self. The product is never rounded on its own."""
         return ctm.math.fma(ctm.math.fma(scores, factor * 0.5, -self.half), 2.0, -self.rest)
 
-    def minus(self, other: Shift) -> Any:
+    def minus(self, other: RowMax) -> Any:
         return ctm.math.fma(self.half - other.half, 2.0, self.rest - other.rest)
 
-    def replaced(self, condition: Any, other: Shift) -> Shift:
-        return Shift(cute.where(condition, other.half, self.half), cute.where(condition, other.rest, self.rest))
+    def replaced(self, condition: Any, other: RowMax) -> RowMax:
+        return RowMax(cute.where(condition, other.half, self.half), cute.where(condition, other.rest, self.rest))
 
-    def log_sum(self, total: Any) -> Any:
-        """The natural log-sum-exp of scores whose weights have this total."""
-        return ctm.math.fma(self.half, 2 * math.log(2), (self.rest + ctm.math.fast.log2(total)) * math.log(2))
+    def log_sum(self, row_sum: Any) -> Any:
+        """The natural log-sum-exp of scores whose probabilities have this sum."""
+        return ctm.math.fma(self.half, 2 * math.log(2), (self.rest + ctm.math.fast.log2(row_sum)) * math.log(2))
 
 
-NO_SHIFT = Shift(_LOWEST, 0.0)  # of a row that has seen no key: below every finite score
+NO_MAX = RowMax(_LOWEST, 0.0)  # of a row that has seen no key: below every finite score
 
 
 class OnlineSoftmax:
-    """For a tile of so many rows. A shift moves only when a score exceeds it by more than `slack`, in base 2.
+    """For a tile of so many rows. `row_max` moves only when a score exceeds it by more than `slack`, in base 2.
 
     `weigh_settled` is slow in a row whose largest score so far is beyond about ±45,000, as under an additive mask.
     With `often_large` it is not, but takes a second fma for each score. The results are the same.
@@ -78,52 +79,55 @@ class OnlineSoftmax:
 
     def __init__(self, holder: RowHolder, rows: int, slack: float = 0, often_large: bool = False) -> None:
         self.holder, self.slack, self.often_large = holder, slack, often_large
-        self.shift = Shift(holder.per_row(rows, NO_SHIFT.half), holder.per_row(rows, NO_SHIFT.rest))
-        self.total = holder.per_row(rows, 0.0)
-        # The shift as one f32. If it is too large for that, -∞ sends `weigh_settled` to `weigh` with no further test.
-        self._small_shift = holder.per_row(rows, -math.inf)
+        self.row_max = RowMax(holder.per_row(rows, NO_MAX.half), holder.per_row(rows, NO_MAX.rest))
+        self.row_sum = holder.per_row(rows, 0.0)
+        # `row_max` as one f32. If it is too large for that, -∞ sends `weigh_settled` to `weigh` with no further test.
+        self._small_max = holder.per_row(rows, -math.inf)
+
+    shift = property(operator.attrgetter("row_max"), lambda self, value: setattr(self, "row_max", value))
+    total = property(operator.attrgetter("row_sum"), lambda self, value: setattr(self, "row_sum", value))
 
     def weigh(self, scores: cute.Fragment, factor: Any = 1) -> tuple[cute.Fragment, cute.Fragment]:
-        """The weights of scores that a positive `factor` brings to base 2, and each row's correction of older sums."""
+        """The probabilities of scores that a positive `factor` brings to base 2, and each row's correction."""
         largest = self.holder.reduce_rows(scores, ctm.math.fmax)
-        moves, moved = self.shift.taken_off(largest, factor) > self.slack, Shift.to(largest, factor)
-        shift = self.shift.replaced(moves, moved)
-        correction = ctm.math.fast.exp2(self.shift.minus(shift))
-        weights = ctm.math.fast.exp2(shift.taken_off(scores, factor))
-        self.total = ctm.math.fma(self.total, correction, self.holder.reduce_rows(weights, partial=True))
-        small_shift = cute.where(abs(moved.half) < _LARGE, 2 * moved.half, -math.inf)
-        self.shift, self._small_shift = shift, cute.where(moves, small_shift, self._small_shift)
-        return weights, correction
+        moves, moved = self.row_max.taken_off(largest, factor) > self.slack, RowMax.to(largest, factor)
+        row_max = self.row_max.replaced(moves, moved)
+        correction = ctm.math.fast.exp2(self.row_max.minus(row_max))
+        probabilities = ctm.math.fast.exp2(row_max.taken_off(scores, factor))
+        self.row_sum = ctm.math.fma(self.row_sum, correction, self.holder.reduce_rows(probabilities, partial=True))
+        small_max = cute.where(abs(moved.half) < _LARGE, 2 * moved.half, -math.inf)
+        self.row_max, self._small_max = row_max, cute.where(moves, small_max, self._small_max)
+        return probabilities, correction
 
     def weigh_settled(self, scores: cute.Fragment, factor: Any = 1) -> tuple[cute.Fragment, cute.Fragment]:
-        """The same, for a later tile. It is faster, but holds the scores and the weights in registers at once.
+        """The same, for a later tile. It is faster, but holds scores and probabilities in registers at once.
 
-        By now the shifts seldom move, so it looks for the largest scores only if some weight comes out too large.
+        By now `row_max` seldom moves, so it looks for the largest scores only if some probability comes out too large.
         """
         if self.often_large:
-            weights = ctm.math.fast.exp2(self.shift.taken_off(scores, factor))
+            probabilities = ctm.math.fast.exp2(self.row_max.taken_off(scores, factor))
         else:
-            weights = ctm.math.fast.exp2(ctm.math.fma(scores, factor, -self._small_shift))
-        part, correction = self.holder.reduce_rows(weights, partial=True), cute.full(self.total.shape, 1.0)
+            probabilities = ctm.math.fast.exp2(ctm.math.fma(scores, factor, -self._small_max))
+        part, correction = self.holder.reduce_rows(probabilities, partial=True), cute.full(self.row_sum.shape, 1.0)
         if ctm.warp.any(not all(part <= 2.0**MOST_SLACK)):  # or NaN, which a hidden score less -∞ is
-            weights, correction = self.weigh(scores, factor)
+            probabilities, correction = self.weigh(scores, factor)
         else:
-            self.total += part
-        return weights, correction
+            self.row_sum += part
+        return probabilities, correction
 
     def finish(self) -> tuple[cute.Fragment, cute.Fragment]:
-        """What each row's sums are multiplied by, and its natural log-sum-exp. With no key they are 0 and -∞."""
-        total = self.holder.reduce_rows(self.total)
-        return normalizer(total), self.shift.log_sum(total)
+        """The factor of each row of the accumulator, and its natural log-sum-exp. With no key they are 0 and -∞."""
+        row_sum = self.holder.reduce_rows(self.row_sum)
+        return normalizer(row_sum), self.row_max.log_sum(row_sum)
 
 
-def normalizer(total: Any) -> Any:
-    """What sums whose weights have this total are multiplied by."""
-    return cute.where(total == 0, 0.0, ctm.math.fast.reciprocal(total))
+def normalizer(row_sum: Any) -> Any:
+    """What a row of the accumulator is multiplied by."""
+    return cute.where(row_sum == 0, 0.0, ctm.math.fast.reciprocal(row_sum))
 
 
 def correct(sums: cute.TensorMut, correction: cute.Fragment) -> None:
-    """Multiplies each row of the sums by its correction, unless no row of this warp has any."""
+    """Multiplies each row of an accumulator by its correction, unless no row of this warp has any."""
     if ctm.warp.any(any(correction != 1)):
         sums.store(sums.load() * correction)
 

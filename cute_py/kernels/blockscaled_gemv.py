@@ -14,7 +14,6 @@ from cute_py.scales import CHUNK
 from .blockscaled_matmul import scaled_first
 from .blockscaled_tensor import BlockFormat, BlockScaled
 from .matmul import broadcast_input
-from .overlap import follow_previous_kernel
 from .pointwise import copy_into, identity
 
 VECTOR_BYTES = 16
@@ -67,7 +66,7 @@ def blockscaled_gemv(
     down, along = divmod(ctm.warp.lane(), LANES_ALONG_K)
     first_row, warp = part * LANES_DOWN + down, ctm.thread.index() // ctm.warp.SIZE
     own_rows = [a[min(chunk * CHUNK[0] + first_row + ROW_STEP * i, rows - 1), :] for i in ctm.static_range(ROWS_EACH)]
-    follow_previous_kernel()
+    cute.follow_previous_kernel()
 
     totals = cute.full(ROWS_EACH, 0, ctm.Float32)
     for run in ctm.runtime_range(warp * LANES_ALONG_K + along, depth // length, WARPS * LANES_ALONG_K, unroll=1):

@@ -9,30 +9,20 @@ from typing import Any
 
 import ctm_py as ctm
 
-from . import blockscaled_sm100, blockscaled_sm120
+from .blockscaled_kernel import persistent_blockscaled_gemm
 from .blockscaled_tensor import BlockScaled
 from .gemm_operands import TMA_BYTES, has_tma_rows, loadable, padded_matrices, transposed, with_tidy_strides
 from .gemm_problem import GemmConfig
-from .gemm_sm100 import TARGETS as SM100_TARGETS
 from .matmul import broadcast_input, fusion_of
 from .pointwise import copy_into, elementwise, identity
 
-# By target: the kernel, and its default configuration for a result of so many rows and columns.
-_KERNELS: dict[str, tuple[ctm.Kernel, Callable[[int, int], GemmConfig]]] = {
-    **dict.fromkeys(SM100_TARGETS, (blockscaled_sm100.blackwell_blockscaled_gemm, blockscaled_sm100.choose_config)),
-    **dict.fromkeys(
-        blockscaled_sm120.TARGETS, (blockscaled_sm120.mma_sync_blockscaled_gemm, blockscaled_sm120.choose_config)
-    ),
-}
 
-
-def choose_blockscaled_gemm(target: ctm.Target, rows: int, columns: int) -> tuple[ctm.Kernel, GemmConfig]:
-    if target.name not in _KERNELS:
-        raise ctm.KernelError(
-            f"there is no blockscaled_gemm for {target}", remedy=f"Build it for {' or '.join(_KERNELS)}."
-        )
-    kernel, choose_config = _KERNELS[target.name]
-    return kernel, choose_config(rows, columns)
+def choose_blockscaled_gemm(target: ctm.Target, rows: int, columns: int) -> GemmConfig:
+    if target.supports("tcgen05"):
+        return GemmConfig((128, 256 if columns > 128 else 128, 128), (2 if rows > 128 else 1, 1))
+    if target.supports("mma.sync.block_scale"):  # scales come in chunks of 128 rows, and wider tiles leave one stage
+        return GemmConfig((128, 128, 128), (1, 1))
+    raise ctm.KernelError(f"there is no blockscaled_gemm for {target}", remedy="Build it for sm_100a or sm_120a.")
 
 
 def _check(a: Any, b: Any) -> None:
@@ -91,7 +81,7 @@ def blockscaled_gemm(
     extras = [*factors, *(broadcast_input(index, tensor, shape) for index, tensor in enumerate(inputs))]
     function = scaled_first(epilogue, len(factors))
     target, _ = ctm.placement(left, right, a.scale_chunks(), b.scale_chunks(), c, *extras, **options)
-    kernel, chosen = choose_blockscaled_gemm(target, *shape)
+    chosen = choose_blockscaled_gemm(target, *shape)
     if not c.size or not a.shape[1]:
         of_sum = function or identity
         elementwise(lambda _, *rest: of_sum(ctm.Float32(0), *rest), c, *extras, out=c, **options)
@@ -103,7 +93,7 @@ def blockscaled_gemm(
     direct = has_tma_rows(c) and shape[1] * c.itemsize % TMA_BYTES == 0 and not any(map(c.may_overlap, read))
     written = c if direct else padded_matrices(shape, c.dtype, like=c)
     fusion = fusion_of(function, extras, written)
-    kernel.launch(
+    persistent_blockscaled_gemm.launch(
         *operands, written, *extras, forms=(a.form, b.form), fusion=fusion, config=config or chosen, **options
     )
     if not direct:

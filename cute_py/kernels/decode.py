@@ -11,7 +11,7 @@ from typing import Any
 import ctm_py as ctm
 from cute_py import ceil_div
 
-from .attention_prefill import TILE_SIZES, checked_scoring
+from .attention_prefill import HEAD_DIMS, checked_scoring
 from .decode_cache import cache_views, index_view, without_idle_strides
 from .decode_split import ROWS, STATE, DecodeConfig, decode_kernel, merge_kernel
 from .row_launch import output, require_one_device, written_safely
@@ -37,8 +37,8 @@ def _check_query(q: ctm.ArrayView, keys: ctm.ArrayView) -> None:
         raise ctm.LaunchError(f"`q` must be (batch, heads, head size), but it is {q.shape}")
     if q.dtype is not keys.dtype:
         raise ctm.LaunchError(f"`q` holds {q.dtype.short_name}, but `k_cache` holds {keys.dtype.short_name}")
-    if q.shape[2] != keys.shape[3] or q.shape[2] > TILE_SIZES[-1]:
-        raise ctm.LaunchError(f"the head sizes must agree and be at most {TILE_SIZES[-1]}, but {shapes}")
+    if q.shape[2] != keys.shape[3] or q.shape[2] > HEAD_DIMS[-1]:
+        raise ctm.LaunchError(f"the head sizes must agree and be at most {HEAD_DIMS[-1]}, but {shapes}")
     if q.shape[1] % keys.shape[2]:
         raise ctm.LaunchError(f"the heads of `k_cache`, its axis 2, must divide those of `q`, but {shapes}")
 
@@ -85,10 +85,10 @@ def decode_attention(
     """
     query, (keys, values) = ctm.as_array_view(q, "q"), cache_views(k_cache, v_cache)
     _check_query(query, keys)
-    (batches, heads, size), (_, page_size, kv_heads, _) = query.shape, keys.shape
+    (batches, heads, head_dim), (_, page_size, kv_heads, _) = query.shape, keys.shape
     table = index_view(page_table, "page_table", (batches, None), "batch, pages of a sequence")
     counts = index_view(lengths, "lengths", (batches,), "batch")
-    scoring = checked_scoring(size, False, scale, window, score_mod, score_inputs)
+    scoring = checked_scoring(head_dim, False, scale, window, score_mod, score_inputs)
     if splits is not None and not (isinstance(splits, numbers.Integral) and 1 <= splits <= _MOST_SPLITS):
         raise ctm.LaunchError(f"`splits` is a whole number from 1 to {_MOST_SPLITS}, not {splits!r}")
     if not isinstance(config, DecodeConfig | None):
@@ -103,14 +103,14 @@ def decode_attention(
         q=query, k_cache=keys, v_cache=values, page_table=table, lengths=counts, out=result, lse=log_sums
     )
     target, multiprocessors = ctm.placement(query, **options)
-    if target.number < 80:
+    if not target.supports("mma.sync"):
         raise ctm.KernelError(f"there is no decode attention for {target}", remedy="Build it for sm_80 or newer.")
 
     config = config or DecodeConfig(keys=32 if target.max_shared_bytes > _LARGE_SHARED_BYTES else 16)
     teams, capacity = batches * kv_heads * ceil_div(heads // kv_heads, ROWS), table.shape[1] * page_size
     visible = capacity if scoring.behind is None else min(capacity, int(scoring.behind) + 1)
     splits = int(splits or choose_splits(teams, visible, multiprocessors, config))
-    tile_size = next(tile for tile in TILE_SIZES if size <= tile)
+    tile_size = next(tile for tile in HEAD_DIMS if head_dim <= tile)
     read: list[Any] = [query, keys, values, table, counts, *scoring.inputs]
     with contextlib.ExitStack() as stack:
         finals: list[Any] = [
@@ -119,14 +119,14 @@ def decode_attention(
         if splits == 1:
             parts = [view and view.broadcast_to((1, *view.shape)) for view in finals]
         else:
-            shapes = (splits, batches, heads, size), (splits, batches, heads, STATE)
+            shapes = (splits, batches, heads, head_dim), (splits, batches, heads, STATE)
             parts = [ctm.as_array_view(ctm.empty(shape, ctm.Float32, like=query)) for shape in shapes]
         decode_kernel.launch(
             _grouped(query, 1, kv_heads),
             *(keys, values, table, counts),
             *(view and _grouped(view, 2, kv_heads) for view in parts),
             scoring,
-            size=tile_size,
+            head_dim=tile_size,
             page_multiple=math.gcd(page_size, 16),
             config=config,
             **options,

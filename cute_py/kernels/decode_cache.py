@@ -17,7 +17,6 @@ from typing import Any
 import ctm_py as ctm
 import cute_py as cute
 
-from .overlap import follow_previous_kernel
 from .row import require_same_shape
 from .row_launch import VECTOR_BYTES, has_vectors, require_one_device
 
@@ -63,7 +62,7 @@ def append_kernel(
     work = size // VECTOR, heads, tokens, batches
     count = ctm.on_host(math.prod(map(ctm.Int64, work)))
     ctm.launch_with(grid=cute.ceil_div(count, _THREADS))
-    follow_previous_kernel()
+    cute.follow_previous_kernel()
 
     index = ctm.thread.index_1d()
     if index < count:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .gemm_epilogue import piece_rows
-from .gemm_problem import MOST_STAGES, STEP_BYTES, WGMMA_ROWS, GemmShape
-from .gemm_sm90_options import BAND_ROWS, Option, options_for
+from .gemm_problem import GemmShape
+from .gemm_sm90_options import BAND_ROWS, STEP_BYTES, WGMMA_ROWS, Option, options_for
 
 
 class Costs(NamedTuple):
@@ -47,10 +46,10 @@ class Costs(NamedTuple):
 
 
 _OUTPUTS_PER_CYCLE = 32  # of one step, by the tensor cores
-_STAGE_ROWS = 1600  # what shared memory holds
+_STAGE_ROWS, _MOST_STAGES = 1600, 12  # what shared memory holds
 _CACHE_EDGE = 12  # how sharply operands stop fitting L2
 _UNUSUAL_TILE, _OUTSIZE_TILE = 1.025, 1.02
-_PIECE_SIDE = np.array([piece_rows(side, WGMMA_ROWS) if side else 0 for side in range(0, 257, 8)])
+_PIECE_SIDE = np.array([8 * max(n for n in range(1, 9) if eights % n == 0) for eights in range(33)])
 
 
 def _ceil_div(count: Any, part: Any) -> Any:
@@ -106,7 +105,7 @@ def cycles(shape: GemmShape, option: Option, cost: Costs) -> Any:
         (a.distinct + b.distinct) * cost.distinct_row * busy,
         np.maximum(a.multicast_readers, b.multicast_readers) * cost.multicast_reader,
         (cost.stage + (blocks > 1) * cost.cluster_stage) / steps,
-        cost.latency / (np.minimum(_STAGE_ROWS // (stage_rows * steps), MOST_STAGES) - 1) / steps,
+        cost.latency / (np.minimum(_STAGE_ROWS // (stage_rows * steps), _MOST_STAGES) - 1) / steps,
     )
     depth_bytes = shape.k * shape.bits // 8
     pieces = mma_columns / np.where(swapped, _PIECE_SIDE[rows // 8], np.gcd(columns, 64)) * (1 + (mma_rows == 256))

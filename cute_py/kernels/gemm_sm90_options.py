@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .gemm_problem import STEP_BYTES, WGMMA_ROWS, GemmConfig, GemmShape
+from .gemm_problem import GemmConfig, GemmShape
 
+WGMMA_ROWS = 64
+STEP_BYTES = 128  # of K: one row of the widest swizzle
 BAND_ROWS = 2048
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4))

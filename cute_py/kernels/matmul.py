@@ -13,9 +13,10 @@ import numpy as np
 
 import ctm_py as ctm
 
-from .gemm_choice import GemmShape, choose_gemm, kernel_for
+from .gemm_choice import choose_gemm
+from .gemm_kernel import persistent_gemm
 from .gemm_operands import TMA_BYTES, has_tma_rows, loadable, padded_matrices, transposed, with_tidy_strides
-from .gemm_problem import Fusion, GemmConfig
+from .gemm_problem import Fusion, GemmConfig, GemmShape
 from .pointwise import copy_into, elementwise, identity
 
 _OPERAND_TYPES = (ctm.Float16, ctm.BFloat16, ctm.Float8E4M3, ctm.Float8E5M2)
@@ -106,10 +107,10 @@ def _launch(operands: _Operands, promote: bool, config: GemmConfig | None, optio
         transposed=(a.strides[-1] != 1, any(view.strides[-2] != 1 for view in (b, *gates))),
         input_axes=None if operands.function is None else input_axes,
     )
-    kernel, chosen, splits = choose_gemm(target, shape)
+    chosen, splits = choose_gemm(target, shape)
     if splits > 1:
         partial = padded_matrices((splits, *c.shape), ctm.Float32, like=c)
-        kernel.launch(a, b, partial, config=chosen, **options)
+        persistent_gemm.launch(a, b, partial, config=chosen, **options)
         parts = [partial.at(part).with_layout(c.shape, partial.strides[1:]) for part in range(splits)]
         elementwise(_of_sums(operands.function, splits), *parts, *operands.inputs, out=c, **options)
         return
@@ -121,9 +122,7 @@ def _launch(operands: _Operands, promote: bool, config: GemmConfig | None, optio
     fusion = fusion_of(operands.function, operands.inputs, written)
     gate = gates[0] if gates else None
     config = config or chosen
-    kernel_for(config, kernel).launch(
-        a, b, written, *operands.inputs, gate=gate, fusion=fusion, config=config, **options
-    )
+    persistent_gemm.launch(a, b, written, *operands.inputs, gate=gate, fusion=fusion, config=config, **options)
     if not direct:
         copy_into(c, written.with_layout(c.shape, written.strides), options)
 

@@ -11,8 +11,6 @@ import numpy as np
 import ctm_py as ctm
 import cute_py as cute
 
-from .overlap import follow_previous_kernel
-
 THREADS = 256
 VECTOR_BITS = 128
 
@@ -28,7 +26,7 @@ def elementwise_kernel(fn: ctm.Const[Callable[..., Any]], *inputs: cute.Tensor, 
     count = out.T.zipped_divide((width,))[0, None].size
     ctm.launch_with(grid=cute.ceil_div(count, THREADS))
 
-    follow_previous_kernel()
+    cute.follow_previous_kernel()
     index = ctm.thread.index_1d()
     if index < count:
         which = cute.idx2crd(index.to(count.dtype), vectors[-1].shape[1])

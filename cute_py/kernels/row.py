@@ -24,8 +24,6 @@ from typing import Any
 import ctm_py as ctm
 import cute_py as cute
 
-from .overlap import follow_previous_kernel
-
 SMALLEST_BLOCK = 128
 _MOST_UNROLLED = 2  # pieces; more would cost registers, and so resident rows
 
@@ -124,7 +122,7 @@ class Row:
         self._ends: Piece | None = None
         if config.peeled:
             self._peel(lead)
-        follow_previous_kernel()
+        cute.follow_previous_kernel()
 
     def _peel(self, lead: cute.Tensor | None) -> None:
         width, config = self.config.width, self.config

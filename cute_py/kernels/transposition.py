@@ -8,7 +8,6 @@ from typing import Any
 import ctm_py as ctm
 import cute_py as cute
 
-from .overlap import follow_previous_kernel
 from .pointwise import copy_into
 from .row_launch import VECTOR_BYTES, output, require_one_device, with_fewest_axes, written_safely
 
@@ -34,7 +33,7 @@ def transpose_kernel(x: cute.Tensor, out: cute.TensorMut) -> None:
     padded = cute.Layout(((width, tile[0] // width), tile[1]), ((tile[1], width * tile[1] + width), 1))
     staged = cute.shared_tensor(x.dtype, padded)
 
-    follow_previous_kernel()
+    cute.follow_previous_kernel()
     cute.cooperative_copy(source.local_tile(tile, (row, column)), staged)
     ctm.block.sync()
     cute.cooperative_copy(staged, destination.local_tile(tile, (row, column)))

@@ -9,7 +9,7 @@ import pytest
 import ctm_py as ctm
 import cute_py as cute
 from cute_py import Layout
-from cute_py.kernels.gemm_sm90 import hopper_gemm
+from cute_py.kernels.gemm_kernel import persistent_gemm
 
 pytestmark = pytest.mark.cutlass
 
@@ -153,10 +153,10 @@ def test_wgmma(agree, shape, n, majors):
 def test_the_hopper_gemm_is_built_from_atoms(run):
     a, b = small_integers((200, 136), ml_dtypes.bfloat16), small_integers((264, 136), ml_dtypes.bfloat16, 1).T
     c = np.zeros((200, 264), ml_dtypes.bfloat16)
-    compiled = hopper_gemm.compile(a, b, c, **run.options("sm_90a"))
+    compiled = persistent_gemm.compile(a, b, c, **run.options("sm_90a"))
     assert all(copies_on(atom, compiled.mlir) for atom in ("tma_load", "tma_store", "stsm"))
     assert "cute.gemm" in compiled.mlir and "mcast = true" in compiled.mlir
     assert not re.search(r"wgmma\.mma_async|cp\.async\.bulk\.tensor|stmatrix", compiled.mlir)
     assert (compiled.resources.stack_bytes, compiled.resources.spill_bytes, compiled.warnings) == (0, 0, ())
-    run(hopper_gemm, a, b, c, arch="sm_90a")
+    run(persistent_gemm, a, b, c, arch="sm_90a")
     np.testing.assert_array_equal(c, (a.astype(np.float32) @ b.astype(np.float32)).astype(c.dtype))

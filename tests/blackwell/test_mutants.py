@@ -10,13 +10,13 @@ BEFORE, AFTER = "remove tcgen05.fence::before_thread_sync", "remove tcgen05.fenc
 HARMLESS = {
     f"{BEFORE} #0": "tcgen05.alloc is synchronous, and nothing has used tensor memory yet",
     f"{AFTER} #0": "the same",
-    f"{AFTER} #[12]": "the MMA warp fences after both of its waits, and either fence comes before its first MMA",
+    f"{AFTER} #[23]": "the MMA warp fences after both of its waits, and either fence comes before its first MMA",
     f"{BEFORE} #2": "every load has been waited for, and fenced when its tile was released",
     f"{AFTER} #4": "tcgen05.dealloc is synchronous",
     "remove bar.warp.sync #0": "tcgen05.wait::ld has just gathered the warp",
     "remove fence.mbarrier_init.release.cluster #0": "the second pipeline's fence, by the same thread, covers both",
     "remove griddepcontrol.wait #0": "no kernel runs before this one",
-    "* mbarrier.try_wait #[34]": "drain: each block also waits for the last tile's commit, which arrives later",
+    "* mbarrier.try_wait #[45]": "drain: each block also waits for the last tile's commit, which arrives later",
 }
 HARMLESS_IN_ONE_BLOCK = {
     "remove fence.mbarrier_init.release.cluster #1": "a block barrier shows the mbarriers to the one block",

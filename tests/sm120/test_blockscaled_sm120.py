@@ -42,7 +42,10 @@ def test_a_wide_tile_with_tensor_scales_and_a_bias(run_llvm):
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [(GemmConfig((128, 128, 128), (2, 1)), r"cluster=\(1, 1\)"), (GemmConfig((128, 128, 64), (1, 1)), "in chunks")],
+    [
+        (GemmConfig((128, 128, 128), (1, 1), split_k=True), "the whole of K"),
+        (GemmConfig((128, 128, 64), (1, 1)), "in chunks"),
+    ],
 )
 def test_bad_configurations_are_named(config, message):
     a, _ = random_matrix((8, 64), "mxfp8", 1)

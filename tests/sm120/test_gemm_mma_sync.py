@@ -95,7 +95,7 @@ def test_native_instructions_and_no_spills(backend, arch, dtype, instructions):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (GemmConfig((256, 128, 128), (1, 1)), "no stage of a .* tile fits"),
+        (GemmConfig((256, 128, 128), (1, 1)), "no stage of .* bytes fits"),
         (GemmConfig((24, 64, 32), (1, 1)), "do not divide a tile of 24 × 64"),
         (GemmConfig((64, 64, 8), (1, 1)), "K must be a multiple of 16"),
         (GemmConfig(cp_async=True), r"cluster=\(1, 1\)"),

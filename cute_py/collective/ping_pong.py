@@ -11,16 +11,16 @@ __traced__ = True
 _MOST_WARPGROUPS = 7
 
 
-class WarpgroupTurns:
-    """The block's first `warpgroups` warpgroups run `with turns:` blocks one at a time, in order and round again.
+class PingPong:
+    """The block's first `warpgroups` warpgroups run `with ping_pong:` blocks one at a time, in order and round again.
 
-    Each of them calls the constructor, takes as many turns as the others, and ends with `finish`. Warpgroup g waits
+    Each of them calls the constructor, runs as many blocks as the others, and ends with `finish`. Warpgroup g waits
     at the named barrier g + 1.
     """
 
     def __init__(self, warpgroups: int) -> None:
         if type(warpgroups) is not int or not 1 <= warpgroups <= _MOST_WARPGROUPS:
-            raise ctm.KernelError(f"1 to {_MOST_WARPGROUPS} warpgroups can take turns, not {warpgroups!r}")
+            raise ctm.KernelError(f"1 to {_MOST_WARPGROUPS} warpgroups can ping-pong, not {warpgroups!r}")
         self.warpgroups, self.group = warpgroups, ctm.warpgroup.index()
         following = ctm.where(self.group == warpgroups - 1, 0, self.group + 1)
         self.own, self.next = (ctm.NamedBarrier(g + 1, 2 * ctm.warpgroup.SIZE) for g in (self.group, following))
@@ -28,7 +28,7 @@ class WarpgroupTurns:
             self.give()
 
     def take(self) -> None:
-        """Waits until the warpgroup before this one has had its turn."""
+        """Waits until the warpgroup before this one has handed over."""
         if self.warpgroups > 1:
             self.own.sync()
 
@@ -47,3 +47,6 @@ class WarpgroupTurns:
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         if kind is None:
             self.give()
+
+
+WarpgroupTurns = PingPong

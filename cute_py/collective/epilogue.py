@@ -1,0 +1,158 @@
+"""The way out of a GEMM: an accumulator goes subtile by subtile through a function and shared memory to its tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import ctm_py as ctm
+from cute_layout import Layout
+
+from ..allocation import make_tensor
+from ..coordinates import CoordTensor, identity_tensor
+from ..fragment import Fragment, apply
+from ..mma import TiledMma
+from ..mma_interface import Mma, Subtile, TiledT
+from ..operands import operand_layout, vector_size
+from ..pipelines import TmaStorePipeline
+from ..stores import StorePipeline
+from ..tensor import Tensor, TensorMut
+from .accumulator import Accumulator
+from .product import Index
+
+__traced__ = True
+
+_ROW_BITS = 1024  # the widest swizzle
+_STAGES = 2
+
+
+def _moves(stride: Index) -> bool:
+    return type(stride) is not int or stride != 0
+
+
+def _broadcast(tensor: Tensor, shape: tuple[Index, ...]) -> Tensor:
+    """As a tensor of its own, whose stride is a compile-time 0 along each axis that repeats."""
+    wide = tensor.broadcast_to(shape)
+    for own, wanted, stride in zip(wide.shape, shape, wide.stride, strict=True):
+        if _moves(stride):
+            ctm.require(own == wanted, f"the epilogue's input `{tensor.name}` must broadcast to the result's shape")
+    whole: Tensor = make_tensor(wide.pointer, Layout(shape, wide.stride))
+    return whole
+
+
+def _gather(matrix: Tensor, places: CoordTensor) -> Fragment:
+    """Reads each distinct element once. A place past the edge, whose result is never stored, gets the nearest."""
+    by_row, by_column = map(_moves, matrix.stride)
+    last_row, last_column = (extent - 1 for extent in matrix.shape)
+    moves = [(*places.layout(index), 0)[:2] for index in ctm.static_range(places.size)]
+    steps = [(down * by_row, across * by_column) for down, across in moves]
+    values = {
+        (down, across): matrix[
+            min(places.first[0] + down, last_row) if by_row else 0,
+            min(places.first[1] + across, last_column) if by_column else 0,
+        ]
+        for down, across in dict.fromkeys(steps)
+    }
+    return Fragment(values[step] for step in steps)
+
+
+class Epilogue:
+    """Writes `function(*products, *inputs)`, element by element, to tiles of `c`. `Mainloop.epilogue` makes one.
+
+    `c` is a matrix or a batch of them, and the inputs broadcast to it. `columns` is their width where c's rows are
+    padded. `in_place` says that an input is `c` under another name.
+    """
+
+    def __init__(
+        self,
+        mma: Mma,
+        tile: tuple[int, int],
+        c: TensorMut,
+        function: Callable[..., object] | None = None,
+        inputs: Sequence[Tensor] = (),
+        *,
+        columns: Index | None = None,
+        in_place: bool = False,
+        swapped: bool = False,
+        by_tma: bool = True,
+    ) -> None:
+        if not isinstance(c, TensorMut) or c.rank not in (2, 3):
+            raise ctm.KernelError(f"an epilogue writes a matrix or a batch of them, as a cute.TensorMut, not {c!r}")
+        if not callable(function) and (function is not None or inputs):
+            raise ctm.KernelError("an epilogue's function takes the accumulator's value, and then one of each input")
+        self.tile, self.function, self._swapped = tile, function, swapped
+        self.c = c if by_tma else c.require_multiple(vector_size(c.dtype))
+        self.inputs = [_broadcast(t, (*c.shape[:-1], c.shape[-1] if columns is None else columns)) for t in inputs]
+        self._in_place = in_place or any(tensor.pointer.origin is c.pointer.origin for tensor in inputs)
+
+        self._teams = mma.subtile_teams
+        row_bits = _ROW_BITS if self._teams <= 2 else _ROW_BITS // 2  # more buffers would cost a stage of the loads
+        rows, unit = mma.subtile_unit
+        if swapped:
+            most = min(row_bits // c.dtype.bits, rows)
+            self.width = max(width for width in ctm.static_range(unit, most + 1, unit) if tile[0] % width == 0)
+        else:
+            self.width = math.lcm(math.gcd(tile[1], row_bits // c.dtype.bits), unit)
+        layout = operand_layout(c.dtype, (self.width, rows) if swapped else (rows, self.width))
+        writers = mma if isinstance(mma, TiledMma) else None
+        if writers and not by_tma:
+            self._stores: StorePipeline | TmaStorePipeline = StorePipeline(c.dtype, layout, writers)
+        else:
+            self._stores = TmaStorePipeline(c.dtype, layout, _STAGES, self._teams, writers=writers)
+
+    def _matrix(self, tensor: TiledT, coord: Sequence[Index]) -> TiledT:
+        if len(coord) < tensor.rank:
+            raise ctm.KernelError(f"a tile of a batch of matrices is at (m, n, batch), but {len(coord)} were given")
+        return tensor.slice((coord[2], None, None)) if tensor.rank == 3 else tensor
+
+    def _read(self, tensor: Tensor, subtile: Subtile, coord: Sequence[Index]) -> Fragment:
+        matrix = self._matrix(tensor, coord)
+        if all(map(_moves, matrix.stride)):
+            rectangle = subtile.of(matrix.local_tile(self.tile, coord[:2]))
+            if rectangle.is_full():
+                return Fragment(subtile.partition(rectangle).load())
+            if self._in_place:  # the nearest element may be another subtile's, and so be written by now
+                part = subtile.partition(rectangle)
+                return Fragment(part.load(part.in_bounds()))
+        places = subtile.of(identity_tensor(matrix.shape).local_tile(self.tile, coord[:2]))
+        return _gather(matrix, subtile.partition(places))
+
+    def _read_inputs(self, subtile: Subtile, coord: Sequence[Index]) -> list[Fragment]:
+        return [self._read(tensor, subtile, coord) for tensor in self.inputs]
+
+    def _has_registers_for_inputs(self, acc: Accumulator) -> bool:
+        """Whether those of all subtiles can be fetched at once, while the last MMA runs."""
+        kinds = [tuple(map(_moves, tensor.stride[-2:])) for tensor in self.inputs]
+        along_registers = (self._swapped, not self._swapped)
+        fit = (True, True) not in kinds and kinds.count(along_registers) <= (self._teams <= 2)
+        return fit and acc.products[0].space == "register"
+
+    def store(self, acc: Accumulator, coord: Sequence[Index], *, release: bool = True) -> None:
+        """Writes the tile of `c` at (m, n) or (m, n, batch). With `release`, nothing may read `acc` afterwards."""
+        each = [acc.subtiles(self.width, product, wait=False) for product, _ in enumerate(acc.products)]
+        if len(each) > 1 and not self.function:
+            raise ctm.KernelError(f"an epilogue needs a function that makes one value of {len(each)} products")
+        early = [self._read_inputs(s, coord) for s in each[0]] if self._has_registers_for_inputs(acc) else None
+        acc.wait()
+        for index, subtile in enumerate(each[0]):
+            products = [subtiles[index].values() for subtiles in each]
+            if release and subtile is each[0][-1]:
+                acc.release()
+            inputs = early[index] if early else self._read_inputs(subtile, coord)
+            if self._in_place and isinstance(self._stores, TmaStorePipeline):
+                ctm.fence.async_global()
+            values = apply(self.function, *products, *inputs) if self.function else products[0]
+            self.write(subtile, values, self._matrix(self.c, coord).local_tile(self.tile, coord[:2]))
+
+    def __call__(self, coord: Sequence[Index], acc: Accumulator) -> None:
+        """As `Mainloop.run` calls it, for a scheduler whose work items are the tiles' coordinates."""
+        self.store(acc, coord)
+
+    def write(self, subtile: Subtile, values: Fragment, tile: TensorMut) -> None:
+        """Sends values for one of `acc.subtiles(epilogue.width)` to its place in a tile, less what overhangs."""
+        with self._stores.send(subtile.of(tile)) as buffer:
+            subtile.store(values, buffer)
+
+    def drain(self) -> None:
+        """The writers' last step. `Mainloop.run` takes it."""
+        self._stores.drain()

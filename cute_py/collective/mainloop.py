@@ -1,0 +1,277 @@
+"""A warp-specialised GEMM mainloop that is the same on every target.
+
+role       with wgmma or mma.sync    with tcgen05
+producer   loads                     loads
+transform                            takes a transformed operand to tensor memory
+mma                                  multiplies
+consumer   multiplies, and stores    stores
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import ctm_py as ctm
+import cute_layout as cl
+
+from ..mma_choice import WGMMA_ROWS, MmaKind, mma_kind
+from ..mma_interface import Mma, TileSpec
+from ..operands import contiguous_mode
+from ..pipelines import publish_barriers
+from ..tensor import Tensor, TensorMut
+from ..tma import Multicast
+from .accumulator import Accumulator
+from .epilogue import Epilogue
+from .mma_loop import MmaLoop, Step
+from .mma_sync_loop import MmaSyncLoop
+from .product import BlockScaling, Index, Operand, Product, Transform
+from .roles import Role, WarpRoles
+from .schedulers import PersistentTiles
+from .tcgen05_loop import Tcgen05Loop
+from .wgmma_loop import WgmmaLoop
+
+__traced__ = True
+
+WorkT = TypeVar("WorkT")
+Fetch: TypeAlias = Callable[[WorkT, Index], Sequence[Tensor | Sequence[Tensor]]]
+
+_LOOPS: dict[MmaKind, Callable[[Product], MmaLoop]] = {
+    "wgmma": WgmmaLoop,
+    "tcgen05": Tcgen05Loop,
+    "mma.sync": MmaSyncLoop,
+}
+_SWIZZLE_BITS = 1024
+_ROOMY_SHARED_BYTES = 128 << 10
+
+
+def default_tile(target: ctm.Target, bits: int, products: int = 1, mma: MmaKind | None = None) -> tuple[int, int, int]:
+    """The (M, N, K) that suits large matrices of such elements. Its K leaves room for four stages."""
+    depth = _SWIZZLE_BITS // bits // (1 if target.max_shared_bytes > _ROOMY_SHARED_BYTES else 2)
+    widest = 128 if mma_kind(target, mma) == "mma.sync" else 256
+    return 128, widest >> (products - 1).bit_length(), depth
+
+
+def _extents(value: object, count: int, what: str) -> tuple[int, ...]:
+    if not isinstance(value, tuple | list) or len(value) != count or not all(type(n) is int and n > 0 for n in value):
+        raise ctm.KernelError(f"a mainloop's {what} is {count} positive compile-time integers, not {value!r}")
+    return tuple(value)
+
+
+def _check_operands(a: Tensor, bs: Sequence[Tensor]) -> None:
+    if not bs or not all(isinstance(tensor, Tensor) and tensor.rank == 2 for tensor in (a, *bs)):
+        raise ctm.KernelError("a mainloop takes a matrix of (M, K), and then one or more of (N, K)")
+    if any(b.dtype is not bs[0].dtype for b in bs):
+        raise ctm.KernelError(f"a mainloop's Bs hold one type, not {' and '.join(str(b.dtype) for b in bs)}")
+
+
+class Mainloop:
+    """Multiplies tiles of a @ bᵀ, for each of `bs`, with the target's best MMA. It sets the block and the cluster.
+
+    `a` is (M, K) and each B is (N, K). Only their types and their contiguous modes count: `fetch` says what is loaded.
+    The manual's page on collectives describes the options.
+    """
+
+    def __init__(
+        self,
+        a: Tensor,
+        *bs: Tensor,
+        tile: tuple[int, int, int] | None = None,
+        cluster: tuple[int, int] | Literal["auto"] = (1, 1),
+        stages: int | None = None,
+        mma: MmaKind | None = None,
+        transform_a: Transform | None = None,
+        transform_b: Transform | None = None,
+        extra_tiles: Mapping[str, TileSpec] | None = None,
+        scaling: BlockScaling | None = None,
+        promote: bool = False,
+        two_cta: bool = True,
+        tma: bool | None = None,
+        extra_roles: Mapping[str, Role | int] | None = None,
+    ) -> None:
+        _check_operands(a, bs)
+        target, kind = ctm.target(), mma_kind(ctm.target(), mma)
+        by_tma = target.supports("tma") if tma is None else tma
+        if transform_a and transform_b:
+            raise ctm.KernelError("only one operand can be transformed, since the MMA reads the other from a stage")
+        if scaling and (transform_a or transform_b or len(bs) > 1):
+            raise ctm.KernelError("a mainloop with block scales takes one B, and no transform")
+        if extra_tiles and not (transform_a or transform_b):
+            raise ctm.KernelError("`extra_tiles` are for a transform to read, and this mainloop has none")
+        if not by_tma and kind != "mma.sync":
+            raise ctm.KernelError(f"a {kind} mainloop loads by TMA", remedy='For cp.async, add mma="mma.sync".')
+        if promote and kind == "tcgen05":
+            ctm.warn("`promote` is ignored, since tcgen05 keeps its accumulator in tensor memory")
+
+        dtypes = scaling[:2] if scaling else ((bs[0] if transform_a else a).dtype, (a if transform_b else bs[0]).dtype)
+        bits = max(a.dtype.bits, bs[0].dtype.bits)
+        m, n, k = _extents(tile or default_tile(target, bits, len(bs) << promote, kind), 3, "tile")
+        self.tile: tuple[int, int, int] = m, n, k
+        self._multicasts = by_tma and target.supports("multicast")
+        rows, columns = (1 + self._multicasts, 1) if cluster == "auto" else _extents(cluster, 2, "cluster")
+        self.cluster: tuple[int, int] = rows, columns
+        if rows * columns > 1 and not by_tma:
+            raise ctm.KernelError("blocks that load by cp.async share nothing", remedy="Use cluster=(1, 1).")
+        if rows * columns > 1 and not self._multicasts:
+            ctm.warn(f"the blocks of a cluster of {self.cluster} share no loads, since {target} has no fast multicast")
+
+        # Only an MMA's A can come from registers or tensor memory, and a wgmma's M is 64 while its N is nearly any.
+        swapped = kind != "mma.sync" and bool(transform_b or (kind == "wgmma" and m % WGMMA_ROWS and not transform_a))
+        self._product = Product(
+            Operand("a", 0, (m, k), contiguous_mode(a), a.dtype, dtypes[0], transform_a),
+            tuple(
+                Operand(f"b{index or ''}", 1, (n, k), contiguous_mode(b), b.dtype, dtypes[1], transform_b)
+                for index, b in enumerate(bs)
+            ),
+            self.cluster,
+            swapped,
+            scaling.scales if scaling else None,
+            scaling.columns if scaling else None,
+            dict(extra_tiles or {}),
+            promote,
+            two_cta,
+            by_tma,
+        )
+        self._loop, self._stages = _LOOPS[kind](self._product), stages
+        self._fetched_shapes = {
+            name: tuple(map(cl.size, layout.shape)) for name, (_, layout) in self._product.stage_tiles().items()
+        }
+        self._epilogues: list[Epilogue] = []
+        self._started = False
+        self.kind: MmaKind = kind
+        self.mma: Mma = self._loop.mma
+        self.roles = WarpRoles(**self._loop.roles(), **(extra_roles or {}))
+        ctm.launch_with(cluster=rows * columns)
+
+    def tiles(self, shape: Sequence[Index], band: int = 16, batches: Index | None = None) -> PersistentTiles:
+        """A persistent scheduler over a result of (M, N), with this mainloop's tile and cluster. It sets the grid."""
+        tiles = PersistentTiles(shape, self.tile[:2], self.cluster, band, batches)
+        ctm.launch_with(grid=tiles.grid())
+        return tiles
+
+    def epilogue(
+        self,
+        c: TensorMut,
+        function: Callable[..., object] | None = None,
+        *inputs: Tensor,
+        columns: Index | None = None,
+        in_place: bool = False,
+    ) -> Epilogue:
+        """An `Epilogue` for this mainloop's accumulators."""
+        if self._started:
+            raise ctm.KernelError("the stages have taken the shared memory", remedy="Make every epilogue first.")
+        swapped, by_tma = self._product.swapped, self._product.by_tma
+        epilogue = Epilogue(
+            self.mma,
+            self.tile[:2],
+            c,
+            function,
+            inputs,
+            columns=columns,
+            in_place=in_place,
+            swapped=swapped,
+            by_tma=by_tma,
+        )
+        self._epilogues.append(epilogue)
+        return epilogue
+
+    def start(self) -> None:
+        """Gives the shared memory that is left to the stages. All threads call it, or leave that to `run`."""
+        if not self._started:
+            self._started = True
+            self._loop.allocate(self._stages)
+            publish_barriers()
+
+    def _sharers(self) -> dict[str, Multicast]:
+        modes = {f"{o.name}{part}": o.mode for o in self._product.operands for part in ("", "_scales")}
+        shared = [name for name in self._fetched_shapes if name in modes] if self._multicasts else []
+        return {name: self._loop.sharers(name, modes[name]) for name in shared}
+
+    def _load_tile(
+        self, load: Callable[..., None], name: str, source: Tensor | Sequence[Tensor], destination: TensorMut
+    ) -> None:
+        strips = [source] if isinstance(source, Tensor) else source
+        rows, wanted = cl.size(destination.shape[0]) // len(strips), self._fetched_shapes[name]
+        for index, strip in enumerate(strips):
+            shape = tuple(map(cl.size, strip.shape))
+            if (shape[0] * len(strips), *shape[1:]) != wanted or strip.dtype is not destination.dtype:
+                raise ctm.KernelError(
+                    f"`fetch` gives {f'{len(strips)} strips of ' if strips[1:] else ''}{cl.tuple_text(shape)} of "
+                    f"{strip.dtype} for `{name}`, but the mainloop takes {cl.tuple_text(wanted)} of {destination.dtype}"
+                )
+            part = self._loop.own_share(name, strip)
+            if strips[1:] and part is not strip:
+                raise ctm.KernelError("a 2-CTA MMA takes B whole, not in strips", remedy="Pass two_cta=False.")
+            place = destination.local_tile((rows, shape[1]), (index, 0)) if strips[1:] else destination
+            load(part, place)
+
+    def load(self, work: WorkT, k_tiles: Index, fetch: Fetch[WorkT]) -> None:
+        """The producer's step: loads `fetch(work, k)` for each k-tile."""
+        names, sharers = list(self._fetched_shapes), self._sharers()
+        for k_tile in ctm.runtime_range(k_tiles, unroll=1):
+            fetched = fetch(work, k_tile)
+            if not isinstance(fetched, tuple | list) or len(fetched) != len(names):
+                raise ctm.KernelError(f"`fetch` must return a tile for each of {', '.join(names)}")
+            for pipeline in self._loop.pipelines:
+                with pipeline.fill() as stage:
+                    for name, source in zip(names, fetched, strict=True):
+                        if name in pipeline.rings:
+                            shared: dict[str, Any] = {"multicast": sharers[name]} if name in sharers else {}
+                            self._load_tile(functools.partial(pipeline.load, **shared), name, source, stage[name])
+
+    def multiply(self, work: object, k_tiles: Index) -> Accumulator:
+        """The consumer's step. The result must be released before the next."""
+        return self._loop.multiply(work, k_tiles)
+
+    def run(
+        self,
+        scheduler: Iterable[WorkT] | Callable[[], Iterable[WorkT]],
+        k_tiles: Index | Callable[[WorkT], Index],
+        fetch: Fetch[WorkT],
+        epilogue: Callable[[WorkT, Accumulator], object],
+        **roles: Callable[[], object],
+    ) -> None:
+        """For each work item, multiplies `fetch(work, k)` over its k-tiles, and calls `epilogue(work, acc)`.
+
+        Every role goes through the scheduler, and must find the same items. `roles` gives the functions of
+        `extra_roles`, or of a `producer` or a `consumer` that calls `load` or `multiply` itself.
+        """
+        if isinstance(scheduler, Iterator) and not isinstance(scheduler, ctm.Range):
+            raise ctm.KernelError(
+                "each role goes through the scheduler, so it cannot be an iterator that is used up",
+                remedy="Pass the generator function itself, or an object whose __iter__ is one.",
+            )
+        self.start()
+
+        def each_work(step: Step) -> None:
+            for work in scheduler() if callable(scheduler) else scheduler:
+                count = k_tiles(work) if callable(k_tiles) else k_tiles
+                assert count > 0  # it has no message, since printing one would serialise the kernel's wgmmas
+                step(work, count)
+
+        def load(work: Any, count: Index) -> None:
+            self.load(work, count, fetch)
+
+        def store(work: Any, count: Index) -> None:
+            acc = self.multiply(work, count)
+            epilogue(work, acc)
+            acc.release()
+
+        def produce() -> None:
+            roles.get("producer", functools.partial(each_work, load))()
+            for pipeline in self._loop.pipelines:
+                pipeline.drain()
+
+        def consume() -> None:
+            roles.get("consumer", functools.partial(each_work, store))()
+            for made in self._epilogues:
+                made.drain()
+
+        def run_inner(name: str, step: Step) -> None:
+            if name != "mma" or self.mma.is_leader():
+                each_work(step)
+
+        inner = {name: functools.partial(run_inner, name, step) for name, step in self._loop.inner_steps().items()}
+        self.roles.run(**inner | roles | {"producer": produce, "consumer": consume})
+        self._loop.finish()

@@ -1,0 +1,84 @@
+"""What each MMA's side of a mainloop provides."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+
+import ctm_py as ctm
+
+from ..mma import TiledMma
+from ..mma_interface import Mma, TileSpec
+from ..pipelines import CpAsyncPipeline, TmaPipeline, stages_that_fit
+from ..tensor import Tensor
+from ..tma import Multicast
+from ..tmem_pipelines import TmaMmaPipeline
+from .accumulator import Accumulator
+from .product import Index, Product
+from .roles import Role
+from .scale_padding import ScalePadding
+
+__traced__ = True
+
+Step = Callable[[object, Index], None]
+"""A role's share of one work item, which has so many k-tiles."""
+
+PRODUCER_REGISTERS = 32
+
+
+class MmaLoop(abc.ABC):
+    """The roles, the pipelines and the loop over K of one kind of MMA. `Mainloop` adds what they have in common."""
+
+    mma: Mma
+    pipelines: list[TmaPipeline | CpAsyncPipeline | TmaMmaPipeline]
+
+    def __init__(self, product: Product) -> None:
+        self.product = product
+        columns = product.scale_columns
+        self.padding = None if columns is None else ScalePadding(columns, product.scales_per_row)
+
+    @abc.abstractmethod
+    def roles(self) -> dict[str, Role]:
+        """The consumer first, since the MMA counts its threads from 0."""
+
+    @abc.abstractmethod
+    def allocate(self, stages: int | None) -> None:
+        """Makes `pipelines`, with so many stages or with as many as fit."""
+
+    @abc.abstractmethod
+    def multiply(self, work: object, k_tiles: Index) -> Accumulator:
+        """The consumer's step."""
+
+    def inner_steps(self) -> dict[str, Step]:
+        """Of the roles between the producer and the consumer."""
+        return {}
+
+    def own_share(self, name: str, tile: Tensor) -> Tensor:
+        """The part of a fetched tile that this block holds."""
+        return tile
+
+    def sharers(self, name: str, mode: int) -> Multicast:
+        """The blocks that want the same tile, whose rows run along this mode of the result."""
+        return Multicast.along(self.product.cluster, 1 - mode)
+
+    def finish(self) -> None:  # noqa: B027  (most loops hold nothing)
+        """Every thread's last step."""
+
+
+class RegisterLoop(MmaLoop):
+    """The consumers multiply, and keep the accumulator in their registers."""
+
+    mma: TiledMma
+
+    def roles(self) -> dict[str, Role]:
+        producer = Role(1, PRODUCER_REGISTERS) if self.product.by_tma else Role(ctm.warpgroup.SIZE // ctm.warp.SIZE)
+        return {"consumer": Role(self.mma.threads // ctm.warp.SIZE), "producer": producer}
+
+    def allocate(self, stages: int | None) -> None:
+        tiles: dict[str, TileSpec] = self.product.stage_tiles()
+        count = stages or stages_that_fit(*tiles.values())
+        if self.product.by_tma:
+            self.loads: TmaPipeline | CpAsyncPipeline = TmaPipeline(count, self.mma, **tiles)
+        else:
+            self.loads = CpAsyncPipeline(count, self.mma, ctm.warpgroup.SIZE, **tiles)
+        self.pipelines = [self.loads]

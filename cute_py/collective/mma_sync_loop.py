@@ -1,0 +1,78 @@
+"""The mainloop of sm_120a and of sm_80 to sm_89: operands go by ldmatrix from a stage to mma.sync.
+
+A k-block is what one instruction spans of K. Each is on its way to registers while the one before it is multiplied,
+across stages too.
+"""
+
+from __future__ import annotations
+
+import ctm_py as ctm
+
+from ..copies import copy
+from ..mma import gemm
+from ..mma_choice import mma_sync_for
+from ..pipelines import Stage
+from ..tensor import TensorMut
+from .accumulator import Accumulator
+from .mma_loop import RegisterLoop
+from .product import Index, Operand, Product
+
+__traced__ = True
+
+
+class MmaSyncLoop(RegisterLoop):
+    def __init__(self, product: Product) -> None:
+        super().__init__(product)
+        a, b = product.pairs[0]
+        self.mma = mma_sync_for(a.multiplied, b.multiplied, product.mma_shape, len(product.bs), product.scaling)
+        self.depth = self.mma.atom.shape_mnk[2]
+        unit = self.depth * a.multiplied.bits // a.stored.bits if product.scaling else self.depth
+        self.k_blocks, rest = divmod(a.shape[1], unit)
+        if rest:
+            raise ctm.KernelError(f"a tile's K must be a multiple of {unit}, not {a.shape[1]}")
+
+    def _load(self, operand: Operand, stage: Stage, work: object, k_tile: Index, k_block: int) -> TensorMut:
+        shape = operand.shape[0], self.depth
+        if operand.transform:
+            subtile = (self.mma.b_subtile if operand.mode else self.mma.a_subtile)(shape, (0, k_block))
+            operand.transform_into(subtile, stage, work, k_tile)
+            return subtile.registers
+        tile = stage[operand.name].recast(operand.multiplied) if self.product.scaling else stage[operand.name]
+        return (self.mma.load_b if operand.mode else self.mma.load_a)(tile.local_tile(shape, (0, k_block)))
+
+    def _multiply_block(self, accs: list[TensorMut], registers: list[TensorMut]) -> None:
+        """`registers` has A, each B, and then any scales."""
+        a, scales = registers[0], registers[1 + len(accs) :]
+        for acc, b in zip(accs, registers[1:], strict=False):
+            if self.product.promote:
+                partial = self.mma.accumulator(self.product.mma_shape, "partial")
+                gemm(self.mma, partial, a, b, accumulate=False, scales=scales)
+                acc.store(acc.load() + partial.load())
+            else:
+                gemm(self.mma, acc, a, b, scales=scales)
+
+    def _take_stage(
+        self, accs: list[TensorMut], pending: list[TensorMut], work: object, k_tile: Index
+    ) -> list[TensorMut]:
+        """Multiplies the pending k-block and all of the stage's but the last, which it returns."""
+        mma, stage = self.mma, self.loads.wait()
+        if self.padding and k_tile == self.padding.k_tile:
+            self.padding.clear(stage, mma.threads)
+            mma.sync()
+        scales = [mma.load_a_scales(stage.a_scales), mma.load_b_scales(stage.b_scales)] if self.product.scaling else []
+        for k_block in ctm.static_range(self.k_blocks):
+            loaded = [self._load(operand, stage, work, k_tile, k_block) for operand in self.product.operands]
+            if pending:
+                self._multiply_block(accs, pending)
+            pending = [*loaded, *(mma.step_along_k(factors, k_block) for factors in scales)]
+        self.loads.release()
+        return pending
+
+    def multiply(self, work: object, k_tiles: Index) -> Accumulator:
+        accs = [self.mma.accumulator(self.product.mma_shape, "acc", initial=0) for _ in self.product.bs]
+        pending = self._take_stage(accs, [], work, 0)
+        for done in ctm.runtime_range(k_tiles - 1, unroll=1):
+            for latest, registers in zip(self._take_stage(accs, pending, work, done + 1), pending, strict=True):
+                copy(latest, registers)
+        self._multiply_block(accs, pending)
+        return Accumulator(self.mma, accs)

@@ -1,0 +1,129 @@
+"""What a mainloop multiplies: its operands, how they meet in the MMA, and what a transform of one is told."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import ctm_py as ctm
+from cute_ir.dtypes import DType
+from cute_ir.tcgen05_atoms import Scaling
+
+from ..coordinates import identity_tensor
+from ..fragment import Fragment
+from ..mma_interface import Subtile, TileSpec
+from ..operands import operand_layout
+from ..pipelines import Stage
+from ..scales import scale_layout
+from ..tensor import Tensor
+
+__traced__ = True
+
+Index: TypeAlias = int | ctm.Scalar
+
+
+@dataclass(frozen=True, eq=False)
+class OperandPlace:
+    """Where the values that a transform gets lie: in the `k_tile` of this `work`, whose tiles are those of `stage`."""
+
+    work: Any
+    k_tile: Index
+    stage: Stage
+    _shape: tuple[int, int]
+    _subtile: Subtile
+
+    def read(self, tile: Tensor) -> Fragment:
+        """The values at the same places of a tile that broadcasts to the operand's, such as one of scales."""
+        return self._subtile.load(self._subtile.of(tile.broadcast_to(self._shape)))
+
+    def coordinates(self) -> tuple[Fragment, ...]:
+        """Each value's row and column within the operand's tile."""
+        places = self._subtile.partition(self._subtile.of(identity_tensor(self._shape)))
+        return tuple(Fragment(axis.broadcast_to(places.shape)) for axis in places.load())
+
+
+Transform: TypeAlias = Callable[[Fragment, OperandPlace], Fragment]
+
+
+class BlockScaling(NamedTuple):
+    """The elements of block-scaled operands, whose tensors may hold them packed in bytes, and their scales.
+
+    `columns` is how many scales a row has. Given that, the k-tiles must be fetched in order from the start of K, and
+    the padding of the last chunk of scales may hold anything. Without it, the padding must be finite.
+    """
+
+    a_dtype: DType
+    b_dtype: DType
+    scales: Scaling
+    columns: Index | None = None
+
+
+class Operand(NamedTuple):
+    """One (rows, K) tile of a stage. Its rows run along `mode` of the result: 0 for A, and 1 for a B."""
+
+    name: str
+    mode: int
+    shape: tuple[int, int]
+    contiguous: int
+    stored: DType
+    multiplied: DType
+    transform: Transform | None
+
+    def tile(self) -> TileSpec:
+        return self.stored, operand_layout(self.stored, self.shape, self.contiguous)
+
+    def transform_into(self, subtile: Subtile, stage: Stage, work: object, k_tile: Index) -> None:
+        """Takes a subtile from shared memory, through the transform, to where the MMA reads it."""
+        assert self.transform is not None
+        values = subtile.load(subtile.of(stage[self.name]))
+        subtile.registers.store(self.transform(values, OperandPlace(work, k_tile, stage, self.shape, subtile)))
+
+
+@dataclass(frozen=True)
+class Product:
+    """a @ bᵀ for each of `bs`. A `swapped` one reaches the MMA as b @ aᵀ, and so leaves it transposed."""
+
+    a: Operand
+    bs: tuple[Operand, ...]
+    cluster: tuple[int, int]
+    swapped: bool
+    scaling: Scaling | None
+    scale_columns: Index | None
+    extra_tiles: dict[str, TileSpec]
+    promote: bool
+    two_cta: bool
+    by_tma: bool
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.a, *self.bs
+
+    @property
+    def pairs(self) -> list[tuple[Operand, Operand]]:
+        """For each product, the MMA's A and B."""
+        return [(b, self.a) if self.swapped else (self.a, b) for b in self.bs]
+
+    @property
+    def mma_shape(self) -> tuple[int, int]:
+        left, right = self.pairs[0]
+        return left.shape[0], right.shape[0]
+
+    @property
+    def transformed(self) -> list[Operand]:
+        return [operand for operand in self.operands if operand.transform]
+
+    @property
+    def scales_per_row(self) -> int:
+        """Of a k-tile, whose extent counts bytes where the operands are packed."""
+        per_byte = self.a.stored.bits // self.a.multiplied.bits
+        return self.a.shape[1] * per_byte // self.scaling.block if self.scaling else 0
+
+    def stage_tiles(self) -> dict[str, TileSpec]:
+        """In the order in which `fetch` returns them."""
+        tiles = {operand.name: operand.tile() for operand in self.operands}
+        if self.scaling:
+            for operand in self.operands:
+                layout = scale_layout((operand.shape[0], self.scales_per_row))
+                tiles[f"{operand.name}_scales"] = self.scaling.dtype, layout
+        return tiles | self.extra_tiles
