@@ -7,7 +7,6 @@ remembers the classes, and whatever would see one is answered from them or refus
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -52,9 +51,9 @@ def lost_classes(value: Any) -> frozenset[type]:
     return frozenset() if classes in (_PLAIN, _FLAGS) else classes
 
 
-def with_own_arithmetic(classes: Iterable[type]) -> type | None:
+def with_own_arithmetic(classes: frozenset[type]) -> type | None:
     """A class that redefines an operator, so that its number alone cannot stand for it."""
-    for cls in set(classes) - _PLAIN - _FLAGS:
+    for cls in classes - _PLAIN - _FLAGS:
         for base in cls.__mro__:
             if base.__module__ not in ("builtins", "enum") and any(
                 callable(item) and name.startswith("__") and name not in _HARMLESS_METHODS and hasattr(int, name)

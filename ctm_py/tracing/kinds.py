@@ -77,7 +77,8 @@ def _name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__name__}"
 
 
-def _is_native(cls: type) -> bool:
+@functools.cache
+def _is_native(cls: Any) -> bool:
     own = (item for item in vars(cls).values() if isinstance(item, WrapperDescriptorType | MethodDescriptorType))
     return isinstance(vars(cls).get("__new__"), BuiltinFunctionType) or any(item.__objclass__ is cls for item in own)
 

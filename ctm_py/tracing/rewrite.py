@@ -85,12 +85,13 @@ class _Rewriter(ast.NodeTransformer):
         return self.visit(node)  # type: ignore[no-any-return]
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
-        if any(isinstance(part, ast.Yield | ast.YieldFrom) for part in own_nodes(node)):
+        parts = own_nodes(node)
+        if {ast.Yield, ast.YieldFrom} & set(map(type, parts)):
             return node
         captured = thunk(mentions(node))
         parameters = node.args.posonlyargs + node.args.args
         outer, self._first_argument = self._first_argument, parameters[0].arg if parameters else None
-        declarations: list[ast.stmt] = [part for part in own_nodes(node) if isinstance(part, ast.Global | ast.Nonlocal)]
+        declarations: list[ast.stmt] = [part for part in parts if isinstance(part, ast.Global | ast.Nonlocal)]
         body = self._block([*node.body, ast.copy_location(ast.Return(), node.body[-1])])
         self._first_argument = outer
         result = ast.Return(ast.Attribute(load(_FRAME), "result", ast.Load()))

@@ -19,6 +19,7 @@ from .state import (
     Witness,
     assign,
     can_change,
+    cell_value,
     globals_used,
     hidden_contents,
     names_used,
@@ -88,13 +89,13 @@ class Snapshot:
         while pending:
             thing = pending.pop()
             cls = thing.__class__
-            if is_opaque(cls) or thing is UNSET or cls is Witness:
-                continue
             if cls is CellType:  # most of all objects are
-                if id(thing) not in self.owners:
-                    self.owners[id(thing)] = thing
-                    self.slots[id(thing)] = slots = slots_of(thing)
-                    pending += slots.values()
+                if (key := id(thing)) not in self.owners:
+                    value = cell_value(thing)
+                    self.owners[key], self.slots[key] = thing, {CONTENTS: value}
+                    pending += (value,)
+            elif is_opaque(cls) or thing is UNSET or cls is Witness:
+                continue
             elif isinstance(thing, tuple | frozenset):
                 pending += (*thing, cls)
             elif cls is MethodType:

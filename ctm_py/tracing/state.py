@@ -64,6 +64,11 @@ def _declared_slots(cls: Any) -> tuple[str, ...]:
     )
 
 
+@functools.cache
+def _is_container(cls: Any) -> bool:
+    return issubclass(cls, list | dict | type)
+
+
 def hidden_contents(thing: Any) -> Iterable[Any]:
     """What an object holds besides its slots."""
     if isinstance(thing, dict):
@@ -134,15 +139,13 @@ def same(a: Any, b: Any) -> bool:
 def slots_of(owner: Any) -> dict[Any, Any]:
     if type(owner) is CellType:
         return {CONTENTS: cell_value(owner)}
-    if isinstance(owner, list):
-        return dict(enumerate(owner))
-    if isinstance(owner, dict):
-        return dict(owner)
-    if isinstance(owner, type):
-        return {name: value for name, value in vars(owner).items() if not name.startswith("__") or callable(value)}
-    slots = {name: getattr(owner, name, UNSET) for name in _declared_slots(owner.__class__)}
+    if _is_container(cls := owner.__class__):
+        if isinstance(owner, type):
+            return {name: value for name, value in vars(owner).items() if not name.startswith("__") or callable(value)}
+        return dict(enumerate(owner)) if isinstance(owner, list) else dict(owner)
+    slots = {name: getattr(owner, name, UNSET) for name in _declared_slots(cls)}
     slots.update(getattr(owner, "__dict__", ()))
-    if witness_for(owner.__class__):
+    if witness_for(cls):
         slots[CONTENTS] = Witness(hidden_state(owner))
     return slots
 
