@@ -244,13 +244,16 @@ class Mainloop:
             )
         self.start()
 
+        def count_of(work: WorkT) -> Index:
+            return k_tiles(work) if callable(k_tiles) else k_tiles
+
         def each_work(step: Step) -> None:
             for work in scheduler() if callable(scheduler) else scheduler:
-                count = k_tiles(work) if callable(k_tiles) else k_tiles
-                assert count > 0  # it has no message, since printing one would serialise the kernel's wgmmas
-                step(work, count)
+                step(work, max(count_of(work), 1))
 
         def load(work: Any, count: Index) -> None:
+            # Only here: ptxas gives a role no more registers if it shares a trap with one that has fewer.
+            assert count_of(work) > 0  # a message would be a call, which serialises the kernel's wgmmas
             self.load(work, count, fetch)
 
         def store(work: Any, count: Index) -> None:
