@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from cute_ir.core import Block, Label, Module, Op, Value, walk
-from cute_ir.dtypes import Scalar
 from cute_ir.errors import KernelError
-from cute_ir.memory import Space, Variable, shared_offsets
+from cute_ir.ir.core import Block, Label, Module, Op, Value, walk
+from cute_ir.ir.memory import Space, Variable, shared_offsets
+from cute_ir.types.dtypes import Scalar
 
 ADDRESS_SPACES = {Space.REGISTER: 0, Space.GLOBAL: 1, Space.SHARED: 3}
 SHARED_ALIGNMENT = 1024

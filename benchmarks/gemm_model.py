@@ -1,7 +1,7 @@
 """`python -m benchmarks.gemm_model`: the measurements behind the Hopper GEMM's model of time, and its fit to them.
 
 `sweep FILE` times the likely configurations of many bf16 shapes on this GPU. `fit FILE ...` needs SciPy but no GPU, and
-prints the `Costs` for cute_py/kernels/gemm_sm90_model.py.
+prints the `Costs` for cute_py/kernels/matmul/hopper_model.py.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.kernels.gemm_problem import GemmShape
-from cute_py.kernels.gemm_sm90_model import Costs, cycles, preference
-from cute_py.kernels.gemm_sm90_options import Option
+from cute_py.kernels.matmul.config import GemmShape
+from cute_py.kernels.matmul.hopper_model import Costs, cycles, preference
+from cute_py.kernels.matmul.hopper_options import Option
 
 _MULTIPROCESSORS = 132
 _CYCLES_PER_SECOND = 1.75e9

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from cute_py.kernels import GemmConfig, elementwise
-from cute_py.kernels.gemm_kernel import persistent_gemm
-from cute_py.kernels.gemm_sm90_model import ranked_on_hopper
-from cute_py.kernels.gemm_sm90_options import Option
+from cute_py.kernels.matmul.hopper_model import ranked_on_hopper
+from cute_py.kernels.matmul.hopper_options import Option
+from cute_py.kernels.matmul.kernel import persistent_gemm
 
 from .gemm import OTHER_SHAPES, SHAPES, operands, random_shapes
 from .gemm_model import shape_of

@@ -1,7 +1,8 @@
 """The kernel language: `@kernel`, scalars, launch contracts, and the GPU's threads, barriers and instructions."""
 
 from cute_ir import KernelError, KernelWarning, Target
-from cute_ir.dtypes import (
+from cute_ir.ir.memory import Pointer
+from cute_ir.types.dtypes import (
     BFloat16,
     Bool,
     Float4E2M1,
@@ -25,34 +26,36 @@ from cute_ir.dtypes import (
     Uint64,
     as_dtype,
 )
-from cute_ir.memory import Pointer
 
-from . import atomic, block, cluster, fence, grid, lazy, math, thread, tma, tmem, warp, warpgroup
-from . import numpy_functions as numpy_functions
-from .block import NamedBarrier
+from . import _moved as _moved
+from . import lazy
 from .disjoint import DisjointSlice, ThreadIndex
 from .errors import BundleError, LaunchError
-from .external import external_function
-from .inline import inline_ptx
+from .interop.arrays import ArrayView, as_array_view, empty
 from .interop.autograd import Backward, differentiable
 from .interop.dynamo import opaque_to_dynamo as _opaque_to_dynamo
+from .interop.torch_op import torch_op
+from .intrinsics import atomic, block, cluster, fence, grid, thread, tma, tmem, warp, warpgroup
+from .intrinsics.block import NamedBarrier
+from .intrinsics.external import external_function
+from .intrinsics.inline import inline_ptx
+from .intrinsics.mbarrier import Mbarrier
+from .intrinsics.memory import allocate_registers, allocate_shared, pointer_to
+from .intrinsics.scopes import shared_scope
+from .intrinsics.tmem import TmemGuard
 from .kernel import Kernel, kernel
 from .launch import launch_with, multiprocessors, on_host, require, require_tensor, resident_blocks, target, warn
-from .mapping import where
-from .mbarrier import Mbarrier
-from .memory import allocate_registers, allocate_shared, pointer_to
-from .packed import BFloat16x2, Float16x2, Float32x2
-from .runtime.arrays import ArrayView, as_array_view, empty
+from .numbers import math
+from .numbers import numpy_functions as numpy_functions
+from .numbers.mapping import where
+from .numbers.packed import BFloat16x2, Float16x2, Float32x2
 from .runtime.compiled import CompiledKernel, load
 from .runtime.driver import gpu_target
-from .runtime.placement import placement
-from .runtime.recording import kernels_of
-from .runtime.replay import replayed
-from .scopes import shared_scope
+from .runtime.launch.placement import placement
+from .runtime.launch.recording import kernels_of
+from .runtime.launch.replay import replayed
 from .signature import Const
 from .simd import Simd, Strip, strips
-from .tmem import TmemGuard
-from .torch_op import torch_op
 from .tracing.ranges import Range, runtime_range, static_range
 from .tracing.reporting import static_print
 from .tuning import TunedKernel, Tuning, autotune

@@ -7,13 +7,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
-from cute_ir import KernelError, views
-from cute_ir.core import Requirement, builder, when
-from cute_ir.dtypes import DType, Scalar
-from cute_ir.memory import Variable
+from cute_ir import KernelError
+from cute_ir.ir import views
+from cute_ir.ir.core import Requirement, builder, when
+from cute_ir.ir.memory import Variable
 from cute_ir.source import current_source
+from cute_ir.types.dtypes import DType, Scalar
 
-from . import block, thread
+from .intrinsics import block, thread
 from .tracing.state import Immutable
 
 _COORDINATES = {1: ("1d",), 2: ("row", "column")}

@@ -13,12 +13,13 @@ from collections.abc import Callable, Hashable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple, overload
 
-from cute_ir import Binary, KernelError, Target, toolchain
-from cute_ir.core import Module, builder
-from cute_ir.dead_code import without_dead_code
+from cute_ir import Binary, KernelError, Target
+from cute_ir.ir.core import Module, builder
+from cute_ir.ir.dead_code import without_dead_code
+from cute_ir.ir.text import module_text
 from cute_ir.source import SourceLine
 from cute_ir.targets import MAX_THREADS_PER_BLOCK
-from cute_ir.text import module_text
+from cute_ir.toolchain import tools as toolchain
 from cute_ir.verifier import verify
 
 from .errors import LaunchError
@@ -29,11 +30,11 @@ from .runtime.cache.ir_digest import ir_digest
 from .runtime.cache.reads import Reads
 from .runtime.cache.retraces import Retraces
 from .runtime.compiled import CompiledKernel
+from .runtime.launch.placement import choose_device, choose_target
+from .runtime.launch.plan import dimensions
+from .runtime.launch.recording import forbid_replay
+from .runtime.launch.replay import replayed
 from .runtime.manifest import Manifest
-from .runtime.placement import choose_device, choose_target
-from .runtime.plan import dimensions
-from .runtime.recording import forbid_replay
-from .runtime.replay import replayed
 from .signature import Bound, Signature, enclosing_names
 from .tracing.entry import trace_function
 from .tracing.state import Immutable

@@ -8,16 +8,16 @@ import warnings
 from typing import Any
 
 from cute_ir import KernelError, Target
-from cute_ir.core import Requirement, builder
-from cute_ir.dtypes import Int32, Scalar, as_dtype
 from cute_ir.errors import KernelWarning
-from cute_ir.host import hidden_parameter, to_expression
-from cute_ir.output import plain_text
+from cute_ir.ir.core import Requirement, builder
+from cute_ir.ir.host import hidden_parameter, to_expression
+from cute_ir.ir.output import plain_text
+from cute_ir.ir.views import runtime_leaves
 from cute_ir.source import current_source
-from cute_ir.views import runtime_leaves
+from cute_ir.types.dtypes import Int32, Scalar, as_dtype
 
 from .errors import BrokenContract, LaunchError
-from .runtime.plan import dimensions
+from .runtime.launch.plan import dimensions
 from .tracing.branches import truth
 from .tracing.trace import current_trace
 

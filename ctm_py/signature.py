@@ -14,16 +14,16 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias, TypeVar
 
-from cute_ir.core import Parameter, builder
-from cute_ir.dtypes import DTYPES, Float4E2M1, Int32, Int64, Scalar
 from cute_ir.errors import KernelError
-from cute_ir.memory import Origin, Pointer, Space
+from cute_ir.ir.core import Parameter, builder
+from cute_ir.ir.memory import Origin, Pointer, Space
+from cute_ir.ir.views import make_view
 from cute_ir.source import SourceLine
-from cute_ir.views import make_view
+from cute_ir.types.dtypes import DTYPES, Float4E2M1, Int32, Int64, Scalar
 from cute_layout import Layout
 
 from .errors import LaunchError
-from .runtime.arrays import ArrayView, as_array_view
+from .interop.arrays import ArrayView, as_array_view
 from .runtime.contract import LARGEST_NARROW_OFFSET, LARGEST_WIDE_OFFSET, UNIT, TensorType, scalar_argument
 from .runtime.manifest import Argument
 from .tracing.state import cell_value, slots_of

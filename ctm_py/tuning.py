@@ -16,20 +16,20 @@ from typing import Any
 from cute_ir import KernelError
 
 from .errors import LaunchError
+from .interop.arrays import ArrayView, current_stream, stream_handle
 from .kernel import Kernel
-from .runtime.arrays import ArrayView, current_stream, stream_handle
 from .runtime.cache.reads import Reads
 from .runtime.cache.store import Store
 from .runtime.cache.tuning_key import tuning_key
 from .runtime.compiled import CompiledKernel
 from .runtime.contract import TensorType
 from .runtime.driver import Device
-from .runtime.placement import choose_device, choose_target
-from .runtime.plan import make_plan
-from .runtime.replay import replayed
-from .runtime.staging import on_device
-from .runtime.streams import among_producers
-from .runtime.trials import time_launches
+from .runtime.launch.placement import choose_device, choose_target
+from .runtime.launch.plan import make_plan
+from .runtime.launch.replay import replayed
+from .runtime.launch.staging import on_device
+from .runtime.launch.streams import among_producers
+from .runtime.launch.trials import time_launches
 from .tracing.state import Immutable
 
 Config = dict[str, Any]

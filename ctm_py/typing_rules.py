@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from cute_ir.arithmetic import as_scalar
-from cute_ir.core import Module, Parameter, builder
-from cute_ir.dtypes import NUMBERS, DType, as_dtype
 from cute_ir.errors import KernelError
+from cute_ir.ir.core import Module, Parameter, builder
 from cute_ir.targets import TARGETS
+from cute_ir.types.arithmetic import as_scalar
+from cute_ir.types.dtypes import NUMBERS, DType, as_dtype
 
 from .runtime.cache.reads import Reads
-from .runtime.recording import forbid_replay
+from .runtime.launch.recording import forbid_replay
 from .tracing.calls import callee
 from .tracing.entry import trace_function
 

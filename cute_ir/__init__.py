@@ -3,9 +3,9 @@
 This package serves the tracer and the backends. Only the names below are public.
 """
 
-from . import dtypes as dtypes  # first: it and `arithmetic` import each other
-from .backend import Backend, Binary, Resources
 from .errors import KernelError, KernelWarning
 from .targets import TARGETS, Target
+from .toolchain.backend import Backend, Binary, Resources
+from .types import dtypes as dtypes  # first: it and `arithmetic` import each other
 
 __all__ = ["TARGETS", "Backend", "Binary", "KernelError", "KernelWarning", "Resources", "Target"]

@@ -3,11 +3,11 @@
 import importlib
 
 from ctm_py import shared_scope
-from cute_ir.atoms import MmaSyncAtom, WgmmaAtom
-from cute_ir.tcgen05_atoms import Scaling, Tcgen05Atom
+from cute_ir.atoms.tcgen05 import Scaling, Tcgen05Atom
+from cute_ir.atoms.warps import MmaSyncAtom, WgmmaAtom
 from cute_layout import ComposedLayout, Layout, Swizzle, ceil_div, idx2crd
 
-from .allocation import in_registers, make_tensor, register_tensor, shared_tensor
+from . import _moved as _moved
 from .collective.accumulator import Accumulator
 from .collective.dependent_launch import follow_previous_kernel
 from .collective.epilogue import Epilogue
@@ -16,26 +16,27 @@ from .collective.ping_pong import PingPong, WarpgroupTurns
 from .collective.product import BlockScaling, OperandPlace
 from .collective.roles import Role, WarpRoles
 from .collective.schedulers import PersistentTiles
+from .cooperative.reductions import Combine, block_reduce, cluster_reduce, warp_reduce
 from .cooperative.scan import block_scan, warp_scan
 from .cooperative.sort import block_sort, warp_sort
 from .cooperative.topk import block_topk, warp_topk
-from .coordinates import CoordTensor, elem_less, identity_tensor
-from .copies import TiledCopy, cooperative_copy, copy, copy_async, cp_async_commit_group, cp_async_wait_group
-from .fragment import Fragment, apply, full, where
-from .matrix_copy import load_matrix, store_matrix
-from .mma import TiledMma, gemm
-from .mma_choice import MmaKind, make_mma, mma_kind
-from .mma_interface import Mma, Piece, Subtile
-from .operands import contiguous_mode, operand_layout, staged_layout, vector_size
-from .pipelines import CpAsyncPipeline, TmaPipeline, TmaStorePipeline, publish_barriers, stages_that_fit
-from .reductions import Combine, block_reduce, cluster_reduce, warp_reduce
-from .scales import scale_layout, scale_matrix, scale_tile
-from .stores import StorePipeline
-from .tcgen05 import Tcgen05Mma
-from .tensor import Tensor, TensorMut
-from .tma import Multicast, bulk_load, bulk_store, tma_load, tma_store
-from .tmem import TmemTensor, tmem_columns, tmem_tensor
-from .tmem_pipelines import AccumulatorPipeline, OperandPipeline, TmaMmaPipeline
+from .copies.matrices import load_matrix, store_matrix
+from .copies.threads import TiledCopy, cooperative_copy, copy, copy_async, cp_async_commit_group, cp_async_wait_group
+from .copies.tma import Multicast, bulk_load, bulk_store, tma_load, tma_store
+from .mma.choice import MmaKind, make_mma, mma_kind
+from .mma.interface import Mma, Piece, Subtile
+from .mma.operands import contiguous_mode, operand_layout, staged_layout, vector_size
+from .mma.scales import scale_layout, scale_matrix, scale_tile
+from .mma.tcgen05 import Tcgen05Mma
+from .mma.tiled import TiledMma, gemm
+from .mma.tmem import TmemTensor, tmem_columns, tmem_tensor
+from .pipeline.rings import CpAsyncPipeline, TmaPipeline, TmaStorePipeline, publish_barriers, stages_that_fit
+from .pipeline.stores import StorePipeline
+from .pipeline.tmem import AccumulatorPipeline, OperandPipeline, TmaMmaPipeline
+from .tensor.allocation import in_registers, make_tensor, register_tensor, shared_tensor
+from .tensor.coordinates import CoordTensor, elem_less, identity_tensor
+from .tensor.fragment import Fragment, apply, full, where
+from .tensor.tensor import Tensor, TensorMut
 
 __all__ = [
     "Accumulator",

@@ -12,7 +12,7 @@ import pytest
 
 import ctm_py as ctm
 from cute_ir import TARGETS
-from cute_ir.core import walk
+from cute_ir.ir.core import walk
 from cute_py import kernels
 
 _LIBRARY_TARGETS = {
@@ -48,7 +48,7 @@ def _note(kernel, level):
 
 
 def _watch(patch):
-    from ctm_py.runtime.recording import current_recorder
+    from ctm_py.runtime.launch.recording import current_recorder
 
     trace, load_or_build, run = ctm.Kernel._trace, ctm.Kernel._load_or_build, ctm.CompiledKernel._run
     traced = {}

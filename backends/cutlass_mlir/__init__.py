@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cute_ir import Binary, KernelError, toolchain
-from cute_ir.core import Module
+from cute_ir import Binary, KernelError
+from cute_ir.ir.core import Module
 from cute_ir.source import SourceFiles
+from cute_ir.toolchain import tools as toolchain
 
 from . import compiler
 from .atoms import AtomPrinter

@@ -13,15 +13,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import cute_layout as cl
-from cute_ir.atoms import AsyncCopyAtom, BulkCopyAtom, MatrixCopyAtom, MmaSyncAtom, WgmmaAtom
-from cute_ir.core import Module, Op, Value, walk
-from cute_ir.dtypes import Bool, Int64, storage_bits
+from cute_ir.atoms.tcgen05 import Tcgen05Atom, TmemCopyAtom, TmemFillAtom
+from cute_ir.atoms.warps import AsyncCopyAtom, BulkCopyAtom, MatrixCopyAtom, MmaSyncAtom, WgmmaAtom
 from cute_ir.instructions.threads import ELECT
+from cute_ir.ir.core import Module, Op, Value, walk
+from cute_ir.ir.memory import Space
+from cute_ir.ir.tma import TensorMap, TmaAtom
+from cute_ir.ir.views import View, runtime_leaves
 from cute_ir.lowering import lower
-from cute_ir.memory import Space
-from cute_ir.tcgen05_atoms import Tcgen05Atom, TmemCopyAtom, TmemFillAtom
-from cute_ir.tma import TensorMap, TmaAtom
-from cute_ir.views import View, runtime_leaves
+from cute_ir.types.dtypes import Bool, Int64, storage_bits
 from cute_layout import Layout
 
 from . import mma, spelling, tcgen05

@@ -6,11 +6,11 @@ import functools
 import math
 from typing import Any
 
-from cute_ir.core import Module, Op, Value
-from cute_ir.dtypes import Int32, Scalar
 from cute_ir.instructions import Effects
-from cute_ir.memory import Pointer, Space, Vector
+from cute_ir.ir.core import Module, Op, Value
+from cute_ir.ir.memory import Pointer, Space, Vector
 from cute_ir.source import SourceLine
+from cute_ir.types.dtypes import Int32, Scalar
 
 from ..printing import (
     SHARED_ALIGNMENT,

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import cute_layout as cl
-from cute_ir.core import Op
-from cute_ir.descriptors import describe_operand
-from cute_ir.dtypes import storage_bits
-from cute_ir.memory import Space
-from cute_ir.tcgen05_atoms import is_sub_byte
-from cute_ir.vectors import leading_width
-from cute_ir.views import View, runtime_leaves
+from cute_ir.atoms.descriptors import describe_operand
+from cute_ir.atoms.tcgen05 import is_sub_byte
+from cute_ir.ir.core import Op
+from cute_ir.ir.memory import Space
+from cute_ir.ir.vectors import leading_width
+from cute_ir.ir.views import View, runtime_leaves
+from cute_ir.types.dtypes import storage_bits
 from cute_layout import Layout
 
 from .compiler import result_type

@@ -7,10 +7,10 @@ import re
 from typing import Any, NamedTuple
 
 import cute_layout as cl
-from cute_ir.core import Value
-from cute_ir.dtypes import DType, Scalar, storage_bits
-from cute_ir.memory import Pointer, Space, Vector
-from cute_ir.views import View
+from cute_ir.ir.core import Value
+from cute_ir.ir.memory import Pointer, Space, Vector
+from cute_ir.ir.views import View
+from cute_ir.types.dtypes import DType, Scalar, storage_bits
 from cute_layout import IntTuple, Layout
 
 from ..printing import ADDRESS_SPACES, SHARED_ALIGNMENT

@@ -10,13 +10,13 @@ import itertools
 from typing import TYPE_CHECKING
 
 import cute_layout as cl
-from cute_ir.core import Op
-from cute_ir.dtypes import DType
+from cute_ir.atoms.tcgen05 import LANES, WARP_LANES, Tcgen05Atom, lane_stride
+from cute_ir.ir.core import Op
+from cute_ir.ir.memory import Space
+from cute_ir.ir.tmem import base_of
+from cute_ir.ir.views import View
 from cute_ir.lowering.tcgen05 import is_transposed
-from cute_ir.memory import Space
-from cute_ir.tcgen05_atoms import LANES, WARP_LANES, Tcgen05Atom, lane_stride
-from cute_ir.tmem import base_of
-from cute_ir.views import View
+from cute_ir.types.dtypes import DType
 from cute_layout import Layout
 
 from .compiler import result_type

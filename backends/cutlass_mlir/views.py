@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import cute_layout as cl
-from cute_ir.arithmetic import constant
-from cute_ir.core import Module, Op
-from cute_ir.dtypes import Bool, Int64, Scalar, storage_bits
+from cute_ir.ir.core import Module, Op
+from cute_ir.ir.memory import Space
+from cute_ir.ir.views import View, runtime_leaves, swizzle_period
 from cute_ir.lowering.accesses import access_width, element_offsets
-from cute_ir.memory import Space
-from cute_ir.views import View, runtime_leaves, swizzle_period
+from cute_ir.types.arithmetic import constant
+from cute_ir.types.dtypes import Bool, Int64, Scalar, storage_bits
 from cute_layout import IntTuple, Layout
 
 from ..printing import SHARED_ALIGNMENT

@@ -6,9 +6,10 @@ import functools
 import threading
 from typing import Any
 
-from cute_ir import Binary, KernelError, Target, toolchain
-from cute_ir.core import Module
+from cute_ir import Binary, KernelError, Target
+from cute_ir.ir.core import Module
 from cute_ir.lowering import lower
+from cute_ir.toolchain import tools as toolchain
 
 from .printer import LlvmPrinter
 

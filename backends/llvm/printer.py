@@ -6,11 +6,11 @@ import math
 import struct
 from typing import Any
 
-from cute_ir.core import Module, Op, Value
-from cute_ir.dtypes import Scalar, storage_bits
 from cute_ir.instructions import Effects
-from cute_ir.memory import Pointer, Space, Vector
+from cute_ir.ir.core import Module, Op, Value
+from cute_ir.ir.memory import Pointer, Space, Vector
 from cute_ir.source import SourceFiles, SourceLine
+from cute_ir.types.dtypes import Scalar, storage_bits
 
 from ..printing import (
     ADDRESS_SPACES,

@@ -13,8 +13,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from ..errors import LaunchError
-from ..runtime.arrays import ArrayView, chosen_stream, is_array, made_current
-from ..runtime.recording import current_recorder
+from ..runtime.launch.recording import current_recorder
+from .arrays import ArrayView, chosen_stream, is_array, made_current
 from .dynamo import opaque_to_dynamo
 from .torch_tensors import is_being_traced
 

@@ -6,7 +6,7 @@ import functools
 from importlib.metadata import entry_points
 
 from cute_ir import Backend, KernelError
-from cute_ir.backend import ENTRY_POINT_GROUP
+from cute_ir.toolchain.backend import ENTRY_POINT_GROUP
 
 DEFAULT_BACKEND = "llvm"
 

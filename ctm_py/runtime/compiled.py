@@ -8,23 +8,24 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cute_ir import Binary, KernelError, Resources, toolchain
+from cute_ir import Binary, KernelError, Resources
 from cute_ir.source import with_local_paths
+from cute_ir.toolchain import tools as toolchain
 
 from ..errors import LaunchError
+from ..interop.arrays import ArrayView, as_array_view, current_stream, stream_handle
 from ..interop.autograd import note_writes
-from . import bundle
-from .arrays import ArrayView, as_array_view, current_stream, stream_handle
 from .contract import TensorType, scalar_argument
 from .driver import Device
-from .gpu import LoadedKernel
-from .header import c_header
+from .export import bundle
+from .export.header import c_header
+from .launch.gpu import LoadedKernel
+from .launch.placement import choose_device
+from .launch.recording import Launch, current_recorder
+from .launch.replay import replayed
+from .launch.staging import on_device
+from .launch.streams import among_producers
 from .manifest import Argument, Manifest
-from .placement import choose_device
-from .recording import Launch, current_recorder
-from .replay import replayed
-from .staging import on_device
-from .streams import among_producers
 
 FORMS = ("ir", "ll", "mlir", "ptx", "cubin", "sass", "header")
 
@@ -169,7 +170,7 @@ class CompiledKernel:
         self, arguments: Sequence[Any], grid: Any, gpu: Device | None, stream: Any, simulator: Mapping[str, Any] | None
     ) -> None:
         if gpu is None:
-            from .simulated import simulate
+            from .launch.simulated import simulate
 
             return simulate(self.manifest, self._local_ptx, arguments, grid, dict(simulator or {}))
         loaded = self._on(gpu)

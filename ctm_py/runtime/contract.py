@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute_ir.dtypes import DTYPES, NUMBERS, Scalar
-from cute_ir.narrow_floats import largest_finite
+from cute_ir.types.dtypes import DTYPES, NUMBERS, Scalar
+from cute_ir.types.narrow_floats import largest_finite
 
 from ..errors import LaunchError
-from .arrays import ArrayView
+from ..interop.arrays import ArrayView
 
 VECTOR_BYTES = 16
 UNIT = 0  # in place of a stride's divisor: the stride is exactly 1

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from cute_ir import Resources
-from cute_ir.core import Module
-from cute_ir.dtypes import Scalar
-from cute_ir.host import DEVICE_FACTS, Expression, terms_of
-from cute_ir.memory import Pointer, shared_bytes, shared_offsets
+from cute_ir.ir.core import Module
+from cute_ir.ir.host import DEVICE_FACTS, Expression, terms_of
+from cute_ir.ir.memory import Pointer, shared_bytes, shared_offsets
+from cute_ir.types.dtypes import Scalar
 
 from ..errors import LaunchError
 from .contract import TensorType

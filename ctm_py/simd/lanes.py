@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from cute_ir import KernelError, arithmetic
-from cute_ir.core import is_building, when
-from cute_ir.dtypes import Bool, as_dtype
-from cute_ir.memory import Variable
+from cute_ir import KernelError
+from cute_ir.ir.core import is_building, when
+from cute_ir.ir.memory import Variable
+from cute_ir.types import arithmetic
+from cute_ir.types.dtypes import Bool, as_dtype
 
-from .. import block, warp
+from ..intrinsics import block, warp
 
 
 class _DeviceLanes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from cute_ir.core import is_building
+from cute_ir.ir.core import is_building
 
 from ..tracing.ranges import runtime_range
 from .vector import Simd

@@ -16,14 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from cute_ir.core import is_building
-from cute_ir.dtypes import NUMBERS, Bool, DType, Int32, as_dtype
+from cute_ir.ir.core import is_building
+from cute_ir.types.dtypes import NUMBERS, Bool, DType, Int32, as_dtype
 
-from .. import math
-from ..mapping import elementwise_operator
+from ..intrinsics.warp import SIZE
+from ..numbers import math
+from ..numbers.mapping import elementwise_operator
 from ..tracing.calls import callee
 from ..tracing.state import Immutable
-from ..warp import SIZE
 from .lanes import lanes
 
 Combine = Callable[[Any, Any], Any]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cute_ir import arithmetic
-from cute_ir.core import Op, emit
-from cute_ir.dtypes import NUMBERS, Bool, Scalar
 from cute_ir.instructions import Effects
+from cute_ir.ir.core import Op, emit
+from cute_ir.types import arithmetic
+from cute_ir.types.dtypes import NUMBERS, Bool, Scalar
 
 from . import chosen, limits
 from .merging import put_back

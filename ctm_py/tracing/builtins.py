@@ -7,13 +7,13 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from cute_ir import arithmetic
-from cute_ir.core import Op, when
-from cute_ir.dtypes import NUMBERS, Bool, Float32, Scalar
 from cute_ir.errors import KernelError
-from cute_ir.memory import Variable
-from cute_ir.numeric import to_integer
-from cute_ir.runtime_text import sealed
+from cute_ir.ir.core import Op, when
+from cute_ir.ir.memory import Variable
+from cute_ir.types import arithmetic
+from cute_ir.types.dtypes import NUMBERS, Bool, Float32, Scalar
+from cute_ir.types.numeric import to_integer
+from cute_ir.types.runtime_text import sealed
 
 from . import chosen
 from .branches import choose, is_harmless, truth

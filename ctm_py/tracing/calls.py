@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
-from cute_ir.core import Value
+from cute_ir.ir.core import Value
 from cute_ir.source import is_user_module
 
 from .rewrite import RUNTIME, rewritten_code

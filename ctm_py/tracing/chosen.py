@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from cute_ir.core import define, refuse
-from cute_ir.dtypes import NUMBERS, Bool, Scalar
+from cute_ir.ir.core import define, refuse
+from cute_ir.types.dtypes import NUMBERS, Bool, Scalar
 
 from .records import records
 

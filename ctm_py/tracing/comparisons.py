@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from cute_ir import arithmetic
-from cute_ir.core import refuse
-from cute_ir.dtypes import NUMBERS, Scalar, equals_no_number
-from cute_ir.memory import Pointer, Space
-from cute_ir.runtime_text import is_runtime_text, refuse_reading, sealed
+from cute_ir.ir.core import refuse
+from cute_ir.ir.memory import Pointer, Space
 from cute_ir.source import is_user_module
+from cute_ir.types import arithmetic
+from cute_ir.types.dtypes import NUMBERS, Scalar, equals_no_number
+from cute_ir.types.runtime_text import is_runtime_text, refuse_reading, sealed
 from cute_layout import Layout
 
 from . import chosen, limits

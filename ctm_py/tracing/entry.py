@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from cute_ir.core import Module
-from cute_ir.dtypes import NUMBERS, Scalar
 from cute_ir.errors import KernelError
-from cute_ir.output import plain_text
+from cute_ir.ir.core import Module
+from cute_ir.ir.output import plain_text
+from cute_ir.types.dtypes import NUMBERS, Scalar
 from cute_layout import LayoutError
 
 from ..errors import BrokenContract

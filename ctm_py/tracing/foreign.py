@@ -18,9 +18,9 @@ from collections.abc import Callable
 from types import BuiltinMethodType, FrameType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
-from cute_ir.core import refuse
-from cute_ir.runtime_text import is_runtime_text, plain_text, refuse_reading, sealed
+from cute_ir.ir.core import refuse
 from cute_ir.source import is_user_module
+from cute_ir.types.runtime_text import is_runtime_text, plain_text, refuse_reading, sealed
 
 from . import limits
 from .calls import callee

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from cute_ir.core import refuse
-from cute_ir.dtypes import Scalar
-from cute_ir.numeric import to_integer
-from cute_ir.runtime_text import sealed
+from cute_ir.ir.core import refuse
+from cute_ir.types.dtypes import Scalar
+from cute_ir.types.numeric import to_integer
+from cute_ir.types.runtime_text import sealed
 
 from .records import records
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cute_ir.core import refuse
-from cute_ir.dtypes import Scalar
-from cute_ir.runtime_text import RuntimeText
+from cute_ir.ir.core import refuse
+from cute_ir.types.dtypes import Scalar
+from cute_ir.types.runtime_text import RuntimeText
 
 from . import chosen
 from .branches import truth

@@ -22,7 +22,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from cute_ir.core import Builder, Value
+from cute_ir.ir.core import Builder, Value
 from cute_ir.source import is_user_module
 
 from .records import records

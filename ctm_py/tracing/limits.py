@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sized
 from typing import Any, NoReturn
 
-from cute_ir.core import refuse
+from cute_ir.ir.core import refuse
 
 from .records import records
 

@@ -14,11 +14,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from cute_ir import arithmetic
-from cute_ir.core import emit
-from cute_ir.dtypes import NUMBERS, Bool, Scalar
 from cute_ir.errors import KernelError
-from cute_ir.memory import Variable
+from cute_ir.ir.core import emit
+from cute_ir.ir.memory import Variable
+from cute_ir.types import arithmetic
+from cute_ir.types.dtypes import NUMBERS, Bool, Scalar
 
 from . import chosen, limits
 from .branches import truth

@@ -12,11 +12,11 @@ from collections.abc import Callable, Hashable, Sequence
 from types import CellType, SimpleNamespace
 from typing import Any
 
-from cute_ir import arithmetic
-from cute_ir.dtypes import NUMBERS, Float32, Int32, PythonFloat, Scalar
 from cute_ir.errors import KernelError
-from cute_ir.memory import Pointer, Variable
-from cute_ir.views import View, make_view
+from cute_ir.ir.memory import Pointer, Variable
+from cute_ir.ir.views import View, make_view
+from cute_ir.types import arithmetic
+from cute_ir.types.dtypes import NUMBERS, Float32, Int32, PythonFloat, Scalar
 from cute_layout import Layout, ScaledBasis
 
 from . import chosen
@@ -182,7 +182,9 @@ def carrier(
                 f"refers to {' or '.join(dict.fromkeys(f'`{v.origin}`' for v in values))}, depending on the path"
             )
         return _InVariable(Pointer.unknown(first.dtype, first.origin, min(value.alignment for value in values)))
-    if type(first).__module__.startswith(("cute_layout.swizzle", "cute_ir.atoms")) and all(first == v for v in values):
+    if type(first).__module__.startswith(("cute_layout.swizzle", "cute_ir.atoms.warps")) and all(
+        first == v for v in values
+    ):
         return Carrier(first)
     tables = [_parts(value, snapshot) for value, snapshot in zip(values, snapshots, strict=True)]
     keys = list(tables[0])

@@ -8,9 +8,9 @@ import operator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cute_ir.core import refuse
-from cute_ir.dtypes import NUMBERS, Scalar
+from cute_ir.ir.core import refuse
 from cute_ir.source import is_user_module
+from cute_ir.types.dtypes import NUMBERS, Scalar
 
 from . import chosen
 from .calls import callee

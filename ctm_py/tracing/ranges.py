@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from cute_ir import arithmetic
-from cute_ir.core import refuse
-from cute_ir.dtypes import Bool, DType, Int32, Int64, Integer, Scalar, integer_type
-from cute_ir.runtime_text import sealed
+from cute_ir.ir.core import refuse
+from cute_ir.types import arithmetic
+from cute_ir.types.dtypes import Bool, DType, Int32, Int64, Integer, Scalar, integer_type
+from cute_ir.types.runtime_text import sealed
 
 from . import limits
 from .calls import callee

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from cute_ir.core import Builder, Module, builder, is_building
+from cute_ir.ir.core import Builder, Module, builder, is_building
 
 
 class Records(Builder):

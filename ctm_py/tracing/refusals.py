@@ -7,8 +7,8 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cute_ir.dtypes import Bool, Scalar
 from cute_ir.source import SourceLine, is_user_module
+from cute_ir.types.dtypes import Bool, Scalar
 
 from .ranges import Range
 from .records import records

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from cute_ir import output
-from cute_ir.core import emit, when
-from cute_ir.dtypes import Bool
 from cute_ir.errors import KernelError
-from cute_ir.runtime_text import PLACEHOLDER
+from cute_ir.ir import output
+from cute_ir.ir.core import emit, when
 from cute_ir.source import current_source
+from cute_ir.types.dtypes import Bool
+from cute_ir.types.runtime_text import PLACEHOLDER
 
 from . import chosen
 from .branches import truth

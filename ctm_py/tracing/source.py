@@ -51,7 +51,8 @@ def _meaning(code: CodeType) -> list[Any]:
         return None if instruction.opcode in dis.hasjrel else repr(instruction.argval)
 
     instructions = (item for item in dis.get_instructions(code) if item.opname not in _CALL_PLUMBING)
-    return [(item.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument(item)) for item in instructions]
+    head = code.co_varnames, code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags & 0xC
+    return [head, *((item.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument(item)) for item in instructions)]
 
 
 def _is_current(code: CodeType, text: str) -> bool:

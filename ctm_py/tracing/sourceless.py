@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
-from cute_ir.core import is_building
+from cute_ir.ir.core import is_building
 
 from .source import nested_code
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from types import CellType, ModuleType
 from typing import Any
 
-from cute_ir.core import Block, Label, Module, Op, builder, emit
 from cute_ir.errors import KernelError
+from cute_ir.ir.core import Block, Label, Module, Op, builder, emit
 from cute_ir.source import SourceLine, current_source
 
 from ..errors import BrokenContract

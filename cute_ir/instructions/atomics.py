@@ -5,9 +5,9 @@ A `remote` access takes the block's rank as its last operand.
 
 from __future__ import annotations
 
-from ..dtypes import BFloat16, DType, Int32
-from ..memory import Space
+from ..ir.memory import Space
 from ..targets import EVERYWHERE, SINCE_SM90
+from ..types.dtypes import BFloat16, DType, Int32
 from .declaration import Instruction, placeholders, ptx_type
 from .roles import Action, Signal, Sync
 

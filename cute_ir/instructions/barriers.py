@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..dtypes import Bool, Int32
-from ..memory import Space
+from ..ir.memory import Space
 from ..targets import EVERYWHERE, SINCE_SM80, SINCE_SM90
+from ..types.dtypes import Bool, Int32
 from .declaration import Collective, Instruction
 from .roles import Action, Signal, Sync
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core import builder
-from ..dtypes import DType, Int32, Uint16, Uint32, Uint64
-from ..memory import Space
+from ..ir.core import builder
+from ..ir.memory import Space
 from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90
+from ..types.dtypes import DType, Int32, Uint16, Uint32, Uint64
 from .declaration import Collective, Instruction, placeholders, ptx_type
 from .roles import Action, Signal
 

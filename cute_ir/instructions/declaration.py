@@ -7,12 +7,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..arithmetic import bitcast, convert
-from ..core import emit
-from ..dtypes import DType, Scalar, Uint8, Uint16
 from ..errors import KernelError
-from ..memory import Pointer, Space
+from ..ir.core import emit
+from ..ir.memory import Pointer, Space
 from ..targets import EVERYWHERE, Availability
+from ..types.arithmetic import bitcast, convert
+from ..types.dtypes import DType, Scalar, Uint8, Uint16
 from .roles import Signal, Sync
 
 _MAY_SYNCHRONISE = re.compile(r"\bbar(rier)?\.|\batom\.|\.(acquire|relaxed|volatile)\.|mbarrier\.(try|test|init)")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..dtypes import DType, Float32, Int32, Uint16, Uint32, integer_type
 from ..targets import EVERYWHERE, SINCE_SM75, SINCE_SM80, SINCE_SM90, TARGETS, Availability
+from ..types.dtypes import DType, Float32, Int32, Uint16, Uint32, integer_type
 from .declaration import Effects, Instruction, ptx_type
 
 _NARROWEST_FLOATS = Availability(only=tuple(name for name, t in TARGETS.items() if t.suffix and t.number >= 100))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..atoms import MmaSyncAtom
-from ..dtypes import DType, Uint32
+from ..atoms.warps import MmaSyncAtom
+from ..types.dtypes import DType, Uint32
 from .declaration import Collective, Effects, Instruction, placeholders, ptx_type
 
 

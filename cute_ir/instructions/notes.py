@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..dtypes import Int32, Scalar, Uint32
+from ..types.dtypes import Int32, Scalar, Uint32
 from .declaration import Effects, Instruction
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..dtypes import Bool, Uint16, Uint32, Uint64
-from ..memory import Space
+from ..atoms.tcgen05 import Tcgen05Atom, TmemCopyAtom, TmemFillAtom
+from ..ir.memory import Space
 from ..targets import TCGEN05
-from ..tcgen05_atoms import Tcgen05Atom, TmemCopyAtom, TmemFillAtom
+from ..types.dtypes import Bool, Uint16, Uint32, Uint64
 from .declaration import Collective, Instruction, placeholders
 from .roles import Action, Signal
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..dtypes import Bool, DType, Int32, Uint32
 from ..targets import EVERYWHERE, SINCE_SM80, SINCE_SM90, SPECIFIC_SINCE_SM90
+from ..types.dtypes import Bool, DType, Int32, Uint32
 from .declaration import Collective, Effects, Instruction
 
 

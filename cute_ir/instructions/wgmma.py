@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..atoms import WgmmaAtom
-from ..dtypes import Bool, DType, Uint32, Uint64
+from ..atoms.warps import WgmmaAtom
 from ..targets import HOPPER_ONLY
+from ..types.dtypes import Bool, DType, Uint32, Uint64
 from .declaration import Collective, Effects, Instruction, placeholders, ptx_type
 from .mma_sync import word_type
 

@@ -8,11 +8,11 @@ from typing import Any
 import cute_layout as cl
 from cute_layout import Swizzle
 
-from ..core import Op
-from ..dtypes import Scalar, storage_bits
-from ..memory import Pointer, read, write
-from ..vectors import access_groups, access_width
-from ..views import View, locate, swizzle_period
+from ..ir.core import Op
+from ..ir.memory import Pointer, read, write
+from ..ir.vectors import access_groups, access_width
+from ..ir.views import View, locate, swizzle_period
+from ..types.dtypes import Scalar, storage_bits
 
 __all__ = ["access_width", "element_address", "element_offsets", "read_view", "write_view"]
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import cute_layout as cl
 
-from ..core import Module, Op, define, when
-from ..dtypes import Scalar, Uint32, Uint64
 from ..instructions import copies, threads
-from ..memory import Pointer, reinterpret
-from ..tma import TensorMap
-from ..views import View
+from ..ir.core import Module, Op, define, when
+from ..ir.memory import Pointer, reinterpret
+from ..ir.tma import TensorMap
+from ..ir.views import View
+from ..types.dtypes import Scalar, Uint32, Uint64
 from .accesses import element_address, element_offsets, read_view, write_view
 
 

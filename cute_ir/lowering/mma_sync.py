@@ -8,12 +8,12 @@ from typing import TypeAlias
 
 import cute_layout as cl
 
-from ..arithmetic import select
-from ..core import Op
-from ..dtypes import DType, Float4E2M1Unpacked, Scalar, Uint8, Uint32, integer_type
 from ..instructions import mma_sync
-from ..memory import reinterpret
-from ..views import View
+from ..ir.core import Op
+from ..ir.memory import reinterpret
+from ..ir.views import View
+from ..types.arithmetic import select
+from ..types.dtypes import DType, Float4E2M1Unpacked, Scalar, Uint8, Uint32, integer_type
 from .accesses import read_view, write_view
 
 Steps: TypeAlias = dict[tuple[int, int], list[Scalar]]

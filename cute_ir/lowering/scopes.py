@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..core import Module, Op, builder, walk
 from ..instructions import barriers, copies, notes
-from ..memory import shared_offsets
-from ..scopes import BEGIN, END, JOIN, Scopes, has_scopes
-from ..views import View
+from ..ir.core import Module, Op, builder, walk
+from ..ir.memory import shared_offsets
+from ..ir.scopes import BEGIN, END, JOIN, Scopes, has_scopes
+from ..ir.views import View
 
 _BULK_STORES = {"tma_store", "bulk_store"}
 _IN_ASYNC_PROXY = {*_BULK_STORES, "tma_load", "bulk_load", "gemm", "tcgen05_mma", "tmem_fill"}

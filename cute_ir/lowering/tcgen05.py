@@ -8,14 +8,14 @@ from typing import Any
 
 import cute_layout as cl
 
-from ..arithmetic import constant
-from ..core import Op, when
-from ..dtypes import Scalar, Uint32, Uint64
+from ..atoms.tcgen05_descriptors import A_SCALE_BYTE_BIT, B_SCALE_BYTE_BIT, describe_product, describe_tile
 from ..instructions import tcgen05, threads
-from ..memory import Space, reinterpret
-from ..tcgen05_descriptors import A_SCALE_BYTE_BIT, B_SCALE_BYTE_BIT, describe_product, describe_tile
-from ..tmem import address_of
-from ..views import View
+from ..ir.core import Op, when
+from ..ir.memory import Space, reinterpret
+from ..ir.tmem import address_of
+from ..ir.views import View
+from ..types.arithmetic import constant
+from ..types.dtypes import Scalar, Uint32, Uint64
 from .accesses import element_offsets, read_view, write_view
 
 

@@ -19,11 +19,11 @@ from typing import Any, TypeAlias
 
 import cute_layout as cl
 
-from ..arithmetic import select
-from ..core import Block, Builder, Module, Op, walk
-from ..dtypes import Bool, Int32, Scalar, Uint32, storage_bits
 from ..instructions import notes
-from ..memory import Origin, Pointer, Space, Variable
+from ..ir.core import Block, Builder, Module, Op, walk
+from ..ir.memory import Origin, Pointer, Space, Variable
+from ..types.arithmetic import select
+from ..types.dtypes import Bool, Int32, Scalar, Uint32, storage_bits
 from ..unset import LOADS, Access, RegisterAccesses, UnsetRead, carries, stored_values, unset_reads, used_operands
 from ..unset.accesses import pointer_of, raw_elements
 

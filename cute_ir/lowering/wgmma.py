@@ -7,14 +7,14 @@ from typing import Any
 
 import cute_layout as cl
 
-from ..arithmetic import constant
-from ..core import Block, Op, walk
-from ..descriptors import describe_operand
-from ..dtypes import Scalar, Uint32, Uint64
+from ..atoms.descriptors import describe_operand
 from ..instructions import wgmma
 from ..instructions.mma_sync import word_type
-from ..memory import Pointer, Space, reinterpret
-from ..views import View, plain_view
+from ..ir.core import Block, Op, walk
+from ..ir.memory import Pointer, Space, reinterpret
+from ..ir.views import View, plain_view
+from ..types.arithmetic import constant
+from ..types.dtypes import Scalar, Uint32, Uint64
 from .accesses import read_view, write_view
 from .mma_sync import read_steps, write_steps
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import cute_layout as cl
 
-from ..core import Module, Op, walk
-from ..dtypes import Scalar, storage_bits
-from ..memory import Origin, Pointer, Space
-from ..views import View, runtime_leaves
+from ..ir.core import Module, Op, walk
+from ..ir.memory import Origin, Pointer, Space
+from ..ir.views import View, runtime_leaves
+from ..types.dtypes import Scalar, storage_bits
 
 NIBBLE = 4
 LOADS = ("load", "load_element", "read")

@@ -11,8 +11,8 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
-from ..core import Block, Label, Module, Op
-from ..memory import Origin
+from ..ir.core import Block, Label, Module, Op
+from ..ir.memory import Origin
 from .accesses import Access, RegisterAccesses, whole
 
 # The bits that are unset on some path, and on every path. A tensor that is wholly set, or done with, has no entry.

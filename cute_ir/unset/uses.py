@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core import Op
-from ..dead_code import is_pure
-from ..memory import Space
+from ..ir.core import Op
+from ..ir.dead_code import is_pure
+from ..ir.memory import Space
 from .accesses import LOADS, STORES
 
 

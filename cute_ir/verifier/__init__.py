@@ -6,8 +6,8 @@ import re
 
 import numpy as np
 
-from ..core import Module, Op
 from ..errors import KernelError
+from ..ir.core import Module, Op
 from . import accesses, collectives, operands, pipelines, signals, teams, tmem_pairs
 from .definitions import check_definitions
 from .mbarriers import check_mbarriers

@@ -13,11 +13,11 @@ from cute_layout.arrays import offsets_at
 from cute_layout.proofs.copies import table_vectors
 from cute_layout.proofs.mappings import first_repeat
 
-from ..core import Op
-from ..dtypes import storage_bits
 from ..errors import KernelError
-from ..memory import Pointer, Space
-from ..views import View, runtime_leaves
+from ..ir.core import Op
+from ..ir.memory import Pointer, Space
+from ..ir.views import View, runtime_leaves
+from ..types.dtypes import storage_bits
 from .facts import WARP, Mask
 from .outline import INLINE
 from .paths import Visit, proven

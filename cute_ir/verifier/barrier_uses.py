@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Op, walk
 from ..instructions import Action
-from ..memory import Origin, Pointer
+from ..ir.core import Op, walk
+from ..ir.memory import Origin, Pointer
 from .facts import Fact, Mask, known
 from .paths import Visit
 from .signals import BULK_LOADS, Use, use_of

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Op
 from ..errors import KernelError
 from ..instructions import Collective, Sync
-from ..scopes import JOIN
+from ..ir.core import Op
+from ..ir.scopes import JOIN
 from .facts import WARP, WARPGROUP, Mask
 from .paths import Tally, Visit, describe, proven
 from .walker import Run

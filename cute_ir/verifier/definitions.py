@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..core import Block, Label, Module
-from ..dtypes import Scalar
 from ..errors import KernelError
+from ..ir.core import Block, Label, Module
+from ..types.dtypes import Scalar
 
 _UNREACHABLE = -1  # all bits set: the identity of `&`
 

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..core import Module, Op
-from ..dtypes import Bool, Integer, Scalar, storage_bits
-from ..memory import Pointer, Space
-from ..views import View
+from ..ir.core import Module, Op
+from ..ir.memory import Pointer, Space
+from ..ir.views import View
+from ..types.dtypes import Bool, Integer, Scalar, storage_bits
 
 WARP, WARPGROUP = 32, 128
 Mask: TypeAlias = Any  # a Boolean array of (blocks, threads)

@@ -10,10 +10,10 @@ import numpy as np
 
 import cute_layout as cl
 
-from ..core import Module, Op, walk
 from ..errors import KernelError
 from ..instructions import Action, Sync
-from ..memory import Space
+from ..ir.core import Module, Op, walk
+from ..ir.memory import Space
 from .facts import WARP
 from .paths import Visit, describe, proven
 from .signals import BULK_LOADS, sync_of, use_of

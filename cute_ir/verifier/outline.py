@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from ..core import Block, Label, Module, Op, walk
-from ..dtypes import Bool, Scalar
-from ..views import View, runtime_leaves
+from ..ir.core import Block, Label, Module, Op, walk
+from ..ir.views import View, runtime_leaves
+from ..types.dtypes import Bool, Scalar
 from .facts import inputs_of, reads_constant_memory
 
 # The values that a rule wants to know at an op, or None if it has no interest in the op.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import Op
+from ..ir.core import Op
 from .facts import Fact, Mask, partly, unknown
 
 UNBOUNDED = 1 << 40

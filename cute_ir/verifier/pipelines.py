@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..core import Op
 from ..errors import KernelError
 from ..instructions import Action
+from ..ir.core import Op
 from .barrier_uses import barriers_of
 from .paths import Tally, Visit, proven
 from .walker import Run

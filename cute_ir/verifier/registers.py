@@ -9,11 +9,11 @@ import numpy as np
 
 import cute_layout as cl
 
-from ..core import Module, Op, walk
-from ..dtypes import Scalar
 from ..errors import KernelError, KernelWarning
-from ..memory import Pointer, Space
-from ..views import View, runtime_leaves
+from ..ir.core import Module, Op, walk
+from ..ir.memory import Pointer, Space
+from ..ir.views import View, runtime_leaves
+from ..types.dtypes import Scalar
 from .facts import WARP
 from .paths import Visit
 from .walker import Run

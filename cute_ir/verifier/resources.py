@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from ..core import Module, walk
 from ..errors import KernelError
 from ..instructions import wgmma
-from ..memory import Space, shared_bytes, shared_offsets
+from ..ir.core import Module, walk
+from ..ir.memory import Space, shared_bytes, shared_offsets
+from ..ir.views import written_views
 from ..targets import MAX_BLOCKS_PER_CLUSTER, MAX_THREADS_PER_BLOCK, SINCE_SM90
-from ..views import written_views
 
 _INSTRUCTION_OF_OP = {"wgmma_fence": wgmma.FENCE, "wgmma_wait": wgmma.wait(0)}
 

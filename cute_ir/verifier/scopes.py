@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ..core import Module, Op, walk
 from ..errors import KernelError
 from ..instructions import Action, wgmma
-from ..memory import Origin, Pointer
-from ..scopes import Scope, Scopes, has_scopes
-from ..views import View
+from ..ir.core import Module, Op, walk
+from ..ir.memory import Origin, Pointer
+from ..ir.scopes import Scope, Scopes, has_scopes
+from ..ir.views import View
 from .outline import INLINE
 from .signals import pointer_behind, use_of
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import Op
 from ..instructions import Action, Instruction, Sync
-from ..memory import Pointer, Space
+from ..ir.core import Op
+from ..ir.memory import Pointer, Space
 from .facts import WARP
 from .paths import Visit
 from .walker import Run, once_per_run

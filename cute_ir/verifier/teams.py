@@ -12,10 +12,10 @@ import numpy as np
 
 import cute_layout as cl
 
-from ..core import Module, Op, walk
 from ..errors import KernelError
-from ..memory import Space
-from ..views import View, runtime_leaves
+from ..ir.core import Module, Op, walk
+from ..ir.memory import Space
+from ..ir.views import View, runtime_leaves
 from .facts import WARP, WARPGROUP
 from .paths import Visit, describe, proven
 from .walker import Run

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ..core import Block, Label, Module, Op, walk
-from ..dtypes import Scalar
 from ..errors import KernelError
-from ..memory import Pointer, Space
-from ..views import View
+from ..ir.core import Block, Label, Module, Op, walk
+from ..ir.memory import Pointer, Space
+from ..ir.views import View
+from ..types.dtypes import Scalar
 
 _TMEM_OPS = ("tcgen05_mma", "tmem_copy", "tmem_fill")
 _ORDINARY_ACCESSES = ("load", "store", "load_element", "store_element", "read", "write")

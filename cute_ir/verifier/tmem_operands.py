@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 import cute_layout as cl
 
-from ..core import Module, Op, walk
 from ..errors import KernelError
-from ..memory import Space
-from ..tmem import byte_in_lane, owner_of
-from ..views import View
+from ..ir.core import Module, Op, walk
+from ..ir.memory import Space
+from ..ir.tmem import byte_in_lane, owner_of
+from ..ir.views import View
 from .outline import INLINE
 
 _MATRIX_COLUMNS, _NARROW_COLUMNS = 4, 2

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Op
 from ..errors import KernelError
+from ..ir.core import Op
 from .collectives import cluster_half
 from .paths import UNBOUNDED, Tally, Visit
 from .walker import Run

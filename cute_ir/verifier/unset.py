@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core import Block, Module, Op, walk
 from ..errors import KernelError
-from ..memory import Origin
+from ..ir.core import Block, Module, Op, walk
+from ..ir.memory import Origin
 from ..unset import LOADS, RegisterAccesses, UnsetRead, carries, stored_values, unset_reads, used_operands
 from ..unset.accesses import NIBBLE
 

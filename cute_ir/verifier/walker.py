@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..core import Block, Label, Module, Op, walk
+from ..ir.core import Block, Label, Module, Op, walk
 from .facts import Fact, Facts, Mask, known, unknown
 from .outline import Outline
 from .paths import UNBOUNDED, Choice, Paths, Tally, Visit, meet

@@ -12,7 +12,7 @@ import numpy as np
 import ctm_py as ctm
 
 from .. import kernels
-from ..kernels.attention_prefill import choose_attention
+from ..kernels.flash_attention.call import choose_attention
 from .jobs import Array, Job, RandomInput, UsageError
 
 

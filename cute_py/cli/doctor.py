@@ -12,7 +12,8 @@ import numpy as np
 
 import ctm_py as ctm
 from ctm_py.runtime import driver
-from cute_ir import linking, toolchain
+from cute_ir.toolchain import linking
+from cute_ir.toolchain import tools as toolchain
 
 from .. import kernels
 

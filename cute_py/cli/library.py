@@ -15,10 +15,10 @@ import numpy as np
 import ctm_py as ctm
 
 from .. import kernels
-from ..kernels.blockscaled_matmul import choose_blockscaled_gemm
-from ..kernels.blockscaled_tensor import BLOCK_FORMATS, chunk_counts
-from ..kernels.gemm_choice import choose_gemm
-from ..kernels.gemm_problem import GemmShape
+from ..kernels.blockscaled.call import choose_blockscaled_gemm
+from ..kernels.blockscaled.tensor import BLOCK_FORMATS, chunk_counts
+from ..kernels.matmul.choice import choose_gemm
+from ..kernels.matmul.config import GemmShape
 from .attention import attention
 from .decode_recipes import decode_attention
 from .jobs import Job, RandomInput, UsageError, aligned_zeros

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import ctm_py as ctm
 
-from ..mma_interface import Mma, Subtile
-from ..tensor import TensorMut
+from ..mma.interface import Mma, Subtile
+from ..tensor.tensor import TensorMut
 
 __traced__ = True
 

@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 import ctm_py as ctm
 from cute_layout import Layout
 
-from ..allocation import make_tensor
-from ..coordinates import CoordTensor, identity_tensor
-from ..fragment import Fragment, apply
-from ..mma import TiledMma
-from ..mma_interface import Mma, Subtile, TiledT
-from ..operands import operand_layout, vector_size
-from ..pipelines import TmaStorePipeline
-from ..stores import StorePipeline
-from ..tensor import Tensor, TensorMut
+from ..mma.interface import Mma, Subtile, TiledT
+from ..mma.operands import operand_layout, vector_size
+from ..mma.tiled import TiledMma
+from ..pipeline.rings import TmaStorePipeline
+from ..pipeline.stores import StorePipeline
+from ..tensor.allocation import make_tensor
+from ..tensor.coordinates import CoordTensor, identity_tensor
+from ..tensor.fragment import Fragment, apply
+from ..tensor.tensor import Tensor, TensorMut
 from .accumulator import Accumulator
 from .product import Index
 

@@ -16,12 +16,12 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import ctm_py as ctm
 import cute_layout as cl
 
-from ..mma_choice import WGMMA_ROWS, MmaKind, mma_kind
-from ..mma_interface import Mma, TileSpec
-from ..operands import contiguous_mode
-from ..pipelines import publish_barriers
-from ..tensor import Tensor, TensorMut
-from ..tma import Multicast
+from ..copies.tma import Multicast
+from ..mma.choice import WGMMA_ROWS, MmaKind, mma_kind
+from ..mma.interface import Mma, TileSpec
+from ..mma.operands import contiguous_mode
+from ..pipeline.rings import publish_barriers
+from ..tensor.tensor import Tensor, TensorMut
 from .accumulator import Accumulator
 from .epilogue import Epilogue
 from .mma_loop import MmaLoop, Step

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import ctm_py as ctm
 
-from ..mma import TiledMma
-from ..mma_interface import Mma, TileSpec
-from ..pipelines import CpAsyncPipeline, TmaPipeline, stages_that_fit
-from ..tensor import Tensor
-from ..tma import Multicast
-from ..tmem_pipelines import TmaMmaPipeline
+from ..copies.tma import Multicast
+from ..mma.interface import Mma, TileSpec
+from ..mma.tiled import TiledMma
+from ..pipeline.rings import CpAsyncPipeline, TmaPipeline, stages_that_fit
+from ..pipeline.tmem import TmaMmaPipeline
+from ..tensor.tensor import Tensor
 from .accumulator import Accumulator
 from .product import Index, Product
 from .roles import Role

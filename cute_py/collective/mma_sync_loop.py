@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import ctm_py as ctm
 
-from ..copies import copy
-from ..mma import gemm
-from ..mma_choice import mma_sync_for
-from ..pipelines import Stage
-from ..tensor import TensorMut
+from ..copies.threads import copy
+from ..mma.choice import mma_sync_for
+from ..mma.tiled import gemm
+from ..pipeline.rings import Stage
+from ..tensor.tensor import TensorMut
 from .accumulator import Accumulator
 from .mma_loop import RegisterLoop
 from .product import Index, Operand, Product

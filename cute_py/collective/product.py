@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import ctm_py as ctm
-from cute_ir.dtypes import DType
-from cute_ir.tcgen05_atoms import Scaling
+from cute_ir.atoms.tcgen05 import Scaling
+from cute_ir.types.dtypes import DType
 
-from ..coordinates import identity_tensor
-from ..fragment import Fragment
-from ..mma_interface import Subtile, TileSpec
-from ..operands import operand_layout
-from ..pipelines import Stage
-from ..scales import scale_layout
-from ..tensor import Tensor
+from ..mma.interface import Subtile, TileSpec
+from ..mma.operands import operand_layout
+from ..mma.scales import scale_layout
+from ..pipeline.rings import Stage
+from ..tensor.coordinates import identity_tensor
+from ..tensor.fragment import Fragment
+from ..tensor.tensor import Tensor
 
 __traced__ = True
 

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import ctm_py as ctm
-from cute_ir.core import builder
+from cute_ir.ir.core import builder
 from cute_ir.verifier.registers import MOST_PER_THREAD, REGISTER_FILE
 from cute_layout import ceil_div
 
-from ..teams import sync_threads
+from ..cooperative.teams import sync_threads
 
 __traced__ = True
 

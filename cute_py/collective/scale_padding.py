@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import ctm_py as ctm
 
-from ..pipelines import Stage
-from ..scales import CHUNK
+from ..mma.scales import CHUNK
+from ..pipeline.rings import Stage
 
 __traced__ = True
 

@@ -7,16 +7,16 @@ own, from which a further warpgroup takes it to tensor memory.
 from __future__ import annotations
 
 import ctm_py as ctm
-from cute_ir.dtypes import DType
+from cute_ir.types.dtypes import DType
 from cute_layout import Layout
 
-from ..mma_choice import tcgen05_for
-from ..pipelines import Stage, TmaPipeline, stages_that_fit
-from ..tcgen05 import Tcgen05Mma
-from ..tensor import Tensor, TensorMut
-from ..tma import Multicast
-from ..tmem import tmem_columns
-from ..tmem_pipelines import AccumulatorPipeline, OperandPipeline, TmaMmaPipeline
+from ..copies.tma import Multicast
+from ..mma.choice import tcgen05_for
+from ..mma.tcgen05 import Tcgen05Mma
+from ..mma.tmem import tmem_columns
+from ..pipeline.rings import Stage, TmaPipeline, stages_that_fit
+from ..pipeline.tmem import AccumulatorPipeline, OperandPipeline, TmaMmaPipeline
+from ..tensor.tensor import Tensor, TensorMut
 from .accumulator import Accumulator
 from .mma_loop import MmaLoop, Step
 from .product import Index, Product

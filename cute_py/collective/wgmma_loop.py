@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctm_py as ctm
 
-from ..mma import gemm
-from ..mma_choice import wgmma_for
-from ..pipelines import Stage
-from ..tensor import Tensor, TensorMut
+from ..mma.choice import wgmma_for
+from ..mma.tiled import gemm
+from ..pipeline.rings import Stage
+from ..tensor.tensor import Tensor, TensorMut
 from .accumulator import Accumulator
 from .mma_loop import RegisterLoop
 from .product import Index, Operand, Product

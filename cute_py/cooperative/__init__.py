@@ -1,1 +1,1 @@
-"""Scans, sorting and top-k over the threads of a warp or a block."""
+"""Reductions, scans, sorting and top-k over the threads of a warp, a block or a cluster."""

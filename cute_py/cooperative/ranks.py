@@ -15,9 +15,9 @@ from collections.abc import Sequence
 
 import ml_dtypes
 
-from cute_ir.arithmetic import select
-from cute_ir.dtypes import Bool, DType, Float8E8M0, Scalar, Uint32, Uint64, integer_type
-from cute_ir.memory import code_of, from_code
+from cute_ir.ir.memory import code_of, from_code
+from cute_ir.types.arithmetic import select
+from cute_ir.types.dtypes import Bool, DType, Float8E8M0, Scalar, Uint32, Uint64, integer_type
 
 from .runs import Item, choose
 

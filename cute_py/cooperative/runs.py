@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import ctm_py as ctm
-from cute_ir.arithmetic import as_scalar, minimum, select
-from cute_ir.dtypes import NUMBERS, Scalar
-from cute_ir.memory import code_of, from_code
+from cute_ir.ir.memory import code_of, from_code
+from cute_ir.types.arithmetic import as_scalar, minimum, select
+from cute_ir.types.dtypes import NUMBERS, Scalar
 
-from ..allocation import shared_tensor
-from ..fragment import Fragment
-from ..reductions import Exchange, block_run_length, warp_run_length
-from ..tensor import Tensor, TensorMut
+from ..tensor.allocation import shared_tensor
+from ..tensor.fragment import Fragment
+from ..tensor.tensor import Tensor, TensorMut
+from .reductions import Exchange, block_run_length, warp_run_length
 
 WARP = ctm.warp.SIZE
 

@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 import ctm_py as ctm
 from ctm_py.tracing.calls import callee
-from cute_ir.arithmetic import common_type, minimum
-from cute_ir.dtypes import NUMBERS, Scalar
+from cute_ir.types.arithmetic import common_type, minimum
+from cute_ir.types.dtypes import NUMBERS, Scalar
 from cute_layout import ceil_div
 
-from ..fragment_reductions import sum_type
-from ..masks import branch
-from ..reductions import Combine, Exchange
+from ..tensor.fragment_reductions import sum_type
+from ..tensor.masks import branch
+from .reductions import Combine, Exchange
 from .runs import WARP, Item, Run, SharedItems, Values, choose, items_of, powers_of_two_below, shaped_like
 
 _Join: TypeAlias = Callable[[Item, Item], Item]

@@ -14,12 +14,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ctm_py as ctm
-from cute_ir.arithmetic import select
-from cute_ir.dtypes import Int32, Scalar
+from cute_ir.types.arithmetic import select
+from cute_ir.types.dtypes import Int32, Scalar
 
-from ..fragment import Fragment
-from ..reductions import Exchange
+from ..tensor.fragment import Fragment
 from .ranks import Ranking, precedes
+from .reductions import Exchange
 from .runs import (
     WARP,
     Item,

@@ -11,17 +11,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import ctm_py as ctm
-from cute_ir.arithmetic import minimum, select
-from cute_ir.core import builder
-from cute_ir.dtypes import Int32, Integer, Scalar, Uint32
 from cute_ir.instructions.threads import WARP_MINIMUM
-from cute_ir.memory import reinterpret
+from cute_ir.ir.core import builder
+from cute_ir.ir.memory import reinterpret
+from cute_ir.types.arithmetic import minimum, select
+from cute_ir.types.dtypes import Int32, Integer, Scalar, Uint32
 from cute_layout import ceil_div
 
-from ..fragment import Fragment
-from ..masks import branch
-from ..reductions import warp_reduce
+from ..tensor.fragment import Fragment
+from ..tensor.masks import branch
 from .ranks import Ranking, equal, first_of, last_rank
+from .reductions import warp_reduce
 from .runs import WARP, Item, Run, SharedItems, choose, items_of, next_power_of_two
 from .sort import keys_of, sort_in_thread, sort_ranks
 

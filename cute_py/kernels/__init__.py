@@ -2,25 +2,25 @@
 
 import sys
 
-from .activations import gelu, silu
-from .attention_prefill import attention
-from .attention_problem import AttentionConfig
-from .blockscaled_convert import dequantize, from_row_scales, quantize, row_scales
-from .blockscaled_gemv import gemv
-from .blockscaled_matmul import blockscaled_gemm
-from .blockscaled_tensor import BlockScaled
-from .decode import decode_attention
-from .decode_cache import append_to_cache
-from .decode_split import DecodeConfig
-from .gating import swiglu
-from .gemm_problem import GemmConfig
-from .matmul import gemm
-from .normalization import layernorm, rmsnorm, softmax
-from .pointwise import elementwise
-from .reduction import reduce
-from .rotary import rope
+from .blockscaled.call import blockscaled_gemm
+from .blockscaled.convert import dequantize, from_row_scales, quantize, row_scales
+from .blockscaled.gemv import gemv
+from .blockscaled.tensor import BlockScaled
+from .decoding.cache import append_to_cache
+from .decoding.call import decode_attention
+from .decoding.kernel import DecodeConfig
+from .flash_attention.call import attention
+from .flash_attention.problem import AttentionConfig
+from .matmul.call import gemm
+from .matmul.config import GemmConfig
+from .pointwise.activations import gelu, silu
+from .pointwise.call import elementwise
+from .pointwise.gating import swiglu
+from .pointwise.transposition import transpose
+from .rows.normalization import layernorm, rmsnorm, softmax
+from .rows.reduction import reduce
+from .rows.rotary import rope
 from .torch_dispatch import offer_to_torch
-from .transposition import transpose
 
 __all__ = [
     "AttentionConfig",

@@ -13,7 +13,7 @@ import ctm_py as ctm
 from ctm_py.interop.dynamo import opaque_to_dynamo
 
 from .backwards import backward_of
-from .blockscaled_tensor import BlockScaled
+from .blockscaled.tensor import BlockScaled
 
 OPS = ("attention", "gemm", "layernorm", "rmsnorm", "rope", "softmax", "swiglu", "transpose")
 _DEVICE_FUNCTIONS = ("gelu", "silu")

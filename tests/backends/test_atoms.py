@@ -9,7 +9,7 @@ import pytest
 import ctm_py as ctm
 import cute_py as cute
 from cute_py import Layout
-from cute_py.kernels.gemm_kernel import persistent_gemm
+from cute_py.kernels.matmul.kernel import persistent_gemm
 
 pytestmark = pytest.mark.cutlass
 

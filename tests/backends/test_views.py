@@ -8,7 +8,7 @@ import pytest
 
 import ctm_py as ctm
 import cute_py as cute
-from cute_ir.dtypes import DTYPES
+from cute_ir.types.dtypes import DTYPES
 from cute_py import ComposedLayout, Layout, Swizzle
 
 pytestmark = pytest.mark.cutlass

@@ -9,8 +9,8 @@ import pytest
 import ctm_py as ctm
 import cute_layout as cl
 import cute_py as cute
-from cute_ir.tcgen05_atoms import TmemCopyAtom
-from cute_ir.tcgen05_descriptors import A_SCALE_BYTE_BIT, B_SCALE_BYTE_BIT, describe_product, describe_tile
+from cute_ir.atoms.tcgen05 import TmemCopyAtom
+from cute_ir.atoms.tcgen05_descriptors import A_SCALE_BYTE_BIT, B_SCALE_BYTE_BIT, describe_product, describe_tile
 from cute_layout import Layout, Swizzle
 
 CASES = Path(__file__).parents[3] / "shared" / "layout-cases"

@@ -5,7 +5,7 @@ import pytest
 
 import ctm_py as ctm
 import cute_py as cute
-from cute_ir.toolchain import find_tool
+from cute_ir.toolchain.tools import find_tool
 
 SOURCE = """
 extern "C" __device__ float lerp(float a, float b, float t) { return a + (b - a) * t; }

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import ctm_py as ctm
-from ctm_py.runtime import arrays, dlpack, streams
+from ctm_py.interop import arrays, dlpack
+from ctm_py.runtime.launch import streams
 from cute_py.kernels import elementwise
 
 pytestmark = pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs versioned capsules")

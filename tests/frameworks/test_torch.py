@@ -107,7 +107,7 @@ def test_cuda_graph_capture():
 
 @pytest.mark.gpu
 def test_pinned_memory_is_used_in_place(monkeypatch):
-    from ctm_py.runtime import staging
+    from ctm_py.runtime.launch import staging
 
     x, y, calls = torch.arange(100.0).pin_memory(), torch.zeros(100).pin_memory(), []
     driver_call = staging.call

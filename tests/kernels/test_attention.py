@@ -10,8 +10,8 @@ from arrays import BF16, aligned, normal, poisoned
 import ctm_py as ctm
 from cute_py.cli.attention import exact_attention
 from cute_py.kernels import AttentionConfig, attention
-from cute_py.kernels.attention_problem import Rounds
-from cute_py.kernels.attention_softmax import Scoring
+from cute_py.kernels.flash_attention.problem import Rounds
+from cute_py.kernels.flash_attention.softmax import Scoring
 
 METHODS = {"wgmma": "sm_90a", "tcgen05": "sm_100a", "mma.sync": "sm_120a"}
 

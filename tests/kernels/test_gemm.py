@@ -8,8 +8,8 @@ from arrays import BF16, aligned, assert_same, poisoned, small_integers
 
 import ctm_py as ctm
 from cute_py.kernels import GemmConfig, gemm
-from cute_py.kernels.gemm_choice import choose_gemm
-from cute_py.kernels.gemm_problem import GemmShape
+from cute_py.kernels.matmul.choice import choose_gemm
+from cute_py.kernels.matmul.config import GemmShape
 
 ARCHS = ["sm_90a", "sm_100a", "sm_120a", "sm_80"]
 

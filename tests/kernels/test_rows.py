@@ -9,8 +9,8 @@ import ctm_py as ctm
 from cute_py.cli import row_references as exact
 from cute_py.cli.row_recipes import ROW_RECIPES
 from cute_py.kernels import layernorm, reduce, rmsnorm, rope, softmax, swiglu, transpose
-from cute_py.kernels.normalization import softmax_kernel
-from cute_py.kernels.row import RowConfig
+from cute_py.kernels.rows.normalization import softmax_kernel
+from cute_py.kernels.rows.row import RowConfig
 from cute_sim import SimulationError
 
 FLOATS = [np.float32, np.float16, BF16]

@@ -10,8 +10,8 @@ from layout.strategies import at, attempt, generators, quick, values
 
 import cute_layout as cl
 from cute_ir import Target
-from cute_ir.core import Builder, Module
-from cute_ir.dtypes import Int32
+from cute_ir.ir.core import Builder, Module
+from cute_ir.types.dtypes import Int32
 from cute_layout import Layout, LayoutError, RuntimeInt
 
 m, n = sympy.symbols("m n")

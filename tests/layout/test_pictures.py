@@ -11,8 +11,8 @@ from layout.strategies import any_layouts, quick
 from rich.console import Console
 
 import cute_layout as cl
-from cute_ir.atoms import WgmmaAtom
-from cute_ir.dtypes import Float16
+from cute_ir.atoms.warps import WgmmaAtom
+from cute_ir.types.dtypes import Float16
 from cute_layout import Layout, LayoutError
 from cute_layout.cli import main
 

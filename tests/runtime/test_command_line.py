@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 import ctm_py as ctm
-from cute_ir import toolchain
+from cute_ir.toolchain import tools as toolchain
 from cute_py.cli import main
 from cute_py.cli.library import LIBRARY
 

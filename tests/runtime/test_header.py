@@ -9,8 +9,8 @@ from card_cases import ALL_BITS, ROOM_CASES, padded, persistent, reads_by_tma
 
 import ctm_py as ctm
 import cute_py as cute
-from ctm_py.runtime.plan import TensorMapOf, make_plan
-from cute_ir.toolchain import find_tool
+from ctm_py.runtime.launch.plan import TensorMapOf, make_plan
+from cute_ir.toolchain.tools import find_tool
 from cute_py.cli import main
 from cute_py.cli.library import LIBRARY
 

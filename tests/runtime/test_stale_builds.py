@@ -18,7 +18,7 @@ from ctm_py.runtime.cache import retraces
 from ctm_py.runtime.cache.ir_digest import ir_digest
 from ctm_py.runtime.cache.reads import Reads
 from cute_ir import Target
-from cute_ir.core import walk
+from cute_ir.ir.core import walk
 from cute_py import kernels
 
 WAYS = COMPARED | TRACED_AGAIN

@@ -9,7 +9,7 @@ import numpy as np
 import cute_sim
 from ctm_py.runtime.driver import call, cuda, default_device
 from cute_ir import Target
-from cute_ir.toolchain import assemble
+from cute_ir.toolchain.tools import assemble
 
 SHARED_BYTES = 32768
 

@@ -9,8 +9,8 @@ import pytest
 import ctm_py as ctm
 import cute_layout as cl
 import cute_py as cute
-from cute_ir.atoms import MatrixCopyAtom
-from cute_ir.descriptors import describe_operand
+from cute_ir.atoms.descriptors import describe_operand
+from cute_ir.atoms.warps import MatrixCopyAtom
 from cute_py import Layout
 
 CASES = Path(__file__).parents[3] / "shared" / "layout-cases"

@@ -5,7 +5,7 @@ from twins import floats, refused
 
 import ctm_py as ctm
 import cute_py as cute
-from cute_ir.toolchain import find_tool
+from cute_ir.toolchain.tools import find_tool
 
 
 def barrier(arrivals=128):

@@ -13,8 +13,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from cute_ir import Binary, Resources, linking, toolchain
-from cute_ir.core import Module
+from cute_ir import Binary, Resources
+from cute_ir.ir.core import Module
+from cute_ir.toolchain import linking
+from cute_ir.toolchain import tools as toolchain
 
 from .known import OUR_FOLDERS, origin_of
 from .store import Store

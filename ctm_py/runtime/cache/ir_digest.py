@@ -14,7 +14,7 @@ import struct
 from types import MemberDescriptorType
 from typing import Any
 
-from cute_ir.core import Module, Value
+from cute_ir.ir.core import Module, Value
 from cute_ir.source import SourceLine
 
 from .known import is_ours

@@ -17,11 +17,18 @@ from typing import Any
 import numpy as np
 
 from cute_ir import Target
+from cute_ir.moved import released_name
 from cute_ir.source import is_user_module
 
 from .reads import MISSING, cell_value
 
 _PLAIN = {int, bool, str, bytes, type(None), range, object}
+_RENAMED = {
+    "cute_layout.coordinates.idx2crd": "cute_layout.int_tuple.idx2crd",
+    "cute_py.mma.interface.Subtile": "cute_py.mma.Piece",
+    "cute_py.turns.PingPong": "cute_py.turns.WarpgroupTurns",
+    "cute_py.collective.dependent_launch.follow_previous_kernel": "cute_py.kernels.overlap.follow_previous_kernel",
+}
 
 
 def _can_change(module: str) -> bool:
@@ -68,9 +75,11 @@ def _text(value: Any) -> str:
         names = value.co_names, value.co_varnames, value.co_freevars
         return _text((value.co_code, value.co_consts, *names, value.co_exceptiontable))
     if isinstance(value, ModuleType):
-        return f"{value.__name__}."
+        return f"{released_name(value.__name__)}."
     if isinstance(value, type | FunctionType | BuiltinFunctionType | np.ufunc):
-        return f"{getattr(value, '__module__', 'numpy')}.{getattr(value, '__qualname__', value.__name__)}"
+        module = released_name(getattr(value, "__module__", "numpy"))
+        name = f"{module}.{getattr(value, '__qualname__', value.__name__)}"
+        return _RENAMED.get(name, name)
     plain = int | float | complex | str | bytes | range | enum.Enum | np.dtype | np.generic | Target
     if value is None or value is ... or isinstance(value, plain) or type(value).__module__.startswith("cute_layout"):
         return repr(value)

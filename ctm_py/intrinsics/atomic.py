@@ -1,0 +1,89 @@
+"""Atomic accesses to `memory[index]`, where `memory` is a tensor or a pointer. Each update returns the old value.
+
+`order` is relaxed, acquire, release or acq_rel. `scope` is block, cluster, gpu or system: by default the smallest that
+holds every thread that can reach the memory. `rank` names another block of the cluster whose shared memory is meant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from cute_ir import KernelError
+from cute_ir.instructions import atomics
+from cute_ir.ir.memory import Pointer, Space
+from cute_ir.types.dtypes import BFloat16, DType, Float16, Float32, Float64, Int32, Int64, Scalar, Uint32, Uint64
+
+from . import cluster
+from .memory import pointer_to, writable_pointer_to
+from .ordering import ptx_order, ptx_scope
+
+__all__ = ["add", "and_", "compare_and_swap", "exchange", "load", "max", "min", "or_", "store", "xor"]
+
+_INTEGERS: tuple[DType, ...] = (Int32, Uint32, Int64, Uint64)
+_WORDS = (*_INTEGERS, Float32, Float64)
+_TYPES = {"add": (*_WORDS, Float16, BFloat16), "exch": _WORDS, "cas": _WORDS}
+
+
+def _form(pointer: Pointer, order: str, scope: str | None, rank: Any) -> tuple[Space, str, bool]:
+    if pointer.space is Space.REGISTER or pointer.dtype.bits < 8:
+        raise KernelError(f"an atomic access needs whole bytes of global or shared memory, not {pointer!r}")
+    if rank is not None:
+        cluster.check_remote(pointer, rank)
+    nearest = "gpu" if pointer.space is Space.GLOBAL else "cluster" if cluster.size() > 1 else "block"
+    return pointer.space, f"{order}.{ptx_scope(scope or nearest)}", rank is not None
+
+
+def _ranks(rank: Any) -> tuple[Any, ...]:
+    return () if rank is None else (rank,)
+
+
+def _update(operation: str, pointer: Pointer, values: tuple[Any, ...], order: str, scope: str | None, rank: Any) -> Any:
+    allowed = _TYPES.get(operation, _INTEGERS)
+    if pointer.dtype not in allowed:
+        raise KernelError(
+            f"there is no atomic {operation} of {pointer.dtype}", remedy=f"It takes {', '.join(map(str, allowed))}."
+        )
+    instruction = atomics.update(operation, pointer.dtype, *_form(pointer, ptx_order(order), scope, rank))
+    return instruction(pointer, *values, *_ranks(rank))
+
+
+def _updater(operation: str) -> Callable[..., Any]:
+    def update(
+        memory: Any, index: Any, value: Any, *, order: str = "relaxed", scope: str | None = None, rank: Any = None
+    ) -> Any:
+        return _update(operation, writable_pointer_to(memory, index), (value,), order, scope, rank)
+
+    return update
+
+
+add, min, max, and_, or_, xor, exchange = map(_updater, ("add", "min", "max", "and", "or", "xor", "exch"))
+
+
+def compare_and_swap(
+    memory: Any,
+    index: Any,
+    expected: Any,
+    value: Any,
+    *,
+    order: str = "relaxed",
+    scope: str | None = None,
+    rank: Any = None,
+) -> Any:
+    """Writes `value` if the element has the bits of `expected`."""
+    return _update("cas", writable_pointer_to(memory, index), (expected, value), order, scope, rank)
+
+
+def load(memory: Any, index: Any, *, order: str = "acquire", scope: str | None = None, rank: Any = None) -> Scalar:
+    pointer = pointer_to(memory, index)
+    form = _form(pointer, ptx_order(order, ("relaxed", "acquire")), scope, rank)
+    value: Scalar = atomics.load(pointer.dtype, 1, *form)(pointer, *_ranks(rank))
+    return value
+
+
+def store(
+    memory: Any, index: Any, value: Any, *, order: str = "release", scope: str | None = None, rank: Any = None
+) -> None:
+    pointer = writable_pointer_to(memory, index)
+    form = _form(pointer, ptx_order(order, ("relaxed", "release")), scope, rank)
+    atomics.store(pointer.dtype, 1, *form)(pointer, value, *_ranks(rank))

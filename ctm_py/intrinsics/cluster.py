@@ -1,0 +1,123 @@
+"""The blocks that run side by side and can reach each other's shared memory.
+
+A block's shared memory may be reached only after it has started and before it ends, so remote accesses stand between
+two `sync`s. `memory` is a tensor or a pointer of this block, and the access goes to the same place in block `rank`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from cute_ir import KernelError
+from cute_ir.instructions import atomics, barriers
+from cute_ir.ir.core import builder
+from cute_ir.ir.memory import Pointer, Space, reinterpret
+from cute_ir.types.arithmetic import convert_all
+from cute_ir.types.dtypes import NUMBERS, DType, Scalar, Uint32, integer_type
+
+from . import block, grid
+from .coordinates import axis_name, read_register
+from .mbarrier import Mbarrier
+from .memory import pointer_to, writable_pointer_to
+
+__all__ = ["arrive", "block_index", "count", "index", "load", "rank", "size", "store", "store_async", "sync", "wait"]
+
+_WIDEST_ACCESS_BITS = 128
+
+
+def size(axis: int | None = None) -> int:
+    """Its blocks along an axis, or in all."""
+    shape = builder().module.cluster
+    return math.prod(shape) if axis is None else shape["xyz".index(axis_name(axis))]
+
+
+def rank() -> Scalar:
+    """This block's position in its cluster, with x fastest."""
+    return read_register("cluster_ctarank", 0, size() - 1)
+
+
+def block_index(axis: int = 0) -> Scalar:
+    """This block's position in its cluster along an axis."""
+    position: Scalar = block.index(axis) % size(axis)
+    return position
+
+
+def index(axis: int = 0) -> Scalar:
+    """The cluster's position in the grid."""
+    position: Scalar = block.index(axis) // size(axis)
+    return position
+
+
+def count(axis: int = 0) -> Scalar:
+    """The grid's clusters along an axis."""
+    clusters: Scalar = grid.size(axis) // size(axis)
+    return clusters
+
+
+def arrive(relaxed: bool = False) -> None:
+    """The first half of `sync`. A relaxed arrival publishes no writes."""
+    (barriers.CLUSTER_ARRIVE_RELAXED if relaxed else barriers.CLUSTER_ARRIVE)()
+
+
+def wait() -> None:
+    """The second half of `sync`: waits until every thread of the cluster has arrived."""
+    barriers.CLUSTER_WAIT()
+
+
+def sync() -> None:
+    """Waits for every thread of the cluster, and makes their earlier writes visible to each other."""
+    if size() == 1:
+        return block.sync()
+    arrive()
+    wait()
+
+
+def check_remote(pointer: Pointer, rank: Any) -> None:
+    if pointer.space is not Space.SHARED:
+        raise KernelError(f"only shared memory is reached by a block's rank, but `{pointer.origin}` is {pointer.space}")
+    if not isinstance(rank, Scalar) and rank not in range(size()):
+        raise KernelError(f"a cluster of {size()} has no block of rank {rank!r}")
+
+
+def _words(pointer: Pointer, elements: int, rank: Any) -> tuple[DType, int]:
+    """The type and the number of the registers that one access to these elements moves."""
+    check_remote(pointer, rank)
+    bits = elements * pointer.dtype.bits
+    if bits & bits - 1 or not 8 <= bits <= _WIDEST_ACCESS_BITS:
+        raise KernelError(f"one access moves 1, 2, 4, 8 or 16 bytes, not {elements} values of {pointer.dtype}")
+    if pointer.alignment * 8 < bits:
+        raise KernelError(
+            f"this access of {bits // 8} bytes to `{pointer.origin}` is only known to be aligned to {pointer.alignment}"
+        )
+    return (integer_type(bits, False), 1) if bits < 32 else (Uint32, bits // 32)
+
+
+def _as_words(pointer: Pointer, value: Any, rank: Any) -> list[Scalar]:
+    values = convert_all([value] if isinstance(value, NUMBERS) else value, pointer.dtype)
+    return reinterpret(values, _words(pointer, len(values), rank)[0])
+
+
+def load(memory: Any, index: Any, rank: Any, count: int | None = None) -> Any:
+    """`memory[index]` of block `rank`, or with `count` a list of that many neighbours in memory."""
+    pointer = pointer_to(memory, index)
+    word, words = _words(pointer, count or 1, rank)
+    loaded = atomics.load(word, words, Space.SHARED, "", True)(pointer, rank)
+    values = reinterpret(loaded if words > 1 else [loaded], pointer.dtype)
+    return values if count else values[0]
+
+
+def store(memory: Any, index: Any, value: Any, rank: Any) -> None:
+    """Writes a number, or a sequence of neighbours in memory, at `memory[index]` of block `rank`."""
+    pointer = writable_pointer_to(memory, index)
+    words = _as_words(pointer, value, rank)
+    atomics.store(type(words[0]), len(words), Space.SHARED, "", True)(pointer, *words, rank)
+
+
+def store_async(memory: Any, index: Any, value: Any, rank: Any, barrier: Mbarrier) -> None:
+    """As `store`, and counts its 4, 8 or 16 bytes on `barrier` in that block. A wait there makes them visible."""
+    pointer = writable_pointer_to(memory, index)
+    words = _as_words(pointer, value, rank)
+    if words[0].bits < 32:
+        raise KernelError(f"an asynchronous store moves 4, 8 or 16 bytes, not {words[0].bits // 8}")
+    atomics.store_async(Uint32, len(words))(pointer, barrier.pointer, rank, *words)

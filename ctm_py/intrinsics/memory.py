@@ -1,0 +1,59 @@
+"""Allocation of shared memory and registers, and the addresses of elements."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+from cute_ir import KernelError
+from cute_ir.ir.memory import Pointer, Space, allocate
+from cute_ir.ir.views import slice_view
+from cute_ir.lowering.accesses import element_address
+from cute_ir.source import current_source
+from cute_ir.types.dtypes import as_dtype, storage_bits
+
+_LARGEST_ALIGNMENT = 1024
+
+
+def name_in_source(default: str) -> str:
+    """The variable that the user's current line assigns to, for reports."""
+    source = current_source()
+    return (source and source.assigned_name) or default
+
+
+def _allocate(space: Space, dtype: Any, count: int, alignment: int, name: str | None) -> Pointer:
+    element = as_dtype(dtype)
+    if type(count) is not int or count < 0:
+        raise KernelError(f"the size of an allocation in {space} memory must be a compile-time integer, not {count!r}")
+    if alignment & (alignment - 1) or not 0 < alignment <= _LARGEST_ALIGNMENT:
+        raise KernelError(f"an alignment is a power of two up to {_LARGEST_ALIGNMENT}, not {alignment}")
+    return allocate(
+        space, element, count, max(alignment, storage_bits(element) // 8), name or name_in_source(str(space))
+    )
+
+
+def allocate_shared(dtype: Any, count: int, alignment: int = 16, name: str | None = None) -> Pointer:
+    """Shared memory for the life of the block, or of the `shared_scope` around it. The launch is sized to hold it."""
+    return _allocate(Space.SHARED, dtype, count, alignment, name)
+
+
+def allocate_registers(dtype: Any, count: int, name: str | None = None) -> Pointer:
+    """This thread's own memory, which stays in registers as long as every index into it is a compile-time one."""
+    return _allocate(Space.REGISTER, dtype, count, 16, name)
+
+
+def pointer_to(memory: Any, index: Any = 0) -> Pointer:
+    """The address of `memory[index]`, for a pointer or a tensor. It follows the tensor's swizzle."""
+    if isinstance(memory, Pointer):
+        return cast(Pointer, memory + index)
+    if not hasattr(memory, "_view"):
+        raise KernelError(f"expected a tensor or a pointer, not {type(memory).__name__}")
+    view = slice_view(memory._view, memory._checked(index))
+    pointer, offset = element_address(view, view.pointer, view.offset)
+    return pointer + offset
+
+
+def writable_pointer_to(memory: Any, index: Any) -> Pointer:
+    pointer = pointer_to(memory, index)
+    if not (pointer.origin.writable and getattr(memory, "writable", True)):
+        raise KernelError(f"`{pointer.origin}` is read-only", remedy="Annotate the parameter as cute.TensorMut.")
+    return pointer

@@ -1,0 +1,1 @@
+"""Functions of numbers, which work on scalars, fragments, vectors and Python's own."""

@@ -1,0 +1,1 @@
+"""Compiled kernels as files: bundles and C headers."""

@@ -1,0 +1,56 @@
+"""Launches on the simulator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import cute_sim
+from cute_ir.types.dtypes import DTYPES
+
+from ...interop.arrays import ArrayView
+from ..manifest import Manifest
+from .placement import SIMULATED_MULTIPROCESSORS
+from .plan import PointerTo, TensorMapOf, make_plan
+
+
+def _argument(parameter: Any, type_name: str, arguments: Sequence[Any]) -> Any:
+    if isinstance(parameter, PointerTo):
+        return arguments[parameter.argument].to_numpy()
+    if not isinstance(parameter, TensorMapOf):
+        with np.errstate(over="ignore"):  # PTX does not tell one float format from another of its size
+            return DTYPES[type_name].numpy.type(parameter).tobytes()
+    whole: ArrayView = arguments[parameter.argument]
+    view = whole._replace(address=whole.address + parameter.offset_bytes, dtype=parameter.dtype)
+    array = view.with_layout(parameter.extents[::-1], (*parameter.strides[::-1], 1)).to_numpy()
+    return cute_sim.TensorMap(array, parameter.box[::-1], parameter.swizzle)
+
+
+def simulate(manifest: Manifest, ptx: str, arguments: Sequence[Any], grid: Any, options: dict[str, Any]) -> None:
+    """`options` go to `cute_sim.run`."""
+    cluster = math.prod(manifest.cluster)
+    multiprocessors = max(options.get("multiprocessors", SIMULATED_MULTIPROCESSORS), cluster)
+    facts = {"multiprocessors": multiprocessors, "resident_blocks": multiprocessors - multiprocessors % cluster}
+    plan = make_plan(manifest, arguments, grid, facts.__getitem__)
+    if not math.prod(plan.grid):
+        return
+    names = cute_sim.Names(
+        parameters=tuple(item["name"].removesuffix(".map") for item in manifest.parameters),
+        shared=tuple((item["name"], item["start"], item["bytes"]) for item in manifest.shared),
+    )
+    cute_sim.run(
+        ptx,
+        manifest.entry,
+        grid=plan.grid,
+        block=tuple(manifest.block),
+        args=[
+            _argument(value, item["type"], arguments)
+            for item, value in zip(manifest.parameters, plan.parameters, strict=True)
+        ],
+        shared_bytes=manifest.shared_bytes,
+        names=names,
+        **{**options, "multiprocessors": multiprocessors},
+    )

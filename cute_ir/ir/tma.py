@@ -1,0 +1,269 @@
+"""TMA copies, with the tensor map and the boxes derived from the layouts of both sides.
+
+A 128 × 64 tile of a row-major matrix has the coordinate layout (128,64):(1@0,1@1). If shared memory holds it as
+(128,64):(64,1), then walking shared memory in order walks axis 1 for 64 steps and axis 0 for 128: that is the box.
+Whatever does not fit one box becomes further instructions.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import cute_layout as cl
+from cute_layout import Layout
+
+from ..atoms.descriptors import swizzle_bytes
+from ..errors import KernelError
+from ..source import current_source
+from ..targets import SINCE_SM90, TCGEN05, Availability
+from ..types.arithmetic import check, convert, natural_divmod
+from ..types.dtypes import Bool, DType, Int32, Scalar, Uint16, storage_bits
+from .core import Requirement, Value, builder, emit
+from .host import hidden_parameter, to_expression
+from .memory import Origin, Pointer, Space
+from .views import View, make_view, swizzle_period
+
+MAX_BOX_EXTENT = 256
+REDUCTIONS = {
+    "add": ("f16", "bf16", "f32", "i32", "u32", "u64"),
+    **dict.fromkeys(("min", "max"), ("f16", "bf16", "i32", "u32", "i64", "u64")),
+    **dict.fromkeys(("and", "or", "xor"), ("i32", "u32", "u64")),
+}
+
+
+class TensorMap(Value):
+    """A kernel parameter that describes a global tensor to TMA. `box` lists the innermost axis first."""
+
+    __slots__ = ("box", "dtype", "origin", "swizzle_bytes")
+
+    origin: Origin
+    dtype: DType
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+class _Run(NamedTuple):
+    """`count` steps, each of `offset` elements in shared memory and `step` along `axis`."""
+
+    extent: int
+    offset: int
+    axis: int
+    step: int
+
+
+@dataclass(frozen=True)
+class TmaAtom:
+    """One instruction per entry of `boxes`: its offset in shared memory and from the first coordinate."""
+
+    boxes: tuple[tuple[int, tuple[int, ...]], ...]
+    total_bytes: int
+    multicast: bool = False
+    reduce: str | None = None
+    pair: bool = False
+
+    name = "TMA"
+
+    @property
+    def targets(self) -> Availability:
+        return TCGEN05 if self.pair else SINCE_SM90
+
+    def __str__(self) -> str:
+        flags = ", multicast" * self.multicast + ", pair" * self.pair + (f", {self.reduce}" if self.reduce else "")
+        return f"tma<{len(self.boxes)} boxes, {self.total_bytes} bytes{flags}>"
+
+
+def _runs(coordinates: Layout, shared: Layout) -> list[_Run]:
+    """The tile's modes in the order of shared memory, merged where both sides continue."""
+    coordinates = cl.composition(coordinates, Layout(shared.shape))
+    offsets = cl.leaves(cl.composition(shared, Layout(coordinates.shape)).stride)
+    modes = zip(cl.leaves(coordinates.shape), offsets, cl.leaves(coordinates.stride), strict=True)
+    runs: list[_Run] = []
+    for extent, offset, step in sorted((mode for mode in modes if mode[0] > 1), key=lambda mode: mode[1]):
+        if not isinstance(step, cl.ScaledBasis) or type(step.scale) is not int:
+            raise KernelError(f"TMA cannot walk a tile whose coordinates are {coordinates}")
+        last = runs[-1] if runs else None
+        if last and (offset, step.axis, step.scale) == (last.extent * last.offset, last.axis, last.extent * last.step):
+            runs[-1] = last._replace(extent=last.extent * extent)
+        else:
+            runs.append(_Run(extent, offset, step.axis, step.scale))
+    return runs
+
+
+def _split(run: _Run, inner: int) -> tuple[_Run, _Run]:
+    return run._replace(extent=inner), _Run(run.extent // inner, run.offset * inner, run.axis, run.step * inner)
+
+
+def _box_extent(run: _Run, unit: int) -> int:
+    """All of the run if one box holds it. Else the most that leaves each further box at a multiple of `unit`."""
+    parts = [n for n in range(1, min(run.extent, MAX_BOX_EXTENT) + 1) if run.extent % n == 0]
+    return max(parts, key=lambda n: (n == run.extent or n * run.offset % unit == 0, n))
+
+
+def _take_box(runs: list[_Run], unit: int) -> tuple[list[_Run], list[_Run]]:
+    box: list[_Run] = []
+    rest = list(runs)
+    while rest and rest[0].step == 1 and rest[0].offset == math.prod(run.extent for run in box):
+        if any(run.axis == rest[0].axis for run in box):
+            break
+        inner, outer = _split(rest[0], _box_extent(rest.pop(0), unit))
+        box.append(inner)
+        if outer.extent > 1:
+            rest.insert(0, outer)
+    return box, rest
+
+
+def _take_shares(runs: list[_Run], shares: int) -> tuple[list[_Run], list[_Run]]:
+    """Cuts the outermost runs that divide, so that what remains is one of `shares` equal parts."""
+    rest, taken = list(runs), []
+    while shares > 1:
+        divisible = [index for index, run in enumerate(rest) if math.gcd(run.extent, shares) > 1]
+        if not divisible:
+            raise KernelError(f"this tile cannot be cut into equal parts for {shares} blocks to load")
+        at = divisible[-1]
+        common = math.gcd(rest[at].extent, shares)
+        inner, outer = _split(rest[at], rest[at].extent // common)
+        rest[at : at + 1] = [inner] if inner.extent > 1 else []
+        taken.append(outer)
+        shares //= common
+    return rest, taken
+
+
+def _base_recipe(pointer: Pointer) -> list[Any]:
+    """The launcher's sum for an address: a tensor argument, and offsets in bytes."""
+    module, op = builder().module, pointer.op
+    if op is None:
+        return [next(parameter.recipe for parameter in module.parameters if parameter.value is pointer)]
+    if op.name not in ("advance", "alias"):
+        raise KernelError("TMA needs to know before the launch which tensor it copies")
+    steps = [to_expression(step, "a tensor map's address", module) for step in op.operands[1:]]
+    return _base_recipe(op.operands[0]) + [["mul", "i64", step, storage_bits(pointer.dtype) // 8] for step in steps]
+
+
+def _tensor_map(whole: View, box: list[_Run], shared: View) -> tuple[TensorMap, list[int]]:
+    """The map, and the tensor's axes in its order."""
+    name, bits = whole.pointer.origin.name, storage_bits(whole.dtype)
+    extents, strides = cl.leaves(whole.layout.shape), cl.leaves(whole.layout.stride)
+    if len(extents) > 5:
+        raise KernelError(f"TMA takes up to 5 axes, but `{name}` has {len(extents)}")
+    if not box or type(strides[box[0].axis]) is not int or strides[box[0].axis] != 1:
+        raise KernelError(
+            f"TMA cannot transpose: the tile in shared memory is not contiguous along the axis on which `{name}` is",
+            remedy=f"`{name}` is laid out as {whole.layout}, and the tile as {shared.layout}.",
+        )
+    axes = [run.axis for run in box]
+    axes += [axis for axis in range(len(extents)) if axis not in axes]
+    if whole.alignment % 16 or any(cl.known_divisor(strides[axis]) * bits % 128 for axis in axes[1:]):
+        raise KernelError(
+            f"TMA needs the address and the strides of `{name}` to be multiples of 16 bytes",
+            remedy="Pad its rows, or copy it with ordinary loads.",
+        )
+    width, row = swizzle_bytes(shared.swizzle), box[0].extent * bits // 8
+    if row % 16 or (width > 16 and row != width):
+        wanted = f"{width} bytes, the swizzle's width" if width > 16 else "a multiple of 16 bytes"
+        raise KernelError(f"a row of this TMA box has {row} bytes, but must have {wanted}")
+
+    def host(number: Any) -> Any:
+        return to_expression(number, "a tensor map", builder().module)
+
+    recipe: dict[str, Any] = {
+        "dtype": whole.dtype.short_name,
+        "address": _base_recipe(whole.pointer),
+        "extents": [host(extents[axis]) for axis in axes],
+        "strides": [host(strides[axis]) for axis in axes[1:]],
+        "box": [run.extent for run in box] + [1] * (len(axes) - len(box)),
+        "swizzle": width if width > 16 else 0,
+    }
+
+    def make() -> TensorMap:
+        value = TensorMap.fresh()
+        value.origin, value.dtype, value.swizzle_bytes = whole.pointer.origin, whole.dtype, width
+        value.box = tuple(recipe["box"])
+        return value
+
+    return hidden_parameter(f"{name}.map", recipe, make), axes
+
+
+def _plan(
+    whole: View, first: tuple[Any, ...], coordinates: Layout, shared: View, share: Any = 0, shares: int = 1
+) -> tuple[TmaAtom, View, TensorMap, list[Scalar]]:
+    if (whole.space, shared.space) != (Space.GLOBAL, Space.SHARED):
+        raise KernelError(f"TMA copies between global and shared memory, not {whole.space} and {shared.space}")
+    if whole.dtype is not shared.dtype:
+        raise KernelError(f"TMA cannot convert between {whole.dtype} and {shared.dtype}")
+    if type(cl.size(coordinates)) is not int or cl.size(coordinates) != shared.static_size:
+        shapes = " and ".join(cl.tuple_text(layout.shape) for layout in (coordinates, shared.layout))
+        raise KernelError(f"the tiles of a TMA copy differ in shape: {shapes}")
+    runs, cuts = _take_shares(_runs(coordinates, shared.layout), shares)
+    bits = storage_bits(shared.dtype)
+    needed = swizzle_period(shared.swizzle) if shared.swizzle else 128
+    box, repeats = _take_box(runs, needed * 8 // bits)
+    tensor_map, axes = _tensor_map(whole, box, shared)
+
+    start, offset = list(first), shared.offset
+    for cut in cuts:
+        share, digit = natural_divmod(share, cut.extent)
+        start[cut.axis] += digit * cut.step
+        offset += digit * cut.offset
+    if cl.known_divisor(start[axes[0]]) * bits % 128:
+        aligned = convert(start[axes[0]] % (128 // bits) == 0, Bool)
+        check(aligned, f"a TMA tile must start at a multiple of 16 bytes along the rows of `{tensor_map.origin}`")
+    pointer = shared.pointer + offset
+    if pointer.alignment_at(math.gcd(*(run.offset for run in repeats))) % needed:
+        raise KernelError(f"each TMA box must start at a multiple of {needed} bytes in `{pointer.origin}`")
+
+    boxes = []
+    for digits in itertools.product(*(range(run.extent) for run in repeats)):
+        steps = list(zip(digits, repeats, strict=True))
+        moved = tuple(sum(digit * run.step for digit, run in steps if run.axis == axis) for axis in axes)
+        boxes.append((sum(digit * run.offset for digit, run in steps), moved))
+    atom = TmaAtom(tuple(boxes), shared.static_size * bits // 8)
+    first_box = make_view(pointer, Layout(math.prod(tensor_map.box), 1), shared.swizzle)
+    return atom, first_box, tensor_map, [convert(start[axis], Int32) for axis in axes]
+
+
+def tma_load(
+    shared: View,
+    whole: View,
+    first: tuple[Any, ...],
+    coordinates: Layout,
+    barrier: Pointer,
+    multicast: tuple[Any, int, Any] | None = None,
+    pair: bool = False,
+) -> None:
+    """Loads the tile of `whole` at `first + coordinates(i)`; elements outside `whole` are zeros.
+
+    With `multicast` = (share, shares, mask), this block loads one share of the tile for all blocks in the mask.
+    """
+    atom, box, tensor_map, start = _plan(whole, first, coordinates, shared, *(multicast or ())[:2])
+    mask = [convert(multicast[2], Uint16)] if multicast else []
+    emit(
+        "tma_load", (box, tensor_map, barrier, *start, *mask), atom=replace(atom, multicast=bool(multicast), pair=pair)
+    )
+
+
+def check_reduction(reduce: str | None, dtype: DType) -> None:
+    if reduce is not None and reduce not in REDUCTIONS:
+        raise KernelError(f"TMA has no reduction {reduce!r}", remedy=f"Choose one of {', '.join(REDUCTIONS)}.")
+    if reduce is not None and dtype.short_name not in REDUCTIONS[reduce]:
+        raise KernelError(f"TMA's {reduce} takes {', '.join(REDUCTIONS[reduce])}, not {dtype.short_name}")
+
+
+def tma_store(
+    shared: View, whole: View, first: tuple[Any, ...], coordinates: Layout, reduce: str | None = None
+) -> None:
+    """Stores the tile, less the elements outside `whole`."""
+    check_reduction(reduce, whole.dtype)
+    atom, box, tensor_map, start = _plan(whole, first, coordinates, shared)
+    if any(value.high < 0 for value in start):
+        raise KernelError(f"a TMA store cannot start before `{tensor_map.origin}`, though a load can")
+    module = builder().module
+    # The hardware clips a row only at a multiple of 16 bytes, so any other length would overwrite its neighbours.
+    row = next(parameter.recipe for parameter in module.parameters if parameter.value is tensor_map)["extents"][0]
+    whole_units = ["eq", "bool", ["urem", "i64", row, 128 // storage_bits(whole.dtype)], 0]
+    message = f"a TMA store needs the rows of `{tensor_map.origin}` to be a multiple of 16 bytes long"
+    if all(requirement.condition != whole_units for requirement in module.requirements):
+        module.requirements.append(Requirement(whole_units, message, current_source()))
+    emit("tma_store", (box, tensor_map, *start), atom=replace(atom, reduce=reduce))

@@ -1,0 +1,1 @@
+"""Element types, and the arithmetic of their run-time values."""

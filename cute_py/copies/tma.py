@@ -1,0 +1,95 @@
+"""TMA and bulk copies between a tile of a global tensor and shared memory. The tensor map is derived from the two."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ctm_py as ctm
+import cute_layout as cl
+from cute_ir.ir import tensor_ops, tma
+from cute_ir.ir.vectors import leading_run
+from cute_ir.ir.views import View
+from cute_ir.types.arithmetic import assume, check
+
+from ..tensor.tensor import Tensor
+from .threads import check_same_shape, memory_order
+
+
+@dataclass(frozen=True, eq=False)
+class Multicast:
+    """The `count` blocks in `mask` all want one tile. Each loads its `share` of it for all of them."""
+
+    share: Any
+    count: int
+    mask: Any
+
+    @staticmethod
+    def along(cluster: tuple[int, ...], mode: int) -> Multicast:
+        """Among the blocks that differ only along `mode`, when the cluster is seen as this column-major shape."""
+        blocks = cl.Layout(cluster)
+        if cl.size(blocks) != ctm.cluster.size():
+            raise ctm.KernelError(f"the kernel's cluster has {ctm.cluster.size()} blocks, which is not {cluster}")
+        rank = ctm.cluster.rank()
+        share, step = cl.idx2crd(rank, cluster)[mode], blocks.stride[mode]
+        pattern = sum(1 << peer * step for peer in range(cluster[mode]))
+        first_peer = assume(rank - share * step, low=0, high=cl.size(blocks) - 1)
+        return Multicast(share, cluster[mode], pattern << first_peer)
+
+
+def _tile_in_whole(tile: Tensor) -> tuple[Any, tuple[Any, ...], cl.Layout]:
+    place = tile.coordinates()
+    return tile._whole, place.first, place.layout
+
+
+def tma_load(
+    source: Tensor,
+    destination: Tensor,
+    barrier: ctm.Mbarrier,
+    multicast: Multicast | None = None,
+    *,
+    pair: bool = False,
+) -> None:
+    """Starts loading a tile; its bytes complete on `barrier`. A whole warp calls it.
+
+    Elements outside the tensor that the tile was cut from arrive as zeros. With `pair`, the bytes complete on
+    the barrier's twin in the first block of a pair, which issues the MMAs of both.
+    """
+    sharing = (multicast.share, multicast.count, multicast.mask) if multicast and multicast.count > 1 else None
+    destination._check_writable()
+    tma.tma_load(destination._accessed(), *_tile_in_whole(source), barrier.pointer, sharing, pair)
+
+
+def tma_store(source: Tensor, destination: Tensor, reduce: str | None = None) -> None:
+    """Starts storing a tile, less the elements outside its tensor. A whole warp calls it; see `ctm.tma`.
+
+    With `reduce` ("add", "min", "max", "and", "or" or "xor"), each element is combined with the old one, atomically.
+    """
+    destination._check_writable()
+    tma.tma_store(source._accessed(), *_tile_in_whole(destination), reduce)
+
+
+def _as_runs(source: Tensor, destination: Tensor) -> list[View]:
+    """Both tiles as (what is contiguous in both, the rest)."""
+    check_same_shape(source, destination)
+    order = memory_order(source, destination)
+    tiles = source.compose(order), destination.compose(order)
+    run = math.gcd(*(leading_run(tile.layout)[0] for tile in tiles))
+    for tile in tiles:
+        if tile.space == "global":
+            check(ctm.Bool(tile.is_full()), f"this bulk copy reaches outside `{tile.name}`; TMA would clip it")
+    return [tile.reshape((run, tile.size // run))._accessed() for tile in tiles]
+
+
+def bulk_load(source: Tensor, destination: Tensor, barrier: ctm.Mbarrier) -> None:
+    """As `tma_load` with no tensor map: one instruction for each contiguous run. A tile that overhangs traps."""
+    rows, shared = _as_runs(source, destination)
+    tensor_ops.bulk_copy(rows, shared, barrier.pointer)
+
+
+def bulk_store(source: Tensor, destination: Tensor, reduce: str | None = None) -> None:
+    """As `tma_store`, within the limits of `bulk_load`."""
+    tma.check_reduction(reduce, destination.dtype)
+    shared, rows = _as_runs(source, destination)
+    tensor_ops.bulk_copy(shared, rows, reduce=reduce)

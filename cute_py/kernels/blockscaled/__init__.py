@@ -1,0 +1,1 @@
+"""Block-scaled matrices: their conversions and their products."""

@@ -1,0 +1,1 @@
+"""Attention of one query over a paged cache."""

@@ -1,0 +1,136 @@
+"""`decode_attention`: checks the operands, chooses the number of splits, and launches the kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import ctm_py as ctm
+from cute_py import ceil_div
+
+from ..flash_attention.call import HEAD_DIMS, checked_scoring
+from ..rows.launch import output, require_one_device, written_safely
+from .cache import cache_views, index_view, without_idle_strides
+from .kernel import ROWS, STATE, DecodeConfig, decode_kernel, merge_kernel
+
+_RESIDENT_WARPS = 4  # of each multiprocessor, which fill its shared memory
+_ROUNDS = 3  # of resident warps, so that unequal lengths even out
+_CHEAP_SPLITS, _MOST_SPLITS = 64, 128
+_LARGE_SHARED_BYTES = 128 << 10
+
+
+def choose_splits(teams: int, keys: int, multiprocessors: int, config: DecodeConfig) -> int:
+    """For so many warps per split, and sequences of up to so many keys."""
+    resident, teams = _RESIDENT_WARPS * multiprocessors, max(teams, 1)
+    wanted = _ROUNDS * resident // teams
+    if wanted > _CHEAP_SPLITS:  # the merge would cost more than further rounds gain
+        wanted = resident // teams
+    return max(min(wanted, int(ceil_div(keys, config.keys * config.fewest_tiles)), _MOST_SPLITS), 1)
+
+
+def _check_query(q: ctm.ArrayView, keys: ctm.ArrayView) -> None:
+    shapes = f"`q` is {q.shape} and `k_cache` is {keys.shape}"
+    if len(q.shape) != 3:
+        raise ctm.LaunchError(f"`q` must be (batch, heads, head size), but it is {q.shape}")
+    if q.dtype is not keys.dtype:
+        raise ctm.LaunchError(f"`q` holds {q.dtype.short_name}, but `k_cache` holds {keys.dtype.short_name}")
+    if q.shape[2] != keys.shape[3] or q.shape[2] > HEAD_DIMS[-1]:
+        raise ctm.LaunchError(f"the head sizes must agree and be at most {HEAD_DIMS[-1]}, but {shapes}")
+    if q.shape[1] % keys.shape[2]:
+        raise ctm.LaunchError(f"the heads of `k_cache`, its axis 2, must divide those of `q`, but {shapes}")
+
+
+def _result(given: Any, name: str, shape: tuple[int, ...], dtype: Any, q: ctm.ArrayView) -> tuple[Any, ctm.ArrayView]:
+    array, view = output(given, name, shape, dtype, q)
+    if view.dtype is not dtype:
+        raise ctm.LaunchError(f"`{name}` must hold {dtype.short_name}, not {view.dtype.short_name}")
+    return array, view
+
+
+def _grouped(view: ctm.ArrayView, axis: int, kv_heads: int) -> ctm.ArrayView:
+    """With the axis of the heads as (KV heads, group)."""
+    shape, strides, group = list(view.shape), list(view.strides), view.shape[axis] // kv_heads
+    shape[axis : axis + 1] = kv_heads, group
+    strides.insert(axis, strides[axis] * group)
+    return without_idle_strides(view.with_layout(tuple(shape), tuple(strides)))
+
+
+@ctm.replayed
+def decode_attention(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    page_table: Any,
+    lengths: Any,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    score_inputs: tuple[Any, ...] = (),
+    return_lse: bool = False,
+    out: Any = None,
+    lse: Any = None,
+    splits: int | None = None,
+    config: DecodeConfig | None = None,
+    **options: Any,
+) -> Any:
+    """Attention of one query per sequence and head, `q` of (batch, heads, head size), over a paged cache.
+
+    The caches are (pages, page size, KV heads, head size). Sequence b has `lengths[b]` keys, in the pages that
+    `page_table[b]` lists, and one with none gives zeros. `scale`, `window`, `score_mod` and the log-sum-exp are as in
+    `attention`. Up to `splits` warps share a sequence's keys. `options` are those of a launch.
+    """
+    query, (keys, values) = ctm.as_array_view(q, "q"), cache_views(k_cache, v_cache)
+    _check_query(query, keys)
+    (batches, heads, head_dim), (_, page_size, kv_heads, _) = query.shape, keys.shape
+    table = index_view(page_table, "page_table", (batches, None), "batch, pages of a sequence")
+    counts = index_view(lengths, "lengths", (batches,), "batch")
+    scoring = checked_scoring(head_dim, False, scale, window, score_mod, score_inputs)
+    if splits is not None and not (isinstance(splits, numbers.Integral) and 1 <= splits <= _MOST_SPLITS):
+        raise ctm.LaunchError(f"`splits` is a whole number from 1 to {_MOST_SPLITS}, not {splits!r}")
+    if not isinstance(config, DecodeConfig | None):
+        raise ctm.LaunchError(f"`config` must be a DecodeConfig, not {config!r}")
+    out, result = _result(out, "out", query.shape, query.dtype, query)
+    log_sums = None
+    if return_lse or lse is not None:
+        lse, log_sums = _result(lse, "lse", (batches, heads), ctm.Float32, query)
+        if log_sums.may_overlap(result):
+            raise ctm.LaunchError("`lse` overlaps `out`")
+    require_one_device(
+        q=query, k_cache=keys, v_cache=values, page_table=table, lengths=counts, out=result, lse=log_sums
+    )
+    target, multiprocessors = ctm.placement(query, **options)
+    if not target.supports("mma.sync"):
+        raise ctm.KernelError(f"there is no decode attention for {target}", remedy="Build it for sm_80 or newer.")
+
+    config = config or DecodeConfig(keys=32 if target.max_shared_bytes > _LARGE_SHARED_BYTES else 16)
+    teams, capacity = batches * kv_heads * ceil_div(heads // kv_heads, ROWS), table.shape[1] * page_size
+    visible = capacity if scoring.behind is None else min(capacity, int(scoring.behind) + 1)
+    splits = int(splits or choose_splits(teams, visible, multiprocessors, config))
+    tile_size = next(tile for tile in HEAD_DIMS if head_dim <= tile)
+    read: list[Any] = [query, keys, values, table, counts, *scoring.inputs]
+    with contextlib.ExitStack() as stack:
+        finals: list[Any] = [
+            view and stack.enter_context(written_safely(view, options, apart=read)) for view in (result, log_sums)
+        ]
+        if splits == 1:
+            parts = [view and view.broadcast_to((1, *view.shape)) for view in finals]
+        else:
+            shapes = (splits, batches, heads, head_dim), (splits, batches, heads, STATE)
+            parts = [ctm.as_array_view(ctm.empty(shape, ctm.Float32, like=query)) for shape in shapes]
+        decode_kernel.launch(
+            _grouped(query, 1, kv_heads),
+            *(keys, values, table, counts),
+            *(view and _grouped(view, 2, kv_heads) for view in parts),
+            scoring,
+            head_dim=tile_size,
+            page_multiple=math.gcd(page_size, 16),
+            config=config,
+            **options,
+        )
+        if splits > 1:
+            merge_kernel.launch(*parts, counts, *finals, scoring, tile_size, config, **options)
+    return out if lse is None else (out, lse)

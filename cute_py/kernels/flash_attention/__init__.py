@@ -1,0 +1,1 @@
+"""Attention over many queries, with a schedule for each MMA."""

@@ -1,0 +1,78 @@
+"""Attention by mma.sync, for sm_120a and every other target since sm_80. Each warp has whole rows of the scores.
+
+V arrives by cp.async while the scores are multiplied, and the next K during their softmax and the product with V.
+"""
+
+from __future__ import annotations
+
+import ctm_py as ctm
+import cute_py as cute
+
+from .problem import AttentionConfig, AttentionProblem
+from .softmax import Scoring, correct
+
+ROWS = 16  # of a warp
+
+
+def _start_loading(source: cute.Tensor, destination: cute.TensorMut) -> None:
+    if source.is_full():
+        cute.cooperative_copy(source, destination, asynchronous=True, clip=False)
+    else:
+        cute.cooperative_copy(source, destination, asynchronous=True)
+    cute.cp_async_commit_group()
+
+
+def _finish_loading() -> None:
+    """After it, the tile that was last read is free, too."""
+    cute.cp_async_wait_group()
+    ctm.block.sync()
+
+
+@ctm.kernel
+def mma_sync_attention(
+    q: cute.Tensor,
+    k: cute.Tensor,
+    v: cute.Tensor,
+    out: cute.TensorMut,
+    scoring: Scoring,
+    lse: cute.TensorMut | None = None,
+    head_dim: ctm.Const[int] = 128,
+    config: ctm.Const[AttentionConfig] = AttentionConfig((64, 64)),
+) -> None:
+    """out = softmax(scores of q and k) @ v, for heads of up to `head_dim`."""
+    (rows, columns), dtype = config.tile, q.dtype
+    config.check(rows=(16, 32, 64, 128, 256))
+    if config.stages != AttentionConfig.stages:
+        ctm.warn("`stages` is ignored: the mma.sync attention has one buffer of K and one of V")
+    mma = cute.TiledMma(cute.MmaSyncAtom(dtype), groups=(rows // ROWS, 1))
+    problem = AttentionProblem(q, k, v, out, lse, scoring, head_dim, config)
+    resident = max((384 if head_dim <= 64 else 256) // mma.threads, 1)  # else ptxas may spill to fit one more block
+    ctm.launch_with(block=mma.threads, min_resident_blocks=resident)
+    queries = cute.shared_tensor(*mma.a_tile((rows, head_dim)))
+    keys = cute.shared_tensor(*mma.b_tile((columns, head_dim)))
+    values = cute.shared_tensor(*mma.b_tile((columns, head_dim)))
+    cute.follow_previous_kernel()
+
+    for work in problem:
+        _start_loading(problem.q_tile(work), queries)
+        _start_loading(problem.k_tile(work, work.last_key_tile), keys)
+        _finish_loading()
+        query = mma.load_a(queries)
+        softmax, acc = problem.softmax(mma), mma.accumulator((rows, head_dim), initial=0)
+        for key_tile in work.key_tiles():
+            _start_loading(problem.v_tile(work, key_tile), values)
+            scores = mma.accumulator(config.tile)
+            mma.multiply(scores, query, keys, accumulate=False)
+            _finish_loading()
+            if key_tile > work.first_key_tile:
+                _start_loading(problem.k_tile(work, key_tile - 1), keys)
+            probabilities, correction = softmax.weigh(*problem.scores(mma, scores.load(), work, key_tile))
+            correct(acc, correction)
+            mma.multiply(acc, mma.as_a(probabilities), values.T)
+            _finish_loading()
+
+        # By way of shared memory, so that the stores are whole rows.
+        mma.store_c(acc.load() * problem.finish(softmax, work, mma.leads_rows()), queries)
+        ctm.block.sync()
+        cute.cooperative_copy(queries, problem.out_tile(work))
+        ctm.block.sync()

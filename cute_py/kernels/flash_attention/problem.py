@@ -1,0 +1,204 @@
+"""What every target's prefill attention shares: the contract, the order of the work, and each step's tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import ctm_py as ctm
+import cute_py as cute
+
+from .softmax import MOST_SLACK, KeyMask, OnlineSoftmax, RowHolder, Scoring
+
+TensorT = TypeVar("TensorT", bound=cute.Tensor)
+Index = int | ctm.Scalar
+
+MOST_TOKENS = 1 << 29  # so that a position plus a window fits 32 bits
+_MOST_TILES = 1 << 30
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """`tile` is (queries, keys). `slack` is that of `OnlineSoftmax`: more of it rescales the accumulator less often."""
+
+    tile: tuple[int, int]
+    stages: int = 2
+    slack: float = 8
+
+    def check(self, rows: tuple[int, ...]) -> None:
+        """Against what a kernel takes."""
+        if self.tile[0] not in rows or self.tile[1] not in range(16, 257, 16):
+            raise ctm.KernelError(
+                f"this attention cannot take tiles of {self.tile}",
+                remedy=f"Choose queries from {rows}, and a multiple of 16 keys up to 256.",
+            )
+        if not 0 <= self.slack <= MOST_SLACK:
+            raise ctm.KernelError(f"`slack` is from 0 to {MOST_SLACK}, so that probabilities fit f16, not {self.slack}")
+
+
+class Work(NamedTuple):
+    """One block's tile of queries, and the tiles of keys that it goes through."""
+
+    batch: Index
+    head: Index
+    kv_head: Index
+    query_tile: Index
+    first_key_tile: Index
+    last_key_tile: Index
+
+    def key_tiles(self, skip: int = 0) -> ctm.Range:
+        """From the last to the first, since scores near the diagonal tend to be the largest."""
+        return ctm.runtime_range(self.last_key_tile - skip, self.first_key_tile - 1, -1, unroll=1)
+
+
+class Rounds:
+    """Deals `tiles` query tiles of each of `heads` heads to persistent workers, one each per round.
+
+    Under a causal mask a late tile takes longer. So two heads' tiles are listed longest first, and a worker takes one
+    from each end of the list in two rounds: equal work, and few heads in the L2 cache at once. The heads that remain
+    for the last rounds form one such list, which is dealt back and forth, so that all end on short tiles.
+    """
+
+    def __init__(self, heads: Index, tiles: Index, workers: Index, uneven: bool) -> None:
+        self.heads, self.tiles, self.workers, self.uneven = heads, max(tiles, 1), workers, uneven
+        self.whole, self.left_over = map(ctm.on_host, divmod(max(heads * tiles, 0), workers))
+        self.paired = ctm.on_host(max(self.whole // 2 - 1, 0))
+        self.last_list = ctm.on_host(max(self.paired * workers, 0) // self.tiles)
+
+    def _seat(self, worker: Index, number: Index) -> Index:
+        return ctm.where(number % 2, self.workers - 1 - worker, worker) if self.uneven else worker
+
+    def count(self, worker: Index) -> Index:
+        count: Index = self.whole + (self._seat(worker, self.whole) < self.left_over)
+        return count
+
+    def item(self, worker: Index, number: Index) -> tuple[Index, Index]:
+        """The head and the tile of a worker's round."""
+        if not self.uneven:
+            head, tile = divmod(max(number * self.workers + worker, 0), self.tiles)
+            return head, tile
+        is_paired = number // 2 < self.paired
+        place = ctm.where(
+            is_paired,
+            number // 2 * self.workers + worker,
+            (number - self.paired) * self.workers + self._seat(worker, number),
+        )
+        which = min(max(place, 0) // self.tiles, self.last_list)
+        heads = max(ctm.where(which < self.last_list, 2, self.heads - 2 * self.last_list), 1)
+        rank = place - which * self.tiles
+        rank = ctm.where(is_paired & (number % 2 == 1), heads * self.tiles - 1 - rank, rank)
+        from_end, head = divmod(max(rank, 0), heads)
+        return 2 * which + head, self.tiles - 1 - from_end
+
+
+class AttentionProblem:
+    """All are (batch, heads, tokens, head size), but `lse` has no head size. `for work in problem` is a block's.
+
+    It sets the grid.
+    """
+
+    def __init__(
+        self,
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        out: cute.TensorMut,
+        lse: cute.TensorMut | None,
+        scoring: Scoring,
+        head_dim: int,
+        config: AttentionConfig,
+    ) -> None:
+        self.q, self.k, self.v, self.out, self.lse = q, k, v, out, lse
+        self.scoring, self.head_dim, self.config = scoring, head_dim, config
+        self._state_contract()
+        batches, self.heads, self.queries, self.keys = (
+            ctm.on_host(ctm.Int32(min(extent, _MOST_TILES))) for extent in (*q.shape[:3], k.shape[2])
+        )
+        self.group = ctm.on_host(self.heads // max(ctm.Int32(k.shape[1]), 1))
+        self.mask = KeyMask(scoring, self.queries, self.keys)
+        tiles = ctm.on_host(cute.ceil_div(self.queries, config.tile[0]))
+        ctm.require(ctm.Int64(batches) * self.heads * tiles <= _MOST_TILES, f"there are over {_MOST_TILES} tiles")
+        workers = ctm.resident_blocks()
+        grid = min(batches * self.heads * tiles, workers)
+        ctm.launch_with(grid=grid)
+        self.rounds = Rounds(batches * self.heads, tiles, workers, uneven=scoring.ahead is not None)
+        # These have no message, since printing one is a call, and ptxas serialises the wgmmas of a kernel with a call.
+        assert ctm.grid.size() == grid
+        assert scoring.modify is not None or scoring.scale > 0
+
+    def _state_contract(self) -> None:
+        q, k, v, out = tensors = self.q, self.k, self.v, self.out
+        if any(tensor.rank != 4 or tensor.dtype is not q.dtype for tensor in tensors):
+            raise ctm.KernelError("q, k, v and out are (batch, heads, tokens, head size), and of one type")
+
+        def same(a: cute.Tensor, b: cute.Tensor) -> bool:
+            return all(own == other for own, other in zip(a.shape, b.shape, strict=False))
+
+        ctm.require(same(q, out) and same(k, v), "`out` must have the shape of `q`, and `v` that of `k`")
+        ctm.require(
+            q.shape[3] == k.shape[3] and q.shape[3] <= self.head_dim, f"need one head size of up to {self.head_dim}"
+        )
+        ctm.require(q.shape[0] == k.shape[0], "`q` and `k` must have the same batches")
+        ctm.require(
+            (k.shape[1] > 0) & (q.shape[1] % max(k.shape[1], 1) == 0), "the heads of `k` must divide those of `q`"
+        )
+        ctm.require(k.shape[2] > 0, "there must be a key")
+        for count in (q.shape[2], k.shape[2], self.scoring.behind, self.scoring.ahead):
+            if count is not None:
+                ctm.require(0 <= count <= MOST_TOKENS, f"lengths and windows are from 0 to {MOST_TOKENS}")
+        if self.lse is not None:
+            ctm.require(self.lse.rank == 3 and same(self.lse, q), "`lse` must be (batch, heads, queries)")
+
+    def work_at(self, number: Index) -> Work:
+        """Of this block's round. Every block has the round 0."""
+        rows, columns = self.config.tile
+        flat_head, tile = self.rounds.item(ctm.block.index(), number)
+        batch, head = divmod(max(flat_head, 0), max(self.heads, 1))
+        return Work(batch, head, head // max(self.group, 1), tile, *self.mask.key_tiles(tile * rows, rows, columns))
+
+    def __iter__(self) -> ctm.Range:
+        return ctm.runtime_range(self.rounds.count(ctm.block.index()), unroll=1).map(self.work_at)
+
+    def _rows_of(self, tensor: TensorT, batch: Index, head: Index, rows: int, tile: Index) -> TensorT:
+        return tensor.slice((batch, head, None, None)).local_tile((rows, self.head_dim), (tile, 0))
+
+    def q_tile(self, work: Work) -> cute.Tensor:
+        return self._rows_of(self.q, work.batch, work.head, self.config.tile[0], work.query_tile)
+
+    def out_tile(self, work: Work) -> cute.TensorMut:
+        return self._rows_of(self.out, work.batch, work.head, self.config.tile[0], work.query_tile)
+
+    def k_tile(self, work: Work, key_tile: Index) -> cute.Tensor:
+        return self._rows_of(self.k, work.batch, work.kv_head, self.config.tile[1], key_tile)
+
+    def v_tile(self, work: Work, key_tile: Index) -> cute.Tensor:
+        return self._rows_of(self.v, work.batch, work.kv_head, self.config.tile[1], key_tile)
+
+    def softmax(self, holder: RowHolder) -> OnlineSoftmax:
+        """For one tile of queries. A score function may add a mask, whose scores are large."""
+        return OnlineSoftmax(holder, self.config.tile[0], self.config.slack, self.scoring.modify is not None)
+
+    def scores(
+        self, holder: RowHolder, qk: cute.Fragment, work: Work, key_tile: Index
+    ) -> tuple[cute.Fragment, ctm.Scalar | float]:
+        """What `OnlineSoftmax.weigh` takes, from a tile of q · k. Only a tile on an edge of the mask pays for that."""
+        rows, columns = self.config.tile
+        first_query, first_key = work.query_tile * rows, key_tile * columns
+        down, across = holder.coordinates((rows, columns))
+        queries, keys = down + first_query, across + first_key
+        # A function that looks its indices up in a table gets none beyond the ends.
+        inside = ctm.math.minimum(queries, self.queries - 1), ctm.math.minimum(keys, self.keys - 1)
+        scores, factor = self.scoring.in_base_two(qk, work.batch, work.head, *inside)
+        if self.mask.hides_any(first_query, rows, first_key, columns):
+            scores = self.mask.apply(scores, queries, keys)
+        return scores, factor
+
+    def finish(self, softmax: OnlineSoftmax, work: Work, leads_rows: bool | ctm.Scalar) -> cute.Fragment:
+        """Writes the log-sum-exp if it is wanted, and returns what each row of the accumulator is multiplied by."""
+        factors, log_sums = softmax.finish()
+        if self.lse is not None:
+            queries = softmax.holder.coordinates(self.config.tile)[0] + work.query_tile * self.config.tile[0]
+            for query, log_sum in zip(queries, log_sums, strict=True):
+                if leads_rows & (query < self.queries):
+                    self.lse[work.batch, work.head, query] = log_sum
+        return factors

@@ -1,0 +1,218 @@
+"""`softmax`, `rmsnorm` and `layernorm`: a reduction of each row, then a pass that scales it. They compute in f32."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+import ctm_py as ctm
+import cute_py as cute
+
+from .launch import (
+    choose_kept,
+    float_output,
+    float_view,
+    require_one_device,
+    with_axis_last,
+    with_fewest_axes,
+    written_safely,
+)
+from .row import Piece, Row, RowConfig, require_same_shape
+
+_LOWEST = float(np.finfo(np.float32).min)  # as a peak it stands in for -inf, which would give exp(-inf + inf)
+exp, fmax = ctm.math.fast.exp, ctm.math.fmax
+
+
+def _merge_exponentials(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Each is a peak, and the sum of exp(x - peak)."""
+    peak = fmax(a[0], b[0])
+    return peak, a[1] * exp(a[0] - peak) + b[1] * exp(b[0] - peak)
+
+
+@ctm.kernel
+def softmax_kernel(x: cute.Tensor, out: cute.TensorMut, config: ctm.Const[RowConfig]) -> None:
+    require_same_shape(x, out)
+    row = Row(config, x.shape, lead=x)
+    values = row.keep(x, outside=-math.inf)
+
+    peak, total = ctm.Float32(_LOWEST), ctm.Float32(0)
+    for piece in row:
+        scores = values(piece)
+        higher = fmax(peak, scores.reduce(fmax))
+        peak, total = higher, total * exp(peak - higher) + exp(scores - higher).reduce(operator.add)
+    peak, total = row.reduce((peak, total), _merge_exponentials)
+
+    scale = ctm.math.fast.reciprocal(total)
+    for piece in row:
+        piece.store(row.of(out), exp(values(piece) - peak) * scale)
+
+
+def _require_one_per_column(x: cute.Tensor, *lines: cute.Tensor | None) -> None:
+    for line in lines:
+        if line is not None:
+            ctm.require(line.rank == 1 and line.size == x.shape[-1], f"`{line.name}` must be as long as a row of `x`")
+
+
+def _sum_of_squares(values: cute.Fragment) -> Any:
+    return (values * values).reduce(operator.add)
+
+
+def _inverse_deviation(squares: Any, length: Any, eps: Any) -> Any:
+    return ctm.math.fast.rsqrt(ctm.math.fast.divide(squares, ctm.Float32(length)) + eps)
+
+
+def _affine(values: cute.Fragment, piece: Piece, weight: cute.Tensor | None, bias: cute.Tensor | None) -> Any:
+    values = values if weight is None else values * piece.load(weight)
+    return values if bias is None else values + piece.load(bias)
+
+
+@ctm.kernel
+def rmsnorm_kernel(
+    x: cute.Tensor,
+    weight: cute.Tensor | None,
+    out: cute.TensorMut,
+    eps: ctm.Float32,
+    residual: cute.Tensor | None,
+    residual_out: cute.TensorMut | None,
+    config: ctm.Const[RowConfig],
+) -> None:
+    require_same_shape(x, out, residual, residual_out)
+    _require_one_per_column(x, weight)
+    row = Row(config, x.shape, lead=x)
+    own, added = row.keep(x), None if residual is None else row.keep(residual)
+
+    def values(piece: Piece) -> cute.Fragment:
+        """The sum is rounded as it is stored, so the result is that of an addition followed by the norm."""
+        if added is None:
+            return own(piece)
+        total: cute.Fragment = own(piece) + added(piece)
+        return total if residual_out is None else total.to(residual_out.dtype).to(ctm.Float32)
+
+    squares = ctm.Float32(0)
+    for piece in row:
+        squares += _sum_of_squares(values(piece))
+    weights = None if weight is None else row.fetch(weight)
+    scale = _inverse_deviation(row.reduce(squares), row.length, eps)
+
+    for piece in row:
+        hidden = values(piece)
+        piece.store(row.of(out), hidden * scale if weights is None else hidden * scale * weights(piece))
+        if residual_out is not None:
+            piece.store(row.of(residual_out), hidden)
+
+
+@ctm.kernel
+def layernorm_kernel(
+    x: cute.Tensor,
+    weight: cute.Tensor | None,
+    bias: cute.Tensor | None,
+    out: cute.TensorMut,
+    eps: ctm.Float32,
+    config: ctm.Const[RowConfig],
+) -> None:
+    require_same_shape(x, out)
+    _require_one_per_column(x, weight, bias)
+    row = Row(config, x.shape, lead=x)
+    values = row.keep(x)
+
+    total = ctm.Float32(0)
+    for piece in row:
+        total += values(piece).reduce(operator.add)
+    mean = row.reduce(total) / ctm.Float32(row.length)
+
+    squares = ctm.Float32(0)  # about the mean, since E[x²] - mean² cancels when the mean is large
+    for piece in row:
+        squares += _sum_of_squares(cute.where(piece.inside, values(piece) - mean, 0))
+    scale = _inverse_deviation(row.reduce(squares), row.length, eps)
+
+    for piece in row:
+        piece.store(row.of(out), _affine((values(piece) - mean) * scale, piece, weight, bias))
+
+
+def _per_column(array: Any, name: str, x: ctm.ArrayView) -> ctm.ArrayView | None:
+    return None if array is None else float_view(array, name, x.shape[-1:])
+
+
+def _checked_eps(eps: Any) -> float:
+    if not isinstance(eps, numbers.Real) or not float(eps) >= 0:
+        raise ctm.LaunchError(f"`eps` must be a number that is not negative, not {eps!r}")
+    return float(eps)
+
+
+@ctm.replayed
+def softmax(x: Any, axis: int = -1, *, out: Any = None, **options: Any) -> Any:
+    """exp(x) / sum(exp(x)) along an axis. As in torch, -inf gives 0, and a row of nothing else gives NaN.
+
+    `options` are those of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
+    """
+    source = float_view(x, "x")
+    out, result = float_output(out, "out", source)
+    require_one_device(x=source, out=result)
+    with written_safely(result, options, in_place=[source]) as written:
+        source, written = with_fewest_axes(with_axis_last(source, axis), with_axis_last(written, axis))
+        softmax_kernel.launch(source, written, choose_kept([source], [written], options), **options)
+    return out
+
+
+@ctm.replayed
+def rmsnorm(
+    x: Any,
+    weight: Any = None,
+    eps: float = 1e-6,
+    *,
+    residual: Any = None,
+    out: Any = None,
+    residual_out: Any = None,
+    **options: Any,
+) -> Any:
+    """x / sqrt(mean(x²) + eps) * weight, along the last axis.
+
+    With `residual`, it normalises x + residual and returns (result, that sum). The sum has the type of `residual`, or
+    goes to `residual_out`, which may be `residual` itself. `options` are those of a launch.
+    """
+    source, eps = float_view(x, "x"), _checked_eps(eps)
+    scales = _per_column(weight, "weight", source)
+    out, result = float_output(out, "out", source)
+    if residual is None:
+        if residual_out is not None:
+            raise ctm.LaunchError("`residual_out` takes the sum of `x` and `residual`, but there is no `residual`")
+        require_one_device(x=source, weight=scales, out=result)
+        with written_safely(result, options, in_place=[source], apart=[scales]) as written:
+            source, written = with_fewest_axes(source, written)
+            config = choose_kept([source], [written], options)
+            rmsnorm_kernel.launch(source, scales, written, eps, None, None, config, **options)
+        return out
+
+    added = float_view(residual, "residual", source.shape)
+    residual_out, sums = float_output(residual_out, "residual_out", added)
+    require_one_device(x=source, weight=scales, residual=added, out=result, residual_out=sums)
+    if sums.address == result.address and sums.size:
+        raise ctm.LaunchError("`out` and `residual_out` are the same memory")
+    with (
+        written_safely(result, options, in_place=[source, added], apart=[scales, sums]) as written,
+        written_safely(sums, options, in_place=[source, added], apart=[scales]) as summed,
+    ):
+        source, added, written, summed = with_fewest_axes(source, added, written, summed)
+        config = choose_kept([source, added], [written, summed], options)
+        rmsnorm_kernel.launch(source, scales, written, eps, added, summed, config, **options)
+    return out, residual_out
+
+
+@ctm.replayed
+def layernorm(
+    x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None, **options: Any
+) -> Any:
+    """(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias, along the last axis. `options` are those of a launch."""
+    source, eps = float_view(x, "x"), _checked_eps(eps)
+    scales, shifts = _per_column(weight, "weight", source), _per_column(bias, "bias", source)
+    out, result = float_output(out, "out", source)
+    require_one_device(x=source, weight=scales, bias=shifts, out=result)
+    with written_safely(result, options, in_place=[source], apart=[scales, shifts]) as written:
+        source, written = with_fewest_axes(source, written)
+        config = choose_kept([source], [written], options, reductions=2)
+        layernorm_kernel.launch(source, scales, shifts, written, eps, config, **options)
+    return out

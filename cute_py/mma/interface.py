@@ -1,0 +1,139 @@
+"""What mma.sync, wgmma and tcgen05 have in common, so that a kernel can be written once for all three.
+
+with cute.make_mma(dtype, (128, 128)) as mma:
+    acc = mma.accumulator((128, 128))
+    mma.multiply(acc, a_tile, b_tile, accumulate=False)
+    mma.wait()
+    for subtile in mma.subtiles(acc, 64):
+        subtile.store(subtile.values(), subtile.of(c_tile))
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from types import TracebackType
+from typing import Any, Self, TypeAlias, TypeVar
+
+import ctm_py as ctm
+import cute_layout as cl
+from cute_ir.types.dtypes import DType
+from cute_layout import ComposedLayout, Layout
+
+from ..copies.matrices import held_part, load_held, store_held
+from ..tensor.allocation import register_tensor
+from ..tensor.fragment import Fragment
+from ..tensor.tensor import Tensor, TensorMut
+from ..tensor.tiling import Tiled
+
+TiledT = TypeVar("TiledT", bound=Tiled)
+TileSpec: TypeAlias = tuple[DType, Layout | ComposedLayout]
+"""The type and the layout of a tile, as `shared_tensor` and the pipelines take them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Subtile:
+    """A rectangle of an MMA's tile that one team of threads holds, in `registers` or in tensor memory.
+
+    `holders` is its thread-value layout, and `index` says which rectangle of the tile it is.
+    """
+
+    registers: TensorMut
+    shape: tuple[int, int]
+    index: tuple[Any, Any]
+    holders: Layout
+    thread: Any
+
+    @property
+    def T(self) -> Self:
+        """The same values as a subtile of the transposed tile, for a product that was taken as cᵀ = bᵀ @ aᵀ."""
+        rows, columns = self.shape
+        transposed = cl.composition(Layout(self.shape, (columns, 1)), self.holders)
+        return replace(self, shape=(columns, rows), index=self.index[::-1], holders=transposed)
+
+    def values(self) -> Fragment:
+        """This thread's. The whole team calls it."""
+        return self.registers.load()
+
+    def of(self, tile: TiledT) -> TiledT:
+        """The same rectangle of another tile."""
+        return tile.local_tile(self.shape, self.index)
+
+    def partition(self, rectangle: TiledT) -> TiledT:
+        """This thread's elements of such a rectangle, in the order of `values`."""
+        part: TiledT = held_part(rectangle, self.holders, self.thread)
+        return part
+
+    def load(self, rectangle: Tensor) -> Fragment:
+        """This thread's values of a rectangle. What lies outside a global tensor reads as zeros."""
+        shape = self.registers.shape if self.registers.space == "register" else self.holders.shape[1]
+        registers = register_tensor(rectangle.dtype, shape, name=rectangle.name)
+        load_held(rectangle, self.holders, self.thread, registers)
+        return registers.load()
+
+    def store(self, values: Fragment, rectangle: TensorMut) -> None:
+        """Writes each thread's values to a rectangle, less what lies outside a global tensor."""
+        store_held(rectangle, self.holders, self.thread, values)
+
+
+Piece = Subtile
+
+
+class Mma(abc.ABC):
+    """An MMA atom, repeated over tiles. Its `threads` call `multiply` and `wait` together."""
+
+    threads: int
+    blocks: int = 1  # that share each instruction: 2 for a 2-CTA MMA
+
+    @abc.abstractmethod
+    def a_tile(self, shape: tuple[int, int], contiguous: int = 1) -> TileSpec:
+        """An (M, K) operand, as `multiply` reads it."""
+
+    @abc.abstractmethod
+    def b_tile(self, shape: tuple[int, int], contiguous: int = 1) -> TileSpec:
+        """This block's share of an (N, K) operand."""
+
+    def share_of_b(self, tile: TiledT) -> TiledT:
+        """The rows of an (N, K) tile that this block loads."""
+        return tile
+
+    def is_leader(self) -> bool | ctm.Bool:
+        """Whether this block issues the MMAs."""
+        return True
+
+    @abc.abstractmethod
+    def accumulator(self, shape: tuple[int, int], name: str | None = None, *, initial: Any = None) -> TensorMut:
+        """An (M, N) tile to multiply into. Without `initial` it has no values yet."""
+
+    @abc.abstractmethod
+    def multiply(
+        self, sums: TensorMut, a: Tensor, b: Tensor, accumulate: Any = True, *, scales: Sequence[Tensor] = ()
+    ) -> None:
+        """Starts adding a × bᵀ to an accumulator, or overwriting it unless `accumulate`."""
+
+    @abc.abstractmethod
+    def wait(self, pending: int = 0) -> None:
+        """Waits until at most `pending` calls of `multiply` are unfinished."""
+
+    @abc.abstractmethod
+    def subtiles(self, accumulator: TensorMut, columns: int) -> list[Subtile]:
+        """The accumulator in rectangles of so many columns, for an epilogue that takes little room at a time."""
+
+    @property
+    @abc.abstractmethod
+    def subtile_unit(self) -> tuple[int, int]:
+        """A subtile's rows, and what its columns are a multiple of."""
+
+    @property
+    def subtile_teams(self) -> int:
+        """How many teams hold different subtiles at once."""
+        return 1
+
+    def __enter__(self) -> Self:
+        """Holds the tensor memory that `accumulator` needs, if any. Every thread of the block must reach both ends."""
+        return self
+
+    def __exit__(  # noqa: B027  (registers need no freeing)
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None: ...

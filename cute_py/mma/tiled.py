@@ -1,0 +1,384 @@
+"""Tiled MMA: an atom repeated over groups of threads, and the part of each operand that a thread works on."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+import ctm_py as ctm
+import cute_layout as cl
+from cute_ir.atoms.warps import MmaAtom, MmaSyncAtom
+from cute_ir.ir import tensor_ops
+from cute_ir.types.dtypes import DType
+from cute_layout import Layout
+
+from ..cooperative.reductions import Combine, Exchange, warp_reduce
+from ..cooperative.teams import sync_threads
+from ..copies.matrices import held_part, load_held, store_held
+from ..tensor.allocation import in_registers, register_tensor
+from ..tensor.coordinates import identity_tensor
+from ..tensor.fragment import Fragment, full
+from ..tensor.tensor import Tensor, TensorMut
+from ..tensor.tiling import mode_sizes
+from .interface import Mma, Subtile, TiledT, TileSpec
+from .operands import operand_layout
+from .relayout import QUAD, accumulator_as_a
+
+_A, _B, _C = (0, 2), (1, 2), (0, 1)  # each operand's modes of (M, N, K)
+
+
+@functools.cache
+def _tv_layout(
+    layout: Layout, step: tuple[int, ...], groups: tuple[int, int], modes: tuple[int, int], tile: Layout
+) -> Layout:
+    """((thread, group along M, group along N), (values, steps, steps)) of an operand's tile."""
+    atom, rest = cl.zipped_divide(tile, step)
+    threads, values = cl.composition(atom, layout)
+    split = [cl.logical_divide(steps, (*groups, 1)[mode]) for steps, mode in zip(rest, modes, strict=True)]
+    by_mode = {mode: divided[0] for mode, divided in zip(modes, split, strict=True)}
+    teams = (by_mode.get(mode, Layout(count, 0)) for mode, count in enumerate(groups))
+    return cl.make_layout(cl.make_layout(threads, *teams), cl.make_layout(values, *(part[1] for part in split)))
+
+
+class TiledMma(Mma):
+    """`groups` copies of the atom along M and N, run by the block's threads from `first_thread` on."""
+
+    def __init__(self, atom: MmaAtom, groups: tuple[int, int] = (1, 1), first_thread: int = 0) -> None:
+        if first_thread % atom.threads:
+            raise ctm.KernelError(
+                f"{atom.name} runs on aligned groups of {atom.threads} threads, not from {first_thread}"
+            )
+        if not isinstance(groups, tuple) or len(groups) != 2 or not all(type(n) is int and n > 0 for n in groups):
+            raise ctm.KernelError(f"`groups` is two positive counts, along M and along N, not {groups!r}")
+        self.atom, self.groups, self.first_thread = atom, groups, first_thread
+        self.threads = atom.threads * cl.size(groups)
+
+    def thread(self) -> Any:
+        """This thread's position in its group."""
+        return ctm.thread.index() % self.atom.threads
+
+    def _position(self) -> Any:
+        """A number that is this thread's place among the MMA's, modulo their count."""
+        if self.first_thread + self.threads > ctm.block.size():
+            raise ctm.KernelError(
+                f"this MMA runs on {self.threads} threads from {self.first_thread} on, "
+                f"but the block has {ctm.block.size()}"
+            )
+        return ctm.thread.index() + -self.first_thread % self.threads
+
+    def _member(self) -> Any:
+        return self._position() % self.threads
+
+    def group(self) -> Any:
+        """The position of this thread's group."""
+        # In this order ptxas sees that the lanes agree, and leaves no shuffle in a loop.
+        return ctm.warp.uniform(self._position() // self.atom.threads) % cl.size(self.groups)
+
+    def sync(self) -> None:
+        """A barrier among its threads."""
+        sync_threads(self.threads, self.first_thread)
+
+    def _step(self, modes: tuple[int, int]) -> tuple[int, ...]:
+        return tuple(self.atom.shape_mnk[mode] * (*self.groups, 1)[mode] for mode in modes)
+
+    def _repeats(self, shape: Any, modes: tuple[int, int]) -> tuple[int, ...]:
+        """How often the tiled atom fits into a tile whose modes are these of (M, N, K)."""
+        extents, steps = mode_sizes(shape)[:2], self._step(modes)
+        if len(extents) < 2 or any(
+            type(n) is not int or not n or n % step for n, step in zip(extents, steps, strict=True)
+        ):
+            raise ctm.KernelError(
+                f"the tile {cl.tuple_text(shape)} is not a multiple of this MMA's {cl.tuple_text(steps)}"
+            )
+        return tuple(extent // step for extent, step in zip(extents, steps, strict=True))
+
+    def _atom_layout(self, modes: tuple[int, int]) -> Layout:
+        layout: Layout = getattr(self.atom, {_A: "a_layout", _B: "b_layout", _C: "c_layout"}[modes])
+        return layout
+
+    def _tv_layout(self, shape: Any, modes: tuple[int, int], strides: Any = None) -> Layout:
+        self._repeats(shape, modes)
+        if cl.rank(shape) != 2:
+            raise ctm.KernelError(f"this takes a tile of two modes, not {cl.tuple_text(shape)}")
+        step = tuple(self.atom.shape_mnk[mode] for mode in modes)
+        return _tv_layout(self._atom_layout(modes), step, self.groups, modes, Layout(mode_sizes(shape), strides))
+
+    def _partition(self, tile: TiledT, modes: tuple[int, int]) -> TiledT:
+        self._repeats(tile.shape, modes)
+        groups, position = (*self.groups, 1), (*cl.idx2crd(self.group(), self.groups), 0)
+        atoms = tile.zipped_divide(tuple(self.atom.shape_mnk[mode] for mode in modes))
+        by_group = atoms.compose((self._atom_layout(modes), None)).logical_divide(
+            (None, tuple(groups[mode] for mode in modes))
+        )
+        rest = (*((position[mode], None) for mode in modes), *[None] * (tile.rank - 2))
+        return by_group.slice(((self.thread(), None), rest))
+
+    def partition_a(self, tile: TiledT) -> TiledT:
+        """(M, K) as (values, M steps, K steps)."""
+        return self._partition(tile, _A)
+
+    def partition_b(self, tile: TiledT) -> TiledT:
+        """(N, K) as (values, N steps, K steps)."""
+        return self._partition(tile, _B)
+
+    def partition_c(self, tile: TiledT) -> TiledT:
+        """(M, N) as (values, M steps, N steps)."""
+        return self._partition(tile, _C)
+
+    def _fragment_shape(self, shape: Any, modes: tuple[int, int]) -> tuple[Any, ...]:
+        return self._atom_layout(modes).shape[1], *self._repeats(shape, modes)
+
+    def accumulator(self, shape: tuple[int, int], name: str | None = None, *, initial: Any = None) -> TensorMut:
+        """Registers for this thread's part of an (M, N) tile. Without `initial` they have no values yet."""
+        acc = register_tensor(self.atom.accumulator, self._fragment_shape(shape, _C), name)
+        if initial is not None:
+            acc.store(initial)
+        return acc
+
+    def a_tile(self, shape: tuple[int, int], contiguous: int = 1) -> TileSpec:
+        return self.atom.dtype, operand_layout(self.atom.dtype, shape, contiguous)
+
+    def b_tile(self, shape: tuple[int, int], contiguous: int = 1) -> TileSpec:
+        return self.atom.b_dtype, operand_layout(self.atom.b_dtype, shape, contiguous)
+
+    def _operand_subtile(self, shape: tuple[int, int], index: Any, modes: tuple[int, int], dtype: DType) -> Subtile:
+        registers = register_tensor(dtype, self._fragment_shape(shape, modes))
+        return Subtile(registers, shape, index, self._tv_layout(shape, modes), self._member())
+
+    def a_subtile(self, shape: tuple[int, int], index: tuple[Any, Any] = (0, 0)) -> Subtile:
+        """New registers for a rectangle of A. It reads any tile in A's thread-value layout, whatever its type."""
+        self._check_in_registers("A", self.atom.a_in_registers)
+        return self._operand_subtile(shape, index, _A, self.atom.dtype)
+
+    def b_subtile(self, shape: tuple[int, int], index: tuple[Any, Any] = (0, 0)) -> Subtile:
+        """Likewise, of B."""
+        self._check_in_registers("B", self.atom.b_in_registers)
+        return self._operand_subtile(shape, index, _B, self.atom.b_dtype)
+
+    def _load(self, tile: Tensor, modes: tuple[int, int], dtype: Any) -> TensorMut:
+        registers = register_tensor(dtype, self._fragment_shape(tile.shape, modes))
+        load_held(tile, self._tv_layout(tile.shape, modes), self._member(), registers)
+        return registers
+
+    def load_a(self, tile: Tensor) -> TensorMut:
+        """An (M, K) tile in registers: by ldmatrix from shared memory of either major, where its type allows."""
+        self._check_in_registers("A", self.atom.a_in_registers)
+        return self._load(tile, _A, self.atom.dtype)
+
+    def load_b(self, tile: Tensor) -> TensorMut:
+        """An (N, K) tile in registers."""
+        self._check_in_registers("B", self.atom.b_in_registers)
+        return self._load(tile, _B, self.atom.b_dtype)
+
+    def load_a_scales(self, tile: Tensor) -> TensorMut:
+        """An (M, K / block) tile of scales in registers, as (values, M steps, K steps)."""
+        return self._load_scales(tile, _A)
+
+    def load_b_scales(self, tile: Tensor) -> TensorMut:
+        """An (N, K / block) tile of scales in registers."""
+        return self._load_scales(tile, _B)
+
+    def _load_scales(self, tile: Tensor, modes: tuple[int, int]) -> TensorMut:
+        atom, sizes = self.atom, mode_sizes(tile.shape)
+        if not isinstance(atom, MmaSyncAtom) or not atom.scaling or tile.dtype is not atom.scaling.dtype:
+            raise ctm.KernelError(f"this {atom.name} takes no scales of {tile.dtype}")
+        if len(sizes) != 2:
+            raise ctm.KernelError(f"this takes a tile of two modes, not {cl.tuple_text(tile.shape)}")
+        repeats = self._repeats((sizes[0], sizes[1] * atom.scaling.block), modes)
+        layout, step = atom.a_scales_layout if modes == _A else atom.b_scales_layout, atom.shape_mnk[modes[0]]
+        tv_layout = _tv_layout(layout, (step, atom.scales_per_row), self.groups, modes, Layout(sizes))
+        part = held_part(tile, tv_layout, self._member())
+        values = part.load(part.in_bounds() if tile.space == "global" else None)
+        return in_registers(values.reshape((atom.scales_per_row, *repeats)))
+
+    def load_c(self, tile: Tensor) -> Fragment:
+        """This thread's values of an (M, N) tile, in the accumulator's shape."""
+        return self._load(tile, _C, tile.dtype).load()
+
+    def store_c(self, values: Fragment, tile: TensorMut) -> None:
+        """Writes them back: by stmatrix to shared memory where that fits, and to global memory within its bounds."""
+        store_held(tile, self._tv_layout(tile.shape, _C), self._member(), values)
+
+    def _check_in_registers(self, role: str, in_registers: bool) -> None:
+        if not in_registers:
+            raise ctm.KernelError(
+                f"this {self.atom.name} reads {role} from shared memory",
+                remedy="Pass the tile itself, or for A make the atom with a_in_registers=True.",
+            )
+
+    def as_a(self, values: Fragment) -> TensorMut:
+        """The (M, N) result of an MMA with the same groups, converted, as this one's (M, K) operand."""
+        self._check_in_registers("A", self.atom.a_in_registers)
+        if self.groups[1] != 1:
+            raise ctm.KernelError(
+                "an accumulator becomes A only if each warp holds whole rows", remedy="Use groups=(n, 1)."
+            )
+        return in_registers(accumulator_as_a(values, self.atom))
+
+    def multiply(
+        self, sums: TensorMut, a: Tensor | Fragment, b: Tensor, accumulate: Any = True, *, scales: Sequence[Tensor] = ()
+    ) -> None:
+        """Starts sums (+)= a × bᵀ; see `wait`. It takes (M, K) and (N, K) tiles, or what `load_a` and `load_b` give.
+
+        A fragment for `a` goes through `as_a`. A block-scaled atom needs A's and B's `scales`, in either form too.
+        """
+        a = self.as_a(a) if isinstance(a, Fragment) else a
+        if self.atom.name == "wgmma":
+            if a.space != "register":
+                a = self.load_a(a) if self.atom.a_in_registers else self.partition_a(a)
+            b = self.partition_b(b)
+            ctm.warpgroup.mma_fence()
+            gemm(self, sums, a, b, accumulate, scales=scales)
+            return ctm.warpgroup.mma_commit()
+        depths = [t.shape[2] if t.space == "register" else self._repeats(t.shape, m)[1] for t, m in ((a, _A), (b, _B))]
+        if depths[0] != depths[1]:
+            raise ctm.KernelError(
+                f"A and B differ along K: they are {cl.tuple_text(a.shape)} and {cl.tuple_text(b.shape)}"
+            )
+        factors = [t if t.space == "register" else self._load_scales(t, m) for t, m in zip(scales, cycle((_A, _B)))]
+        if any(t.rank != 3 or cl.size(t.shape[2]) != depths[0] for t in factors):
+            raise ctm.KernelError(f"the scales must span as much of K as A does, which is {depths[0]} instructions")
+        for k in range(depths[0]):  # step by step, so that few operands are in registers at once
+            steps = self._step_of(a, k, self.load_a), self._step_of(b, k, self.load_b)
+            gemm(self, sums, *steps, True if k else accumulate, scales=[self.step_along_k(t, k) for t in factors])
+
+    @staticmethod
+    def step_along_k(registers: TiledT, k: int) -> TiledT:
+        """Of an operand or its scales in registers, the part that the k-th instruction along K takes."""
+        return registers.slice((None, None, k)).unsqueeze(2)
+
+    def _step_of(self, operand: Tensor, k: int, load: Any) -> Tensor:
+        if operand.space == "register":
+            return self.step_along_k(operand, k)
+        step: Tensor = load(operand.local_tile((cl.size(operand.shape[0]), self.atom.shape_mnk[2]), (0, k)))
+        return step
+
+    def wait(self, pending: int = 0) -> None:
+        """Waits until at most `pending` calls of `multiply` are unfinished. Only wgmma leaves any."""
+        if self.atom.name == "wgmma":
+            ctm.warpgroup.mma_wait(pending)
+
+    def coordinates(self, shape: tuple[int, int]) -> tuple[Fragment, ...]:
+        """The row and the column of each value of an accumulator. They broadcast to it."""
+        return self.partition_c(identity_tensor(shape)).load()
+
+    def _partition_vector(self, vector: TiledT, mode: int) -> TiledT:
+        shape = [*self._step(_C)]
+        shape[mode] = vector.size
+        threads, values = self._tv_layout(tuple(shape), _C, (1 - mode, mode))
+        part: TiledT = held_part(vector, cl.make_layout(threads, cl.filter_zeros(values)), self._member())
+        return part
+
+    def partition_rows(self, vector: TiledT) -> TiledT:
+        """The elements of an (M) vector for this thread's rows. Its values broadcast to an accumulator."""
+        return self._partition_vector(vector, 0)
+
+    def partition_columns(self, vector: TiledT) -> TiledT:
+        """Likewise, of an (N) vector."""
+        return self._partition_vector(vector, 1)
+
+    def per_row(self, rows: int, value: Any) -> Fragment:
+        """`value` for each of this thread's rows of a tile that has so many."""
+        return full(self.partition_rows(identity_tensor(rows)).shape, value)
+
+    def leads_rows(self) -> Any:
+        """True in one of the threads that share each row."""
+        member = self._member()
+        return (member % QUAD == 0) & (member < self.atom.threads * self.groups[0])
+
+    def reduce_rows(self, values: Fragment, function: Combine = operator.add, *, partial: bool = False) -> Fragment:
+        """One value for each row of an accumulator, in all the threads that share it. It broadcasts back.
+
+        A `partial` result covers this thread's columns alone. Reducing it again later finishes it.
+        """
+        modes = cl.rank(self.atom.c_layout[1])
+        if cl.rank(values.shape) != 3 or cl.rank(values.shape[0]) != modes:
+            raise ctm.KernelError(f"{values} does not have the shape of this MMA's accumulator")
+        rows: Fragment = values.reduce(function, keep=((0, None, 0)[:modes], None, 0))
+        if not partial:
+            rows = warp_reduce(rows, function, QUAD)
+        if not partial and self.groups[1] > 1:
+            rows = self._across_groups(rows, function)
+        return rows
+
+    def _across_groups(self, rows: Fragment, function: Combine) -> Any:
+        # Slots for the whole block, since several teams may run one TiledMma.
+        quads, thread = (
+            self.atom.threads * self.groups[0] // QUAD,
+            ctm.thread.index() + -self.first_thread % self.threads,
+        )
+        group_n, quad = divmod(thread % self.threads // QUAD, quads)
+        run = thread // self.threads * quads + quad
+        exchange = Exchange(rows, (thread.high // self.threads + 1) * quads, self.groups[1])
+        exchange.put(thread % QUAD == 0, run * self.groups[1] + group_n)
+        self.sync()
+        total = exchange.total(run, function, across_lanes=False)
+        exchange.close(self.sync)
+        return total
+
+    @property
+    def subtile_unit(self) -> tuple[int, int]:
+        rows, columns = self._step(_C)
+        return (self.atom.shape_mnk[0], 8) if self.atom.name == "wgmma" else (rows, columns)
+
+    @property
+    def subtile_teams(self) -> int:
+        return int(cl.size(self.groups)) if self.atom.name == "wgmma" else 1
+
+    def subtiles(self, accumulator: TensorMut, columns: int) -> list[Subtile]:
+        """With wgmma, each warpgroup has its own, of 64 rows. With mma.sync, all the threads share each."""
+        rows, width, _ = self.atom.shape_mnk
+        if self.atom.name != "wgmma":
+            return self._shared_subtiles(accumulator, columns)
+        if width % columns or columns % 8:
+            raise ctm.KernelError(f"subtiles of {columns} columns do not divide the atom's {width} in steps of 8")
+        across, values = width // columns, (2, 2, columns // 8)
+        tv_layout = cl.composition(self.atom.c_layout, (None, Layout(values)))
+        group_m, group_n = cl.idx2crd(self.group(), self.groups)
+        return [
+            Subtile(
+                accumulator[None, m, n].reshape((values, across)).slice(part),
+                (rows, columns),
+                (m * self.groups[0] + group_m, (n * self.groups[1] + group_n) * across + part),
+                tv_layout,
+                self.thread(),
+            )
+            for m in range(accumulator.shape[1])
+            for n in range(accumulator.shape[2])
+            for part in range(across)
+        ]
+
+    pieces = subtiles
+
+    def _shared_subtiles(self, accumulator: TensorMut, columns: int) -> list[Subtile]:
+        shape = self._step(_C)[0], columns
+        tv_layout, steps = self._tv_layout(shape, _C), self._repeats(shape, _C)[1]
+        if accumulator.shape[2] % steps:
+            raise ctm.KernelError(f"subtiles of {columns} columns do not divide the accumulator")
+        parts = accumulator.zipped_divide((cl.size(accumulator.shape[0]), 1, steps))
+        return [
+            Subtile(
+                parts.slice((None, (0, m, n))).reshape(tv_layout.shape[1]), shape, (m, n), tv_layout, self._member()
+            )
+            for m in range(accumulator.shape[1])
+            for n in range(accumulator.shape[2] // steps)
+        ]
+
+
+def gemm(
+    mma: TiledMma, c: TensorMut, a: Tensor, b: Tensor, accumulate: Any = True, *, scales: Sequence[Tensor] = ()
+) -> None:
+    """c = a × bᵀ on partitioned operands, plus c's old value if `accumulate`.
+
+    A wgmma only starts here: put `ctm.warpgroup.mma_fence` before it, and `mma_commit` and `mma_wait` after it.
+    """
+    if not isinstance(mma, TiledMma):
+        raise ctm.KernelError(
+            f"gemm takes a TiledMma, not {type(mma).__name__}", remedy="On sm_100a, call mma.multiply."
+        )
+    if not all(isinstance(operand, Tensor) for operand in (c, a, b, *scales)):
+        raise ctm.KernelError("gemm takes tensors", remedy="Put a fragment in one with mma.as_a or cute.in_registers.")
+    tensor_ops.gemm(mma.atom, c._accessed(), a._accessed(), b._accessed(), accumulate, [t._accessed() for t in scales])

@@ -1,0 +1,1 @@
+"""Rings of stages between producers and consumers."""
