@@ -11,10 +11,12 @@ from cute_ir import KernelError, Target
 from cute_ir.errors import KernelWarning
 from cute_ir.ir.core import Requirement, builder
 from cute_ir.ir.host import hidden_parameter, to_expression
+from cute_ir.ir.inference import learn
 from cute_ir.ir.output import plain_text
 from cute_ir.ir.views import runtime_leaves
 from cute_ir.source import current_source
-from cute_ir.types.dtypes import Int32, Scalar, as_dtype
+from cute_ir.types.arithmetic import check
+from cute_ir.types.dtypes import Bool, Int32, Scalar, as_dtype
 
 from .errors import BrokenContract, LaunchError
 from .runtime.launch.plan import dimensions
@@ -42,7 +44,7 @@ def launch_with(
     """Sets the kernel's block and cluster shapes, and the grid that a launch without `grid=` gets.
 
     The grid may depend on sizes and scalar arguments. `min_resident_blocks` caps the registers so that this many
-    blocks fit on a multiprocessor.
+    blocks fit on an SM.
     """
     _unconditional("ctm.launch_with")
     module = builder().module
@@ -62,7 +64,10 @@ def launch_with(
 
 
 def require(condition: Any, message: str) -> None:
-    """A launch contract: a launch whose sizes or scalars break the condition raises `LaunchError` with the message."""
+    """A launch contract: a launch whose sizes or scalars break the condition raises `LaunchError` with the message.
+
+    The kernel may rely on it, and so does the tracer: after `K % 8 == 0`, masks at `K` split no vector of 8.
+    """
     _unconditional("ctm.require")
     module, test, message = builder().module, truth(condition), str(message)
     if test is False:  # what follows in the kernel may well rest on it
@@ -71,6 +76,20 @@ def require(condition: Any, message: str) -> None:
         module.requirements.append(
             Requirement(to_expression(test, "a requirement", module), plain_text(message), current_source())
         )
+        # A `while` may yet be traced again from its start, which drops its requirements but would leave the facts.
+        if not any(construct.entry for construct in current_trace().open):
+            learn(test)
+
+
+def require_or_trap(condition: Any, message: str) -> None:
+    """A launch contract where the launcher can tell, and else a check in the kernel."""
+    holds = Bool(condition)
+    if holds.constant == 0:
+        raise KernelError(message)
+    try:
+        require(holds, message)
+    except KernelError:
+        check(holds, message)
 
 
 def require_tensor(

@@ -36,6 +36,7 @@ from .pipeline.tmem import AccumulatorPipeline, OperandPipeline, TmaMmaPipeline
 from .tensor.allocation import in_registers, make_tensor, register_tensor, shared_tensor
 from .tensor.coordinates import CoordTensor, elem_less, identity_tensor
 from .tensor.fragment import Fragment, apply, full, where
+from .tensor.peeling import PeeledRow, peel
 from .tensor.tensor import Tensor, TensorMut
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "Multicast",
     "OperandPipeline",
     "OperandPlace",
+    "PeeledRow",
     "PersistentTiles",
     "Piece",
     "PingPong",
@@ -105,6 +107,7 @@ __all__ = [
     "make_tensor",
     "mma_kind",
     "operand_layout",
+    "peel",
     "publish_barriers",
     "register_tensor",
     "scale_layout",

@@ -132,6 +132,8 @@ class Builder:
         self.formatted: list[tuple[Any, str]] = []  # the value and the format that each placeholder stands for
         self.shows_values = False  # whether all code that formats a value gets a placeholder, and not only the user's
         self.refusals: list[BaseException] = []  # those that were raised where something may have hidden them
+        self.equal_values: dict[int, list[Any]] = {}  # by a value's id, those that the launch contract equates with it
+        self.warned_lines: set[SourceLine] = set()
 
     def append(self, op: Op) -> None:
         self.block.append(op)

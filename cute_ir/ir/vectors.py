@@ -28,12 +28,17 @@ def _width(view: View, contiguous: int, others: list[tuple[Any, Any]], widest: i
     return math.gcd(elements, contiguous, *(cl.known_divisor(stride) for _, stride in others))
 
 
-def access_width(view: View) -> int:
-    """For accesses that may take the view's elements in any order."""
-    modes, contiguous = moving_modes(view.layout), 1
+def any_run(layout: cl.Layout) -> tuple[int, list[tuple[Any, Any]]]:
+    """How many elements are contiguous, taken in any order, and the modes that repeat that run."""
+    modes, contiguous = moving_modes(layout), 1
     while run := [i for i, (_, stride) in enumerate(modes) if type(stride) is int and stride == contiguous]:
         contiguous *= modes.pop(run[0])[0]
-    return _width(view, contiguous, modes, _REGISTER_BITS if view.space is Space.REGISTER else WIDEST_ACCESS_BITS)
+    return contiguous, modes
+
+
+def access_width(view: View) -> int:
+    """For accesses that may take the view's elements in any order."""
+    return _width(view, *any_run(view.layout), _REGISTER_BITS if view.space is Space.REGISTER else WIDEST_ACCESS_BITS)
 
 
 def leading_run(layout: cl.Layout) -> tuple[int, list[tuple[Any, Any]]]:

@@ -1,11 +1,14 @@
 """Copies by one thread, and by many together. As with TMA, what lies outside a global tensor reads as zeros and is
 not written, unless `clip=False` vouches that nothing does.
+
+Each takes the widest accesses that are proved legal. With `vector_bytes`, it is refused if any could be narrower.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import ctm_py as ctm
@@ -20,13 +23,20 @@ from cute_layout import IntTuple, Layout
 
 from ..tensor.coordinates import Bounds, is_less
 from ..tensor.fragment import Fragment
-from ..tensor.masks import branch
+from ..tensor.masks import branch, unified, uniform_width
 from ..tensor.tensor import Tensor, TensorMut
 from ..tensor.tiling import Tiled, hold_alike, mode_sizes, normalise
+from ..tensor.widths import (
+    NARROWEST_ASYNC_BYTES,
+    Limit,
+    elements_in,
+    mask_limit,
+    memory_limit,
+    refuse_narrower,
+    warn_of_synchronous_copy,
+)
 
 TiledT = TypeVar("TiledT", bound=Tiled)
-
-_NARROWEST_ASYNC_BITS = 32
 
 
 def check_same_shape(source: Tensor, destination: Tensor) -> None:
@@ -59,17 +69,22 @@ def _flat(tile: Tensor, mask: Any) -> Fragment:
     return Fragment(tile._spread(mask))
 
 
-def copy(source: Tensor, destination: TensorMut, mask: Any = None, *, clip: bool = True) -> None:
+def copy(
+    source: Tensor, destination: TensorMut, mask: Any = None, *, clip: bool = True, vector_bytes: int | None = None
+) -> None:
     """This thread copies a tile, converting its type, but not where `mask` is false."""
     check_same_shape(source, destination)
     mask = None if mask is None else _flat(source, mask)
-    destination.store(source.load(_wanted(source, mask, clip)), _wanted(destination, mask, clip))
+    values = source.load(_wanted(source, mask, clip), vector_bytes=vector_bytes)
+    destination.store(values, _wanted(destination, mask, clip), vector_bytes=vector_bytes)
 
 
-def _uniform_width(mask: list[Any], width: int) -> int:
-    while any(test is not mask[at - at % width] for at, test in enumerate(mask)):
-        width //= 2
-    return width
+def _hold_to_width(limit_at: Callable[[int], Limit | None], vector_bytes: int | None, asynchronous: bool) -> None:
+    """Refuses a copy that is narrower than its author demands. With no demand, cp.async has its own, and warns."""
+    if vector_bytes is not None:
+        refuse_narrower(limit_at(vector_bytes), vector_bytes)
+    elif asynchronous and (limit := limit_at(NARROWEST_ASYNC_BYTES)):
+        warn_of_synchronous_copy(limit)
 
 
 def _clipped_width(bounds: Bounds, width: int) -> tuple[int, int]:
@@ -93,23 +108,34 @@ def _elements_inside(bounds: Bounds, axis: int, width: int) -> list[Any]:
     return sizes
 
 
-def copy_async(source: Tensor, destination: TensorMut, mask: Any = None, *, clip: bool = True) -> None:
+def copy_async(
+    source: Tensor, destination: TensorMut, mask: Any = None, *, clip: bool = True, vector_bytes: int | None = None
+) -> None:
     """This thread starts a copy from global to shared memory. Where `mask` is false it writes zeros.
 
-    Elements that are not proved to come in aligned runs of 4 bytes go by ordinary loads and stores instead.
+    Elements that are not proved to come in aligned runs of 4 bytes go by ordinary loads and stores instead, with a
+    warning unless `vector_bytes` allows it.
     """
     check_same_shape(source, destination)
     if (source.space, destination.space, source.dtype) != ("global", "shared", destination.dtype):
         raise ctm.KernelError(f"cp.async copies one type from global to shared memory, not {source} to {destination}")
     order, bits = memory_order(source, destination), storage_bits(source.dtype)
-    given = source._spread(True if mask is None else mask)
+    given = unified(source._spread(True if mask is None else mask))
     tests = [given[index] for index in element_offsets(order)]
     source, destination = source.compose(order), destination.compose(order)
-    width = _uniform_width(tests, math.gcd(leading_width(source._view), leading_width(destination._view)))
+    width = uniform_width(tests, math.gcd(leading_width(source._view), leading_width(destination._view)))
     bounds = source._bounds() if clip else None
     axis, width = _clipped_width(bounds, width) if bounds else (0, width)
-    if width * bits < _NARROWEST_ASYNC_BITS:
-        return destination.store(source.load(_wanted(source, Fragment(tests), clip)))
+
+    def limit_at(size: int) -> Limit | None:
+        count = elements_in(size, source)
+        if width >= count:
+            return None
+        return memory_limit(source, size, True) or memory_limit(destination, size, True) or mask_limit(source, count)
+
+    _hold_to_width(limit_at, vector_bytes, asynchronous=True)
+    if width * bits < 8 * NARROWEST_ASYNC_BYTES:
+        return destination.store(source.load(_wanted(source, Fragment(tests), clip), vector_bytes=vector_bytes))
     counts = _elements_inside(bounds, axis, width) if bounds else [width] * (len(tests) // width)
     sizes = [arithmetic.select(test, count, 0) * bits // 8 for test, count in zip(tests[::width], counts, strict=True)]
     if not clip:
@@ -174,10 +200,19 @@ class TiledCopy:
         tiles = tile.zipped_divide(extents).compose((self.holders, None))
         return tiles.slice(((_thread_among(self.threads) if thread is None else thread, None), tiles._keep_all(1)))
 
-    def copy(self, source: Tensor, destination: TensorMut, *, asynchronous: bool = False, clip: bool = True) -> None:
+    def copy(
+        self,
+        source: Tensor,
+        destination: TensorMut,
+        *,
+        asynchronous: bool = False,
+        clip: bool = True,
+        vector_bytes: int | None = None,
+    ) -> None:
         check_same_shape(source, destination)
         _mark(tensor_ops.Team(self.threads, self.holders, cl.size(self.tile)), destination, clip)
-        (copy_async if asynchronous else copy)(self.partition(source), self.partition(destination), clip=clip)
+        parts = self.partition(source), self.partition(destination)
+        (copy_async if asynchronous else copy)(*parts, clip=clip, vector_bytes=vector_bytes)
 
 
 def _take(indices: Layout, count: int) -> tuple[Layout, Layout]:
@@ -192,7 +227,13 @@ def _take(indices: Layout, count: int) -> tuple[Layout, Layout]:
 
 
 def cooperative_copy(
-    source: Tensor, destination: TensorMut, threads: int | None = None, *, asynchronous: bool = False, clip: bool = True
+    source: Tensor,
+    destination: TensorMut,
+    threads: int | None = None,
+    *,
+    asynchronous: bool = False,
+    clip: bool = True,
+    vector_bytes: int | None = None,
 ) -> None:
     """A run of `threads` threads, by default the block, copies a tile. Neighbours take neighbouring global vectors."""
     check_same_shape(source, destination)
@@ -202,12 +243,15 @@ def cooperative_copy(
     if "register" in (source.space, destination.space):
         raise ctm.KernelError("threads cannot share a tensor in registers", remedy="Use TiledCopy.partition and load.")
     order = memory_order(lead, other)
-    width = leading_width(lead.compose(order)._view)
+    ordered = lead.compose(order)
+    # A thread's share is cut to fit the tile's limit, and so no longer shows its cause.
+    _hold_to_width(lambda size: memory_limit(ordered, size, True), vector_bytes, asynchronous)
+    width = leading_width(ordered._view)
     vectors = cl.make_layout(*_take(order, width))
 
     def move(layout: Layout, coord: IntTuple) -> None:
         parts = source.compose(layout).slice(coord), destination.compose(layout).slice(coord)
-        (copy_async if asynchronous else copy)(*parts, clip=clip)
+        (copy_async if asynchronous else copy)(*parts, clip=clip, vector_bytes=vector_bytes)
 
     dealt, repeats = _take(vectors[1], threads)
     holders = cl.make_layout(dealt, cl.make_layout(vectors[0], repeats))

@@ -114,18 +114,18 @@ class TmemTensor(TensorMut):
         registers = register_tensor(self.dtype, (cl.size(holders[1]) // instructions, instructions), name=atom.name)
         return atom, make_view(self._view.pointer, of_warp, offset=offset), registers
 
-    def load(self, mask: Any = None, other: Any = 0) -> Fragment:
+    def load(self, mask: Any = None, other: Any = 0, *, vector_bytes: int | None = None) -> Fragment:
         """This thread's values, in the order of `holders`."""
         atom, of_warp, registers = self._sides(store=False)
         tmem_ops.copy(atom, of_warp, registers._view)
         tcgen05.WAIT_LOADS()
-        return Fragment(registers.load(mask, other))
+        return Fragment(registers.load(mask, other, vector_bytes=vector_bytes))
 
-    def store(self, values: Any, mask: Any = None) -> None:
+    def store(self, values: Any, mask: Any = None, *, vector_bytes: int | None = None) -> None:
         if mask is not None:
             raise ctm.KernelError("a store to tensor memory takes no mask", remedy="Choose values with cute.where.")
         atom, of_warp, registers = self._sides(store=True)
-        registers.store(values)
+        registers.store(values, vector_bytes=vector_bytes)
         tmem_ops.copy(atom, registers._view, of_warp)
         tcgen05.WAIT_STORES()
 

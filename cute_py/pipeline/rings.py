@@ -266,9 +266,11 @@ class CpAsyncPipeline(LoadPipeline):
         self._allocate(stages, tiles, counts_bytes=False)
         self._initialise(self.producers // ctm.warp.SIZE, consumers, 1)
 
-    def load(self, source: Tensor, destination: TensorMut, clip: bool = True) -> None:
+    def load(
+        self, source: Tensor, destination: TensorMut, clip: bool = True, *, vector_bytes: int | None = None
+    ) -> None:
         """Starts loading a tile into the acquired stage. Elements outside the source's tensor arrive as zeros."""
-        cooperative_copy(source, destination, self.producers, asynchronous=True, clip=clip)
+        cooperative_copy(source, destination, self.producers, asynchronous=True, clip=clip, vector_bytes=vector_bytes)
 
     def _on_commit(self) -> None:
         track_copies(self.full[self.filling.index])

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self, cast
 
 import cute_layout as cl
-from ctm_py import KernelError, Pointer, require
+from ctm_py import KernelError, Pointer
+from ctm_py.launch import require_or_trap
 from cute_ir.ir import views
 from cute_ir.ir.core import builder, define, emit
 from cute_ir.ir.memory import Space, as_index
@@ -18,8 +19,9 @@ from cute_layout import IntTuple, Layout
 
 from .coordinates import Bounds, CoordTensor, all_hold, identity_tensor, is_less
 from .fragment import Fragment, spread_over
-from .masks import masked_load, masked_store
+from .masks import masked_load, masked_store, masked_width
 from .tiling import Tiled, checked, keeps_modes
+from .widths import elements_in, mask_limit, memory_limit, refuse_narrower
 
 
 def _indices_within(coord: IntTuple, shape: IntTuple) -> Iterator[Any]:
@@ -134,14 +136,8 @@ class Tensor(Tiled):
         """The same layout, known to have a multiple of `count` as this leaf's extent, because that is checked."""
         extents = list(cl.leaves(layout.shape))
         if cl.known_divisor(extents[leaf]) % count:
-            holds = Bool(extents[leaf] % count == 0)
             message = f"the extent of axis {leaf} of `{self.name}` must be a multiple of {count}"
-            if holds.constant == 0:
-                raise KernelError(message)
-            try:
-                require(holds, message)
-            except KernelError:  # the launcher cannot tell, so the kernel does
-                check(holds, message)
+            require_or_trap(extents[leaf] % count == 0, message)
             extents[leaf] = assume(extents[leaf], count)
         return Layout(cl.unflatten(extents, layout.shape), layout.stride)
 
@@ -233,19 +229,29 @@ class Tensor(Tiled):
             raise KernelError("this takes values, not a tensor", remedy="Write tensor.load().")
         return spread_over(values, self.shape) if self._view.static_size else []
 
-    def load(self, mask: Any = None, other: Any = 0) -> Fragment:
+    def _demand(self, vector_bytes: int | None, mask: Any) -> None:
+        if vector_bytes is not None and self._view.static_size:
+            refuse_narrower(memory_limit(self, vector_bytes), vector_bytes)
+            count = elements_in(vector_bytes, self)
+            if mask is not None and self.space != "register" and masked_width(self._view, self._spread(mask)) < count:
+                refuse_narrower(mask_limit(self, count), vector_bytes)
+
+    def load(self, mask: Any = None, other: Any = 0, *, vector_bytes: int | None = None) -> Fragment:
         """Every element, in the widest accesses that the layout and the alignment allow.
 
-        Where `mask` is false nothing is read, and the value is `other`.
+        Where `mask` is false nothing is read, and the value is `other`. With `vector_bytes`, the kernel is refused if
+        any access could be narrower.
         """
+        self._demand(vector_bytes, mask)
         if mask is None:
             return Fragment(views.load(self._accessed()), self.shape)
         tests = self._spread(mask)
         return Fragment(masked_load(self._accessed(tests), tests, self._spread(other)), self.shape)
 
-    def store(self, values: Any, mask: Any = None) -> None:
+    def store(self, values: Any, mask: Any = None, *, vector_bytes: int | None = None) -> None:
         """Writes a fragment or a number, converted to the tensor's type, but not where `mask` is false."""
         self._check_writable()
+        self._demand(vector_bytes, mask)
         items = self._spread(values.to(self.dtype) if isinstance(values, Fragment) else values)
         if mask is None:
             return views.store(self._accessed(), items)

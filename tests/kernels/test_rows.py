@@ -63,8 +63,10 @@ def test_a_kernel_for_peeled_rows_refuses_an_output_of_another_alignment():
     x, config = normal((4, 1001))[:, 1:], RowConfig(4, 4, 64, kept=1, peeled=True)
     with pytest.raises(ctm.LaunchError, match="rows of `out` aligned as those of `x`"):
         softmax_kernel.launch(x, poisoned((4, 1002), np.float32)[:, 1:-1], config)
-    with pytest.raises(SimulationError, match=r"(?s)trap.*require_aligned"):
+    with pytest.raises(ctm.LaunchError, match="rows of `out` aligned as those of `x`"):
         softmax_kernel.launch(x, poisoned((4, 1001), np.float32)[:, :-1], config)
+    with pytest.raises(SimulationError, match=r"(?s)trap.*cute\.peel"):
+        softmax_kernel.launch(x[:, :-1], poisoned((4, 1001), np.float32)[:, 2:], config)
 
 
 def test_many_rows_that_would_waste_registers_stay_in_shared_memory(run_llvm):

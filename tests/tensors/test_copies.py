@@ -53,6 +53,7 @@ def test_a_copy_is_as_wide_as_its_alignment_proves(run, rows, widest, asynchrono
     assert bool(re.search(r"ld\.global\S*\.(v4\.\w32|v2\.\w64)|cp\.async\.cg", ptx)) == (widest == 16)
 
 
+@pytest.mark.filterwarnings("ignore:this copy is not asynchronous")
 @pytest.mark.parametrize(
     ("dtype", "pitch", "skip", "instruction"),
     [
@@ -120,6 +121,7 @@ def masked(x: cute.Tensor, keep: cute.Tensor, loaded: cute.TensorMut, copied: cu
     cute.copy(mine, staged)
 
 
+@pytest.mark.filterwarnings("ignore:this copy is not asynchronous")
 @pytest.mark.parametrize("dtype", [np.float16, np.int32])
 def test_masks_leave_out_any_elements(run, dtype):
     keep = np.array([True] * 16 + [False] * 16 + [True] * 8 + [False] * 8 + [True, False, False, True] * 4)

@@ -85,6 +85,7 @@ def prefetching(x: cute.Tensor, y: cute.TensorMut, trips: ctm.Int32, stages: ctm
     ],
     ids=["aligned", "one stage", "sm_80", "too unaligned for cp.async"],
 )
+@pytest.mark.filterwarnings("ignore:this copy is not asynchronous")
 def test_the_same_threads_produce_and_consume(run, stages, arch, dtype, columns):
     x = X[:, :columns].astype(dtype)
     for trips in TRIPS:

@@ -130,7 +130,7 @@ def _power_of_two(least: int) -> int:
 
 def choose_streamed(x: ctm.ArrayView, length: int | None = None) -> RowConfig:
     """For a kernel that reads its rows once. Lengths go by powers of two, so a new one seldom needs a new build."""
-    length, width = x.shape[-1] if length is None else length, VECTOR_BYTES // x.itemsize
+    length, width = x.shape[-1] if length is None else length, cute.vector_size(x.dtype)
     if lies_across(x) and math.prod(x.shape[:-1]) >= _FEWEST_ROWS_ACROSS:
         return RowConfig(1, _SCALARS, threads=1)
     return _spread(length, width if has_vectors(x) and length % width == 0 else 1)
@@ -151,11 +151,11 @@ def choose_kept(
     kept: Sequence[ctm.ArrayView], written: Sequence[ctm.ArrayView], options: dict[str, Any], reductions: int = 1
 ) -> RowConfig:
     """For a kernel that reads the rows of the `kept` tensors again after each of its reductions."""
-    x, width = kept[0], VECTOR_BYTES // kept[0].itemsize
+    x, width = kept[0], cute.vector_size(kept[0].dtype)
     length, target, config = x.shape[-1], ctm.placement(x, **options).target, choose_streamed(x)
     if config.width == 1 and _can_peel([*kept, *written]):
-        middle = length - length % width
-        peeled = _with_kept_pieces(_spread(middle, width), middle, kept, target, reductions)
+        body = length - length % width
+        peeled = _with_kept_pieces(_spread(body, width), body, kept, target, reductions)
         if peeled.kept == 2:  # each thread pays for the row's ends, so fewer take more
             peeled = replace(peeled, threads=peeled.threads // 2, vectors=peeled.vectors * 2)
         if peeled.kept:
@@ -168,17 +168,17 @@ def _with_kept_pieces(
 ) -> RowConfig:
     # Registers that a row leaves empty cost resident rows, unless the rows are too few to fill the GPU anyway.
     wasteful = config.width > 1 and config.threads >= _THREADS // 2 and length <= config.piece * 3 // 4
-    if wasteful and kept[0].size >= _MANY_ROWS * length and target.number >= 80:
+    if wasteful and kept[0].size >= _MANY_ROWS * length and target.supports("cp.async"):
         return replace(config, vectors=config.vectors // 2, threads=config.threads // 2, kept=4)
     if length <= config.piece or config.threads == 1:
         return replace(config, kept=int(length <= config.piece))
     capacity, column_bytes = _power_of_two(length), sum(view.itemsize for view in kept)
     wanted = _power_of_two(cute.ceil_div(capacity * column_bytes, _KEPT_BYTES * reductions))
-    blocks = min(wanted, _LARGEST_CLUSTER if target.number >= 90 else 1)
-    # The fewer blocks share a multiprocessor, the more threads each needs to keep its loads in flight.
+    blocks = min(wanted, _LARGEST_CLUSTER if target.supports("clusters") else 1)
+    # The fewer blocks share an SM, the more threads each needs to keep its loads in flight.
     block_bytes = capacity // blocks * column_bytes
     config = replace(config, blocks=blocks, threads=_THREADS if block_bytes <= _MOST_KEPT_BYTES // 2 else 2 * _THREADS)
-    if block_bytes > _MOST_KEPT_BYTES or target.number < 80:
+    if block_bytes > _MOST_KEPT_BYTES or not target.supports("cp.async"):
         return config
     config = replace(config, vectors=config.vectors // 2)  # shared memory is quick, so registers matter more
     return replace(config, kept=capacity // config.piece)

@@ -23,14 +23,14 @@ from .launch import (
 )
 from .row import Piece, Row, RowConfig, require_same_shape
 
-_LOWEST = float(np.finfo(np.float32).min)  # as a peak it stands in for -inf, which would give exp(-inf + inf)
+_LOWEST = float(np.finfo(np.float32).min)  # as a row's maximum it stands in for -inf, which would give exp(-inf + inf)
 exp, fmax = ctm.math.fast.exp, ctm.math.fmax
 
 
 def _merge_exponentials(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
-    """Each is a peak, and the sum of exp(x - peak)."""
-    peak = fmax(a[0], b[0])
-    return peak, a[1] * exp(a[0] - peak) + b[1] * exp(b[0] - peak)
+    """Each is a maximum, and the sum of exp(x - maximum)."""
+    row_max = fmax(a[0], b[0])
+    return row_max, a[1] * exp(a[0] - row_max) + b[1] * exp(b[0] - row_max)
 
 
 @ctm.kernel
@@ -39,16 +39,16 @@ def softmax_kernel(x: cute.Tensor, out: cute.TensorMut, config: ctm.Const[RowCon
     row = Row(config, x.shape, lead=x)
     values = row.keep(x, outside=-math.inf)
 
-    peak, total = ctm.Float32(_LOWEST), ctm.Float32(0)
+    row_max, row_sum = ctm.Float32(_LOWEST), ctm.Float32(0)
     for piece in row:
         scores = values(piece)
-        higher = fmax(peak, scores.reduce(fmax))
-        peak, total = higher, total * exp(peak - higher) + exp(scores - higher).reduce(operator.add)
-    peak, total = row.reduce((peak, total), _merge_exponentials)
+        new_max = fmax(row_max, scores.reduce(fmax))
+        row_max, row_sum = new_max, row_sum * exp(row_max - new_max) + exp(scores - new_max).reduce(operator.add)
+    row_max, row_sum = row.reduce((row_max, row_sum), _merge_exponentials)
 
-    scale = ctm.math.fast.reciprocal(total)
+    scale = ctm.math.fast.reciprocal(row_sum)
     for piece in row:
-        piece.store(row.of(out), exp(values(piece) - peak) * scale)
+        piece.store(row.of(out), exp(values(piece) - row_max) * scale)
 
 
 def _require_one_per_column(x: cute.Tensor, *lines: cute.Tensor | None) -> None:
@@ -89,8 +89,8 @@ def rmsnorm_kernel(
         """The sum is rounded as it is stored, so the result is that of an addition followed by the norm."""
         if added is None:
             return own(piece)
-        total: cute.Fragment = own(piece) + added(piece)
-        return total if residual_out is None else total.to(residual_out.dtype).to(ctm.Float32)
+        hidden: cute.Fragment = own(piece) + added(piece)
+        return hidden if residual_out is None else hidden.to(residual_out.dtype).to(ctm.Float32)
 
     squares = ctm.Float32(0)
     for piece in row:
@@ -119,10 +119,10 @@ def layernorm_kernel(
     row = Row(config, x.shape, lead=x)
     values = row.keep(x)
 
-    total = ctm.Float32(0)
+    row_sum = ctm.Float32(0)
     for piece in row:
-        total += values(piece).reduce(operator.add)
-    mean = row.reduce(total) / ctm.Float32(row.length)
+        row_sum += values(piece).reduce(operator.add)
+    mean = row.reduce(row_sum) / ctm.Float32(row.length)
 
     squares = ctm.Float32(0)  # about the mean, since E[x²] - mean² cancels when the mean is large
     for piece in row:

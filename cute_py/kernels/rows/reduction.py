@@ -26,7 +26,7 @@ from .row import Row, RowConfig
 
 Function = Callable[[Any, Any], Any]
 
-_BUSY_THREADS = 2048  # of each multiprocessor
+_BUSY_THREADS = 2048  # of each SM
 _PART = 1 << 15  # elements of a long row that one block takes
 _PART_ACROSS = 128  # and that one thread takes, where rows lie across memory
 
@@ -61,9 +61,9 @@ def reduce_kernel(
         for vector in ctm.static_range(config.vectors):
             if piece.inside[vector]:
                 partial = merge(partial, (ctm.Bool(True), values[None, vector].reduce(combine)))
-    _, total = row.reduce(partial, merge)
+    _, result = row.reduce(partial, merge)
     if row.is_leader:
-        row.of(out)[0] = total if initial is None else combine(dtype(initial), total)
+        row.of(out)[0] = result if initial is None else combine(dtype(initial), result)
 
 
 def _with_column(view: ctm.ArrayView) -> ctm.ArrayView:

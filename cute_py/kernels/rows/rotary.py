@@ -48,7 +48,6 @@ def rope_kernel(
         assert 0 <= position < cos.shape[0], "a position lies outside the tables `cos` and `sin`"
         cosines, sines = cos[position, None], sin[position, None]
     source, destination = row.of(x), row.of(out)
-    half = row.length // config.width * config.width  # the same number, but known to keep a vector aligned
 
     for piece in row:
         c, s = piece.load(cosines).to(ctm.Float32), piece.load(sines).to(ctm.Float32)
@@ -56,13 +55,13 @@ def rope_kernel(
             pairs = piece.doubled().load(source).reshape((2, c.shape))
             a, b = pairs[0, None].reshape(c.shape), pairs[1, None].reshape(c.shape)
         else:
-            a, b = piece.load(source), piece.load(source.domain_offset(half))
+            a, b = piece.load(source), piece.load(source.domain_offset(row.length))
         a, b = a * c - b * s, b * c + a * s
         if interleaved:
             piece.doubled().store(destination, cute.Fragment([v for pair in zip(a, b, strict=True) for v in pair]))
         else:
             piece.store(destination, a)
-            piece.store(destination.domain_offset(half), b)
+            piece.store(destination.domain_offset(row.length), b)
 
 
 def _for_each_row(view: ctm.ArrayView, name: str, x: ctm.ArrayView, own_axes: int) -> ctm.ArrayView:

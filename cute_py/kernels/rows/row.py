@@ -9,8 +9,8 @@ hold neighbouring vectors. With 4 threads, vectors of 2 elements and 2 vectors e
 
 A thread only ever touches its own columns, so an output may be one of the inputs.
 
-A row that does not start and end on a whole vector can be peeled: the pieces cover its aligned middle, and one more
-piece gives each of the few columns before and after that to a thread.
+A row that does not start and end on a whole vector can be peeled: the pieces cover its body, and one more piece
+gives each column of its head and its tail to a thread.
 """
 
 from __future__ import annotations
@@ -65,19 +65,18 @@ class Piece:
     first: Any
     columns: cute.Layout
     inside: cute.Fragment
-    peeled: Any = None  # the columns before the row's first whole vector, from which `first` then counts
+    lead: cute.Tensor | None = None  # a peeled row, from whose body `first` then counts
 
     def tile(self, line: Any) -> Any:
         """Of a line that is aligned as the row is."""
-        if self.peeled is not None:
-            start = (line.pointer + self.peeled).require_aligned(self.columns.shape[0] * line.dtype.bits // 8)
-            line = cute.make_tensor(start, line.size - self.peeled)
+        if self.lead is not None:
+            line = cute.peel(line, like=self.lead, width=self.columns.shape[0]).body
         return line.domain_offset(self.first).compose(self.columns)
 
     def load(self, line: cute.Tensor, outside: Any = 0) -> cute.Fragment:
         """Of any line, such as a weight for each column."""
-        piece = self if self.peeled is None else replace(self, first=self.first + self.peeled, peeled=None)
-        values: cute.Fragment = piece.tile(line).load(self.inside, outside)
+        head = 0 if self.lead is None else cute.peel(self.lead, width=self.columns.shape[0]).head.size
+        values: cute.Fragment = line.domain_offset(self.first + head).compose(self.columns).load(self.inside, outside)
         return values
 
     def store(self, line: cute.TensorMut, values: Any) -> None:
@@ -118,7 +117,7 @@ class Row:
         self._end = self.length if teams == 1 else cute.where(index < count, self.length, 0)
         self._place = cute.idx2crd(index if teams == 1 else min(index, count - 1), tuple(leading[::-1]))[::-1]
         self._first = (ctm.cluster.block_index() * config.threads + member).to(self.length.dtype) * config.width
-        self._peeled: Any = None
+        self._lead: cute.Tensor | None = None
         self._ends: Piece | None = None
         if config.peeled:
             self._peel(lead)
@@ -129,13 +128,11 @@ class Row:
         if lead is None or not config.kept or config.threads < 2 * width:
             raise ctm.KernelError(f"a peeled row needs `lead`, kept pieces and at least {2 * width} threads")
         ctm.require(self.length >= width, f"a peeled row has at least {width} elements")
-        self._lead = lead
-        element = self.of(lead).pointer.address() // (lead.dtype.bits // 8)
-        before = self._peeled = -(element % width).to(self.length.dtype) % width
-        middle, member = (self.length - before) // width * width, self._first // width
-        column = cute.where(member < before, member, member + middle)
+        self._lead = self.of(lead)
+        (head, body, _), member = cute.peel(self._lead, width=width), self._first // width
+        column = cute.where(member < head.size, member, member + body.size)
         self._ends = Piece(None, column, cute.Layout((1, 1)), cute.Fragment([column < self._end], (1, 1)))
-        self._end = min(self._end, middle)
+        self._end = min(self._end, body.size)
 
     @property
     def is_leader(self) -> Any:
@@ -144,12 +141,6 @@ class Row:
 
     def of(self, tensor: Any) -> Any:
         """This row of a tensor, as a line."""
-        if self._peeled is not None:
-            pairs = zip(tensor.stride[:-1], self._lead.stride, strict=False)
-            alike = tensor.stride[-1] == 1 and all((own - lead) % self.config.width == 0 for own, lead in pairs)
-            ctm.require(
-                alike, f"the kernel was built for rows of `{tensor.name}` aligned as those of `{self._lead.name}`"
-            )
         return tensor[(*self._place, None)]
 
     def _piece(self, number: Any) -> Piece:
@@ -157,7 +148,7 @@ class Row:
         first = self._first + number * config.piece
         inside = [first + vector * config.step < self._end for vector in ctm.static_range(config.vectors)]
         columns = cute.Layout((config.width, config.vectors), (1, config.step))
-        return Piece(number, first, columns, cute.Fragment(inside, (1, config.vectors)), self._peeled)
+        return Piece(number, first, columns, cute.Fragment(inside, (1, config.vectors)), self._lead)
 
     def __iter__(self) -> Any:
         if self.config.kept > 1:
