@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
 from types import FunctionType
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, NoReturn, overload
 
 from cute_ir import Binary, KernelError, Target
 from cute_ir.ir.core import Module, builder
@@ -30,7 +30,7 @@ from .runtime.cache.ir_digest import ir_digest
 from .runtime.cache.reads import Reads
 from .runtime.cache.retraces import Retraces
 from .runtime.compiled import CompiledKernel
-from .runtime.launch.placement import choose_device, choose_target
+from .runtime.launch.placement import choose_device, choose_target, note_default_target
 from .runtime.launch.plan import dimensions
 from .runtime.launch.recording import forbid_replay
 from .runtime.launch.replay import replayed
@@ -94,6 +94,11 @@ class Kernel(Immutable):
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         raise LaunchError(f"a kernel is not called but launched: write {self.name}.launch(..., grid=...)")
 
+    def __getitem__(self, grid: object) -> NoReturn:
+        raise LaunchError(f"a kernel takes its grid by name: write {self.name}.launch(..., grid=...)")
+
+    __iter__ = None  # or `__getitem__` would make it look like a sequence
+
     def compile(
         self,
         *args: Any,
@@ -108,7 +113,12 @@ class Kernel(Immutable):
         version = self._current()
         bound = version.signature.bind(args, kwargs)
         gpu = None if arch else choose_device(zip((a.name for a in bound.declared), bound.values, strict=True), device)
-        return self._specialise(version, bound, block, choose_target(gpu, arch), backend or DEFAULT_BACKEND, debug)[0]
+        target = choose_target(gpu, arch)
+        try:
+            return self._specialise(version, bound, block, target, backend or DEFAULT_BACKEND, debug)[0]
+        except (KernelError, LaunchError) as error:
+            note_default_target(error, bound.values, arch, device)
+            raise
 
     @replayed
     def launch(
@@ -132,9 +142,13 @@ class Kernel(Immutable):
         bound = version.signature.bind(args, kwargs)
         gpu = choose_device(zip((a.name for a in bound.declared), bound.values, strict=True), device)
         target = choose_target(gpu, arch)
-        compiled, retraced = self._specialise(version, bound, block, target, backend or DEFAULT_BACKEND, debug)
-        found = time.perf_counter()
-        compiled._run(bound.values, grid, gpu, stream, simulator)
+        try:
+            compiled, retraced = self._specialise(version, bound, block, target, backend or DEFAULT_BACKEND, debug)
+            found = time.perf_counter()
+            compiled._run(bound.values, grid, gpu, stream, simulator)
+        except (KernelError, LaunchError) as error:
+            note_default_target(error, bound.values, arch, device)
+            raise
         if retraced:
             self._retraces.note(retraced, found - started, time.perf_counter() - found, gpu is not None)
 
@@ -142,7 +156,11 @@ class Kernel(Immutable):
         self, *args: Any, block: Any = None, arch: str | Target | None = None, debug: bool = False, **kwargs: Any
     ) -> str:
         """The text of the verified IR, without compiling it."""
-        return module_text(self._trace(self.signature.bind(args, kwargs), block, choose_target(None, arch), debug))
+        try:
+            return module_text(self._trace(self.signature.bind(args, kwargs), block, choose_target(None, arch), debug))
+        except (KernelError, LaunchError) as error:
+            note_default_target(error, (), arch, None)
+            raise
 
     def _current(self) -> _Version:
         version = self._version

@@ -38,6 +38,15 @@ Const: TypeAlias = Annotated[_T, _Marker.CONST]
 """A parameter annotated `Const` or `Const[int]` is a Python value, and each new one specialises the kernel."""
 
 
+# The launch options of Triton and CuTeDSL.
+_FOREIGN_OPTIONS = {
+    "num_warps": "Pass `block=`, in threads.",
+    "num_stages": "Stages belong to a pipeline, which the kernel makes.",
+    "smem": "Shared memory is sized for you.",
+    "cluster": "Give `cluster=` to @ctm.kernel or to ctm.launch_with.",
+}
+
+
 @dataclass(frozen=True)
 class _Declared:
     """`type` is a scalar type, a class with `__from_view__`, a tuple or dataclass type, or None for a constant.
@@ -173,7 +182,9 @@ class Signature:
             try:
                 bound = self.python.bind(*args, **kwargs)
             except TypeError as error:
-                raise LaunchError(f"{self.name}: {error}") from None
+                hints = [hint for name, hint in _FOREIGN_OPTIONS.items() if f"keyword argument '{name}'" in str(error)]
+                takes = f"It takes ({', '.join(self.python.parameters)})."
+                raise LaunchError(f"{self.name}: {error}. {hints[0] if hints else takes}") from None
             bound.apply_defaults()
             args, kwargs = bound.args, bound.kwargs
         pairs = list(zip(self.positional, args, strict=False))

@@ -54,6 +54,8 @@ def _updater(operation: str) -> Callable[..., Any]:
     ) -> Any:
         return _update(operation, writable_pointer_to(memory, index), (value,), order, scope, rank)
 
+    name = {"exch": "exchange", "and": "and_", "or": "or_"}.get(operation, operation)
+    update.__name__, update.__qualname__ = name, f"atomic.{name}"
     return update
 
 

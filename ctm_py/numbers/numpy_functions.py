@@ -88,6 +88,15 @@ _OF_SCALARS: dict[Any, Callable[..., Any]] = {
     **{dtype.numpy.type: dtype for dtype in DTYPES.values() if dtype is not Float4E2M1},
 }
 
+
+def _reduction(name: str, values: Any, *axis: Any) -> Any:
+    if axis:
+        raise KernelError(f"np.{name} of run-time values takes no axis", remedy=f"Call the fragment's own `{name}`.")
+    return getattr(values, name)()
+
+
+for _name in ("sum", "max", "min", "argmax", "argmin"):
+    _register(getattr(np, _name), functools.partial(_reduction, _name))
 for _name in device_math.__all__:
     for _original in (getattr(math, _name, None), getattr(np, _name, None)):
         if callable(_original):

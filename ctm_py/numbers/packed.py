@@ -12,6 +12,7 @@ from cute_ir.ir.core import builder
 from cute_ir.ir.memory import reinterpret
 from cute_ir.types.arithmetic import as_scalar, convert_all
 from cute_ir.types.dtypes import NUMBERS, BFloat16, DType, Float16, Float32, Scalar, integer_type
+from cute_ir.types.frameworks import REFUSES_TORCH
 
 from ..tracing.calls import callee
 from ..tracing.state import Immutable
@@ -94,6 +95,8 @@ class _Pair(Immutable):
 
     def __eq__(self, other: object) -> bool:
         raise KernelError("a pair has no single truth value", remedy="Test its `low` and `high`.")
+
+    __torch_function__ = REFUSES_TORCH
 
     def __bool__(self) -> bool:
         return self == 0

@@ -18,6 +18,7 @@ import numpy as np
 
 from cute_ir.ir.core import is_building
 from cute_ir.types.dtypes import NUMBERS, Bool, DType, Int32, as_dtype
+from cute_ir.types.frameworks import REFUSES_TORCH
 
 from ..intrinsics.warp import SIZE
 from ..numbers import math
@@ -245,6 +246,8 @@ class Simd(Immutable):
 
     def __invert__(self) -> Simd:
         return self.map(operator.invert)
+
+    __torch_function__ = REFUSES_TORCH
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         if method != "__call__" or options:

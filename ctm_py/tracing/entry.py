@@ -14,7 +14,9 @@ from cute_layout import LayoutError
 
 from ..errors import BrokenContract
 from . import runtime
+from .advice import advice_on
 from .calls import callee, set_runtime
+from .merging import DifferentMemory
 from .refusals import user_line
 from .snapshots import Snapshot
 from .state import UNSET, assign
@@ -31,11 +33,16 @@ def _explain(error: BaseException, trace: Trace) -> KernelError:
         return error
     if name := trace.dropped_variable(error):
         reason, where = trace.dropped[name]
+        if isinstance(reason, DifferentMemory):
+            cause = f"`{name}` cannot be rebound under the run-time control flow at {where}: it {reason}"
+            return KernelError(cause, source, reason.remedy(name))
         return KernelError(
             f"`{name}` has no value here: after the run-time control flow at {where} it {reason}",
             source,
             "Give it a value of the same kind on every path, and before any loop that changes it.",
         )
+    if advice := advice_on(error):
+        return KernelError(advice.cause, source, advice.remedy)
     cause = str(error) if isinstance(error, LayoutError) else f"{type(error).__name__}: {error}"
     remedy = "It was raised under run-time control flow, where every path is traced. Use `assert` to check at run time."
     return KernelError(

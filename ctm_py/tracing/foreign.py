@@ -23,6 +23,7 @@ from cute_ir.source import is_user_module
 from cute_ir.types.runtime_text import is_runtime_text, plain_text, refuse_reading, sealed
 
 from . import limits
+from .advice import refuse_framework_call
 from .calls import callee
 from .comparisons import searched
 from .formatting import showing_values
@@ -181,6 +182,7 @@ def _call(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with showing_values():
             result = target(*args, **kwargs)
     except Exception as error:
+        refuse_framework_call(error, _module(function), name, operands)
         note_unless_pythons(error, functools.partial(target, **kwargs), args)
         raise
     if (

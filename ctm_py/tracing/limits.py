@@ -43,6 +43,6 @@ def bounded(iterable: Any) -> Any:
         return itertools.chain(itertools.islice(items, LIMITS[ITEMS]), map(_too_many, items))
     if isinstance(iterable, range | tuple | list):
         spend(ITEMS, len(iterable))
-    elif hasattr(type(iterable), "__iter__") and not isinstance(iterable, Sized | type):
+    elif getattr(type(iterable), "__iter__", None) and not isinstance(iterable, Sized | type):
         return bounded(iter(iterable))
     return iterable

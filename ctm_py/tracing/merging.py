@@ -13,7 +13,7 @@ from types import CellType, SimpleNamespace
 from typing import Any
 
 from cute_ir.errors import KernelError
-from cute_ir.ir.memory import Pointer, Variable
+from cute_ir.ir.memory import Pointer, Space, Variable
 from cute_ir.ir.views import View, make_view
 from cute_ir.types import arithmetic
 from cute_ir.types.dtypes import NUMBERS, Float32, Int32, PythonFloat, Scalar
@@ -30,6 +30,24 @@ HIDDEN_CHANGE = "changes, and a kernel cannot carry its contents"
 
 class CannotCarry(Exception):
     """Its message completes "`x` ..."."""
+
+
+class DifferentMemory(CannotCarry):
+    """A tensor or a pointer that would lead into one allocation or another."""
+
+    def __init__(self, pointers: Sequence[Pointer]) -> None:
+        self.in_registers = any(pointer.space is Space.REGISTER for pointer in pointers)
+        names = " or ".join(dict.fromkeys(f"`{pointer.origin}`" for pointer in pointers))
+        why = ", and registers are chosen at compile time" if self.in_registers else ""
+        super().__init__(f"refers to {names}, depending on the path{why}")
+
+    def remedy(self, name: str) -> str:
+        if self.in_registers:
+            return (
+                f"Copy the values with {name}.store(other.load()), or carry a fragment in place of the tensor, "
+                "or unroll the loop with ctm.static_range."
+            )
+        return "Make the buffers the stages of one tensor and carry the index, or use each in a branch of its own."
 
 
 class Carrier:
@@ -50,7 +68,7 @@ class Dropped(Carrier):
 
     signature = "dropped"
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: CannotCarry) -> None:
         super().__init__(UNSET)
         self.reason = reason
 
@@ -178,9 +196,7 @@ def carrier(
             raise CannotCarry(f"is {_describe(first)} on one path and {_describe(value)} on another")
     if isinstance(first, Pointer):
         if any((value.origin, value.dtype) != (first.origin, first.dtype) for value in values):
-            raise CannotCarry(
-                f"refers to {' or '.join(dict.fromkeys(f'`{v.origin}`' for v in values))}, depending on the path"
-            )
+            raise DifferentMemory(values)
         return _InVariable(Pointer.unknown(first.dtype, first.origin, min(value.alignment for value in values)))
     if type(first).__module__.startswith(("cute_layout.swizzle", "cute_ir.atoms.warps")) and all(
         first == v for v in values
@@ -190,6 +206,9 @@ def carrier(
     keys = list(tables[0])
     if any(list(table) != keys for table in tables):
         raise CannotCarry(f"is {_describe(first)} of a different length or make on different paths")
+    for table, value in zip(tables, values, strict=True) if hasattr(first, "__parts__") else ():
+        if any(type(part) is str and part != tables[0][key] for key, part in table.items()):  # such as a shape
+            raise CannotCarry(f"is {first!r} on one path and {value!r} on another")
     shared = shared or _has_another_name(values, snapshots)
     if shared and not _is_frozen(first):  # it is carried as a copy, which a write through the other name would miss
         raise CannotCarry(
@@ -207,7 +226,7 @@ def slot_carrier(
         return carrier(values, snapshots, in_loop)
     except CannotCarry as error:
         if isinstance(owner, CellType):
-            return Dropped(str(error))
+            return Dropped(error.with_traceback(None))
         kind = type(owner).__name__
         if isinstance(owner, list) and any(value is UNSET for value in values):
             cause = "the length of a list changes"
@@ -217,7 +236,10 @@ def slot_carrier(
             cause = f"a {kind} {error}"
         else:
             cause = f"item {key!r} of a {kind} {error}" if isinstance(owner, list | dict) else f"`{kind}.{key}` {error}"
-        raise cannot_carry(cause) from None
+        refusal = cannot_carry(cause)
+        if isinstance(error, DifferentMemory):
+            refusal.remedy = error.remedy("tensor")
+        raise refusal from None
 
 
 def put_back(snapshot: Snapshot, others: Sequence[Snapshot] = ()) -> None:

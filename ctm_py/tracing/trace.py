@@ -64,7 +64,7 @@ class Trace(Records):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         self.open: list[Construct] = []
-        self.dropped: dict[str, tuple[str, SourceLine | None]] = {}
+        self.dropped: dict[str, tuple[CannotCarry, SourceLine | None]] = {}
         self.failure: BaseException | None = None
         self.carried_slots: set[tuple[int, Any]] = set()
         self.ops = 0

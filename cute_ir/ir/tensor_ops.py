@@ -105,6 +105,21 @@ def _in_whole_bytes(view: View) -> View:
     return make_view(first.recast(Uint8), layout)
 
 
+def check_extents(a: tuple[int, int], b: tuple[int, int], c: tuple[int, int], unit: str = "") -> None:
+    """That A (M, K) and B (N, K) have a product, and that it fits the accumulator (M, N)."""
+    agreements = {
+        "A and B differ along K": (a[1], b[1]),
+        "A and the accumulator differ along M": (a[0], c[0]),
+        "B and the accumulator differ along N": (b[0], c[1]),
+    }
+    if faults := [f"{fault}, {x} against {y}" for fault, (x, y) in agreements.items() if x != y]:
+        is_transposed = (a[0], *b) == (c[0], a[1], c[1])
+        raise KernelError(
+            f"{'; '.join(faults)}: {unit}A is (M, K) = {a}, B is (N, K) = {b} and the accumulator is (M, N) = {c}",
+            remedy="An MMA computes A × Bᵀ, and this B looks like (K, N): pass b.T." if is_transposed else "",
+        )
+
+
 def gemm(atom: MmaAtom, c: View, a: View, b: View, accumulate: Any, scales: Sequence[View] = ()) -> None:
     """c (V, M, N) gets a (V, M, K) times b (V, N, K), added to its old value if `accumulate`.
 
@@ -127,8 +142,7 @@ def gemm(atom: MmaAtom, c: View, a: View, b: View, accumulate: Any, scales: Sequ
         if space is Space.SHARED:
             _check_shared_operand(atom, role, view)
     (_, m, n), (_, a_m, a_k), (_, b_n, b_k) = ([cl.size(mode) for mode in view.layout] for view in (c, a, b))
-    if (m, n, a_k) != (a_m, b_n, b_k):
-        raise KernelError(f"in units of the MMA, A is {a_m} × {a_k}, B is {b_n} × {b_k} and the accumulator {m} × {n}")
+    check_extents((a_m, a_k), (b_n, b_k), (m, n), "in instructions, ")
     _check_scales(atom, (a, b), scales)
     emit("gemm", (c, _in_whole_bytes(a), _in_whole_bytes(b), convert(accumulate, Bool), *scales), atom=atom)
 

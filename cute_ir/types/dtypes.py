@@ -10,11 +10,12 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from cute_layout import RuntimeInt
+from cute_layout import Layout, RuntimeInt
 
 from ..errors import KernelError
 from ..ir.core import Value, builder, is_building, refuse
 from ..source import is_user_module
+from .frameworks import REFUSES_TORCH
 from .runtime_text import PLACEHOLDER as PLACEHOLDER
 from .runtime_text import RuntimeText
 
@@ -127,6 +128,7 @@ class Scalar(Value, metaclass=_ScalarType):
     __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
     __eq__, __ne__ = _operator("=="), _operator("!=")
     __array_ufunc__ = None  # NumPy scalars then defer to the reflected operators
+    __torch_function__ = REFUSES_TORCH
 
     def __neg__(self) -> Scalar:
         return arithmetic.negate(self)
@@ -336,7 +338,8 @@ def as_dtype(dtype: Any) -> DType:
     for candidate in DTYPES.values():
         if name in (candidate.short_name, candidate.numpy.name):
             return candidate
-    raise KernelError(f"{name} is not an element type of kernels", remedy=f"Use one of {', '.join(DTYPES)}.")
+    order = " A new tensor's type comes before its shape." if isinstance(dtype, int | tuple | Layout) else ""
+    raise KernelError(f"{name} is not an element type of kernels", remedy=f"Use one of {', '.join(DTYPES)}.{order}")
 
 
 from . import arithmetic, numeric  # noqa: E402  (they build values of the types above)

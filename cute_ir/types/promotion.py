@@ -19,7 +19,12 @@ def _own_type(number: Any) -> DType | None:
         return as_dtype(number.dtype)
     if isinstance(number, int | float):
         return Bool if isinstance(number, bool) else None
-    raise KernelError(f"expected a number, not {type(number).__name__}")
+    remedy = ""
+    if hasattr(number, "map"):
+        remedy = "Take its values one at a time, as in indices.map(lambda index: tensor[index])."
+    elif hasattr(number, "load"):
+        remedy = "Index it, or take a tile's values with .load()."
+    raise KernelError(f"expected a number, not {type(number).__name__}", remedy=remedy)
 
 
 def promote_types(a: DType, b: DType) -> DType:

@@ -85,10 +85,14 @@ def _run(job: Job, target: ctm.Target, options: dict[str, Any]) -> bool:
     return passed
 
 
+def _default_target() -> ctm.Target:
+    return ctm.Target.parse(ctm.gpu_target() or "sm_120a")
+
+
 def _build(arguments: argparse.Namespace) -> bool:
     if arguments.kernel is None:
         raise UsageError(f"name a kernel: {', '.join(LIBRARY)}, or file.py:name.")
-    target = ctm.Target.parse(arguments.arch or ctm.gpu_target() or "sm_120a")
+    target = ctm.Target.parse(arguments.arch) if arguments.arch else _default_target()
     find_backend(arguments.backend)
     forms, defines = _forms(arguments.emit, arguments.backend), parse_defines(arguments.defines)
     is_file = ":" in arguments.kernel or arguments.kernel.endswith(".py")
@@ -104,6 +108,7 @@ def _build(arguments: argparse.Namespace) -> bool:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name or a path need not fit the terminal's encoding
+    arguments = None
     try:
         arguments = _parser().parse_args(argv)
         if arguments.list:
@@ -112,6 +117,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0 if (doctor() if arguments.doctor else _build(arguments)) else 1
     except (UsageError, ctm.KernelError, ctm.LaunchError, SimulationError) as error:
         print(f"cute-build: {error}", file=sys.stderr)
+        is_default = arguments is not None and not arguments.arch and "sm_" in str(error)
+        if is_default and str(default := _default_target()) in str(error):
+            print(f"  {default} is only the default target: choose another with --arch.", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130

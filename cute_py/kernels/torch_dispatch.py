@@ -14,6 +14,7 @@ from ctm_py.interop.dynamo import opaque_to_dynamo
 
 from .backwards import backward_of
 from .blockscaled.tensor import BlockScaled
+from .call_checks import checked
 
 OPS = ("attention", "gemm", "layernorm", "rmsnorm", "rope", "softmax", "swiglu", "transpose")
 _DEVICE_FUNCTIONS = ("gelu", "silu")
@@ -32,7 +33,7 @@ def _as_op(name: str) -> Callable[..., Any]:
 
 def _for_torch(name: str, function: Callable[..., Any], library: ModuleType) -> Callable[..., Any]:
     offered = ctm.differentiable(
-        function,
+        checked(function),
         writes=_WRITTEN_BY.get(name, _WRITTEN),
         backward=backward_of(name, library),
         as_op=_as_op(name) if name in OPS else None,

@@ -15,10 +15,12 @@ import ctm_py as ctm
 import cute_layout as cl
 from cute_ir.atoms.tcgen05 import LANES, WARP_LANES, Tcgen05Atom, TmemFillAtom, lane_stride
 from cute_ir.ir import tmem as tmem_ops
+from cute_ir.ir.tensor_ops import check_extents
 from cute_ir.ir.views import View
 from cute_layout import ComposedLayout, Layout
 
 from ..tensor.tensor import Tensor, TensorMut
+from ..tensor.tiling import mode_sizes
 from .interface import Mma, Subtile, TiledT, TileSpec
 from .operands import operand_layout
 from .tmem import TmemTensor, tmem_columns, tmem_tensor
@@ -181,6 +183,13 @@ class Tcgen05Mma(Mma):
             sides = [tile.zipped_divide(step) for tile in (source, destination)]
         tmem_ops.fill(atom, sides[0]._accessed(), sides[1]._accessed())
 
+    def _check_extents(self, c: Tensor, a: Tensor, b: Tensor) -> None:
+        sizes = [mode_sizes(tile.shape) for tile in (a, b, c)]
+        if all(len(pair) == 2 and all(type(size) is int for size in pair) for pair in sizes):
+            (m, k), (b_rows, b_k), (rows, n) = sizes
+            unit = "with this block's rows and both blocks' shares of B, " if self.blocks > 1 else ""
+            check_extents((m, k), (b_rows * self.blocks, b_k), (rows, n), unit)
+
     def gemm(
         self,
         c: TensorMut,
@@ -196,6 +205,7 @@ class Tcgen05Mma(Mma):
         With `collector="fill"` the tensor cores keep A, and the next MMAs take it from there with "use" or "lastuse".
         """
         atom = self.atom
+        self._check_extents(c, a, b)
         steps = (self.rows, atom.n), (self.rows, atom.stored_depth), (self.b_rows, atom.stored_depth)
         c_steps, a_steps, b_steps = map(_in_steps, (c, a, b), steps)
         if scales and not atom.scaling:

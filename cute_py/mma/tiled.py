@@ -218,6 +218,18 @@ class TiledMma(Mma):
             )
         return in_registers(accumulator_as_a(values, self.atom))
 
+    def _check_extents(self, c: Tensor, a: Tensor, b: Tensor) -> None:
+        """Each is a tile or a thread's partition of one. Anything else is left to the checks that follow."""
+        extents = []
+        for operand, modes in ((a, _A), (b, _B), (c, _C)):
+            sizes = mode_sizes(operand.shape)
+            if len(sizes) == 3 and sizes[0] == cl.size(self._atom_layout(modes)[1]):
+                sizes = tuple(map(operator.mul, sizes[1:], self._step(modes)))
+            if len(sizes) != 2 or not all(type(size) is int for size in sizes):
+                return
+            extents.append((sizes[0], sizes[1]))
+        tensor_ops.check_extents(extents[0], extents[1], extents[2])
+
     def multiply(
         self, sums: TensorMut, a: Tensor | Fragment, b: Tensor, accumulate: Any = True, *, scales: Sequence[Tensor] = ()
     ) -> None:
@@ -226,6 +238,7 @@ class TiledMma(Mma):
         A fragment for `a` goes through `as_a`. A block-scaled atom needs A's and B's `scales`, in either form too.
         """
         a = self.as_a(a) if isinstance(a, Fragment) else a
+        self._check_extents(sums, a, b)
         if self.atom.name == "wgmma":
             if a.space != "register":
                 a = self.load_a(a) if self.atom.a_in_registers else self.partition_a(a)
@@ -233,15 +246,14 @@ class TiledMma(Mma):
             ctm.warpgroup.mma_fence()
             gemm(self, sums, a, b, accumulate, scales=scales)
             return ctm.warpgroup.mma_commit()
-        depths = [t.shape[2] if t.space == "register" else self._repeats(t.shape, m)[1] for t, m in ((a, _A), (b, _B))]
-        if depths[0] != depths[1]:
-            raise ctm.KernelError(
-                f"A and B differ along K: they are {cl.tuple_text(a.shape)} and {cl.tuple_text(b.shape)}"
-            )
+        depth = cl.size(a.shape[2]) if a.space == "register" else self._repeats(a.shape, _A)[1]
+        if depth != (cl.size(b.shape[2]) if b.space == "register" else self._repeats(b.shape, _B)[1]):
+            shapes = " and ".join(cl.tuple_text(t.shape) for t in (a, b))
+            raise ctm.KernelError(f"A and B differ along K: they are {shapes}")
         factors = [t if t.space == "register" else self._load_scales(t, m) for t, m in zip(scales, cycle((_A, _B)))]
-        if any(t.rank != 3 or cl.size(t.shape[2]) != depths[0] for t in factors):
-            raise ctm.KernelError(f"the scales must span as much of K as A does, which is {depths[0]} instructions")
-        for k in range(depths[0]):  # step by step, so that few operands are in registers at once
+        if any(t.rank != 3 or cl.size(t.shape[2]) != depth for t in factors):
+            raise ctm.KernelError(f"the scales must span as much of K as A does, which is {depth} instructions")
+        for k in range(depth):  # step by step, so that few operands are in registers at once
             steps = self._step_of(a, k, self.load_a), self._step_of(b, k, self.load_b)
             gemm(self, sums, *steps, True if k else accumulate, scales=[self.step_along_k(t, k) for t in factors])
 
@@ -381,4 +393,5 @@ def gemm(
         )
     if not all(isinstance(operand, Tensor) for operand in (c, a, b, *scales)):
         raise ctm.KernelError("gemm takes tensors", remedy="Put a fragment in one with mma.as_a or cute.in_registers.")
+    mma._check_extents(c, a, b)
     tensor_ops.gemm(mma.atom, c._accessed(), a._accessed(), b._accessed(), accumulate, [t._accessed() for t in scales])

@@ -23,6 +23,7 @@ from cute_ir.ir.memory import reinterpret
 from cute_ir.lowering.accesses import element_offsets
 from cute_ir.types.arithmetic import common_type, convert_all, select
 from cute_ir.types.dtypes import NUMBERS, DType, Scalar, as_dtype, as_operand
+from cute_ir.types.frameworks import REFUSES_TORCH
 from cute_layout import IntTuple, Layout
 
 from .fragment_reductions import NamedReductions
@@ -185,6 +186,7 @@ class Fragment(NamedReductions, Immutable):
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
     __array_ufunc__ = None
+    __torch_function__ = REFUSES_TORCH
 
     def __neg__(self) -> Fragment:
         return self.map(operator.neg)

@@ -33,7 +33,8 @@ def _first_extreme(values: Sequence[Scalar], greatest: bool) -> tuple[Scalar, Sc
         stays = (a[0] >= b[0] if greatest else a[0] <= b[0]) | (a[0] != a[0])
         return select(stays, a[0], b[0], a[0].dtype), select(stays, a[1], b[1])
 
-    return fold(better, [(value, Int32(index)) for index, value in enumerate(values)])
+    pairs: list[tuple[Scalar, Scalar]] = [(value, Int32(index)) for index, value in enumerate(values)]
+    return fold(better, pairs)
 
 
 def _extreme(values: Sequence[Scalar], greatest: bool) -> Scalar:

@@ -15,6 +15,7 @@ from cute_ir.ir.memory import Space, as_index
 from cute_ir.ir.views import View
 from cute_ir.types.arithmetic import assume, check, maximum, minimum
 from cute_ir.types.dtypes import Bool, DType, Int64, Scalar, as_dtype, storage_bits
+from cute_ir.types.frameworks import REFUSES_TORCH
 from cute_layout import IntTuple, Layout
 
 from .coordinates import Bounds, CoordTensor, all_hold, identity_tensor, is_less
@@ -291,6 +292,8 @@ class Tensor(Tiled):
         """Where this tile starts in the tensor that it was cut from: an index, or for several axes a coordinate."""
         first = self.coordinates().first
         return first[0] if len(first) == 1 else first
+
+    __torch_function__ = REFUSES_TORCH
 
     def __repr__(self) -> str:
         swizzle = f"{self._view.swizzle} o " if self._view.swizzle else ""

@@ -136,7 +136,7 @@ def wrong_operand_type(x):
     multiply(Tcgen05Atom(ctm.Float16, 128, 32), ctm.BFloat16)
 
 
-@refused(r"A is \(1, 2\), B is \(1, 4\)")
+@refused(r"A and B differ along K, 32 against 64")
 def depths_differ(x):
     multiply(Tcgen05Atom(ctm.Float16, 128, 32), depth=32)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from cute_ir import Target
+from cute_ir import KernelError, Target
 
 from ...errors import LaunchError
-from ...interop.arrays import ArrayView, as_array_view
+from ...interop.arrays import ArrayView, as_array_view, is_array
 from .. import driver
 
 SIMULATOR_TARGET = Target(120, "a")
@@ -35,6 +37,37 @@ def choose_target(gpu: driver.Device | None, arch: str | Target | None) -> Targe
     if arch is not None:
         return Target.parse(arch)
     return SIMULATOR_TARGET if gpu is None else gpu.target
+
+
+def note_default_target(error: Exception, arguments: Iterable[object], arch: object, device: Any) -> None:
+    """Adds to an error that names the target where that came from, if the caller did not choose it."""
+    if arch is not None or "sm_" not in str(error) or "`arch=`" in str(error):
+        return
+    try:
+        gpu = choose_device([("an argument", as_array_view(array)) for array in _arrays_in(arguments)], device)
+    except LaunchError:  # the call failed before any target was chosen
+        return
+    target = choose_target(gpu, None)
+    if not re.search(rf"\b{target}\b", error.cause if isinstance(error, KernelError) else str(error)):
+        return
+    if gpu is None:
+        note = f"{target} is only the simulator's default target: choose another with `arch=`."
+    else:
+        note = f"{target} is the default target, being this GPU's: with `arch=`, host arrays simulate another."
+    if isinstance(error, KernelError):
+        error.remedy = f"{error.remedy} {note}".lstrip()
+    else:
+        error.args = (f"{str(error).rstrip('.')}. {note}",)
+
+
+def _arrays_in(values: Iterable[object]) -> Iterator[object]:
+    for value in values:
+        if isinstance(value, tuple | list) and type(value) is not ArrayView:
+            yield from _arrays_in(value)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            yield from _arrays_in(getattr(value, field.name, None) for field in dataclasses.fields(value))
+        elif is_array(value) and not isinstance(value, type):
+            yield value
 
 
 class Placement(NamedTuple):
