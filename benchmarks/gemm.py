@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import runpy
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
@@ -82,6 +83,21 @@ def bias_and_gelu(m: int, n: int, k: int) -> Result:
     return Result(name, "our plain GEMM", *gpu_seconds(fused, lambda: gemm(a, b, out=out)), *_teraflop(m, n, k))
 
 
+def tutorial(m: int, n: int, k: int) -> Result:
+    """A user's GEMM over `cute.Mainloop`, beside the library's with the same epilogue."""
+    kernel = runpy.run_path(str(Path(__file__).parents[1] / "examples/09_persistent_gemm.py"))["linear_relu"]
+    a, b, out = operands(m, n, k)
+    weight, bias = b.T, torch.randn(n, device="cuda").bfloat16()
+    name = f"the tutorial's GEMM with bias and ReLU, {m}×{n}×{k}"
+    kernel.launch(a, weight, bias, out)
+    check(name, out, (a.double() @ b.double() + bias).relu())
+    times = gpu_seconds(
+        lambda: kernel.launch(a, weight, bias, out),
+        lambda: gemm(a, b, lambda acc, shift: max(acc + shift, 0), bias, out=out),
+    )
+    return Result(name, "our gemm", *times, *_teraflop(m, n, k))
+
+
 def fp8(size: int, fast: bool) -> Result:
     a, b, out = operands(size, size, size, torch.float8_e4m3fn)
     a_scale, b_scale = (torch.tensor(value, device="cuda") for value in (0.5, 0.75))
@@ -111,6 +127,7 @@ def run() -> Iterator[Result]:
     yield _mean(f"bf16 GEMM, geometric mean of {len(results)} random shapes", results)
     yield from (replace(result, name=f"{result.name}, among their slowest three") for result in results[:3])
     yield bias_and_gelu(8192, 6144, 4096)
+    yield from (tutorial(*shape) for shape in SHAPES[1:5])
     yield fp8(8192, fast=False)
     yield fp8(8192, fast=True)
     yield with_mma_sync(4096, GemmConfig((128, 128, 32), (1, 1), mma_sync=True))
