@@ -32,9 +32,10 @@ from . import lazy
 from .disjoint import DisjointSlice, ThreadIndex
 from .errors import BundleError, LaunchError
 from .interop.arrays import ArrayView, as_array_view, empty
-from .interop.autograd import Backward, differentiable
+from .interop.autograd import differentiable
+from .interop.backward import Backward
+from .interop.driver import gpu_target
 from .interop.dynamo import opaque_to_dynamo as _opaque_to_dynamo
-from .interop.torch_op import torch_op
 from .intrinsics import atomic, block, cluster, fence, grid, thread, tma, tmem, warp, warpgroup
 from .intrinsics.block import NamedBarrier
 from .intrinsics.external import external_function
@@ -49,13 +50,12 @@ from .numbers import math
 from .numbers import numpy_functions as numpy_functions
 from .numbers.mapping import where
 from .numbers.packed import BFloat16x2, Float16x2, Float32x2
-from .runtime.compiled import CompiledKernel, load
-from .runtime.driver import gpu_target
+from .runtime.compiled import CompiledKernel, kernels_of, load
 from .runtime.launch.placement import placement
-from .runtime.launch.recording import kernels_of
 from .runtime.launch.replay import replayed
 from .signature import Const
 from .simd import Simd, Strip, strips
+from .torch_op import torch_op
 from .tracing.ranges import Range, runtime_range, static_range
 from .tracing.reporting import static_print
 from .tuning import TunedKernel, Tuning, autotune

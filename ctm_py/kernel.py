@@ -14,8 +14,8 @@ from types import FunctionType
 from typing import Any, NamedTuple, NoReturn, overload
 
 from cute_ir import Binary, KernelError, Target
+from cute_ir.dead_code import without_dead_code
 from cute_ir.ir.core import Module, builder
-from cute_ir.ir.dead_code import without_dead_code
 from cute_ir.ir.text import module_text
 from cute_ir.source import SourceLine
 from cute_ir.targets import MAX_THREADS_PER_BLOCK
@@ -23,6 +23,7 @@ from cute_ir.toolchain import tools as toolchain
 from cute_ir.verifier import verify
 
 from .errors import LaunchError
+from .interop.recorder import forbid_replay
 from .launch import launch_with
 from .runtime.backends import DEFAULT_BACKEND, find_backend
 from .runtime.cache import builds
@@ -32,7 +33,6 @@ from .runtime.cache.retraces import Retraces
 from .runtime.compiled import CompiledKernel
 from .runtime.launch.placement import choose_device, choose_target, note_default_target
 from .runtime.launch.plan import dimensions
-from .runtime.launch.recording import forbid_replay
 from .runtime.launch.replay import replayed
 from .runtime.manifest import Manifest
 from .signature import Bound, Signature, enclosing_names

@@ -14,7 +14,7 @@ from typing import Any
 from .errors import LaunchError
 from .interop.arrays import ArrayView, as_array_view, current_stream, is_array, made_current, row_major_strides
 from .interop.autograd import differentiable, in_callers_grad_mode, note_writes
-from .runtime.driver import Device, call, cuda, default_device, device
+from .interop.driver import Device, call, cuda, default_device, device
 from .runtime.launch.recording import recording
 from .runtime.launch.streams import among_producers, order
 

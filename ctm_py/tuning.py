@@ -17,13 +17,13 @@ from cute_ir import KernelError
 
 from .errors import LaunchError
 from .interop.arrays import ArrayView, current_stream, stream_handle
+from .interop.driver import Device
 from .kernel import Kernel
 from .runtime.cache.reads import Reads
 from .runtime.cache.store import Store
 from .runtime.cache.tuning_key import tuning_key
 from .runtime.compiled import CompiledKernel
 from .runtime.contract import TensorType
-from .runtime.driver import Device
 from .runtime.launch.placement import choose_device, choose_target
 from .runtime.launch.plan import make_plan
 from .runtime.launch.replay import replayed

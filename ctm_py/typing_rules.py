@@ -11,8 +11,8 @@ from cute_ir.targets import TARGETS
 from cute_ir.types.arithmetic import as_scalar
 from cute_ir.types.dtypes import NUMBERS, DType, as_dtype
 
+from .interop.recorder import forbid_replay
 from .runtime.cache.reads import Reads
-from .runtime.launch.recording import forbid_replay
 from .tracing.calls import callee
 from .tracing.entry import trace_function
 

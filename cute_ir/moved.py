@@ -49,6 +49,6 @@ def names_of_module(package: str) -> Callable[[str], object]:
 
 
 moved("cute_ir", "cute_ir.types", "arithmetic dtypes narrow_floats numeric promotion")
-moved("cute_ir", "cute_ir.ir", "core dead_code host memory output tensor_ops text tma tmem vectors views")
+moved("cute_ir", "cute_ir.ir", "core host memory output tensor_ops text tma tmem vectors views")
 moved("cute_ir", "cute_ir.atoms", "descriptors tcgen05_descriptors", atoms="warps", tcgen05_atoms="tcgen05")
 moved("cute_ir", "cute_ir.toolchain", "backend linking", toolchain="tools")

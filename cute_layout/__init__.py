@@ -4,16 +4,15 @@ from .arrays import from_numpy, from_numpy_strides, offsets, to_numpy_strides
 from .basis import ScaledBasis
 from .casts import downcast, recast, recast_layout, upcast
 from .composing import composition, with_shape
-from .coordinates import get_1d_coord, get_flat_coord, get_hier_coord, idx2crd
+from .coordinates import crd2idx, get_1d_coord, get_flat_coord, get_hier_coord, idx2crd
 from .errors import LayoutError
-from .hints import Coord, IntLike, Shape, Stride, Tiler
+from .hints import Coord, IntLike, Shape, Stride
 from .int_tuple import (
     MAX_DEPTH,
     IntTuple,
     ceil_div,
     compatible,
     congruent,
-    crd2idx,
     inner_product,
     leaves,
     map_leaves,
@@ -28,7 +27,7 @@ from .int_tuple import (
 )
 from .integers import RuntimeInt, known_divisor
 from .inverses import complement, left_inverse, max_common_layout, max_common_vector, nullspace, right_inverse
-from .layout import Layout, make_identity_layout, make_layout, make_ordered_layout
+from .layout import Layout, Tiler, make_identity_layout, make_layout, make_ordered_layout
 from .pictures.drawing import draw, draw_banks, draw_mma, draw_tv, print_layout
 from .pictures.picture import Picture
 from .proofs.copies import check_copy, check_matrix_rows, check_ownership, check_vectors, max_alignment, widest_vector

@@ -17,10 +17,22 @@ from typing import Any, overload
 
 from .basis import ScaledBasis
 from .errors import LayoutError, unproved
-from .hints import Shape, Tiler
+from .hints import Shape
 from .int_tuple import IntTuple, as_shape, product
 from .integers import Int, at_most, exact_quotient, integer_text, is_constant, multiple_text, multiply
-from .layout import Layout, Mode, Operations, concatenated, is_empty, joined, leaf_modes, merged, side_by_side, trusted
+from .layout import (
+    Layout,
+    Mode,
+    Operations,
+    Tiler,
+    concatenated,
+    is_empty,
+    joined,
+    leaf_modes,
+    merged,
+    side_by_side,
+    trusted,
+)
 from .search import search
 from .structure import by_mode
 from .swizzle import AnyLayout, ComposedLayout, Swizzle, on_domain, plain

@@ -11,13 +11,22 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import overload
+from typing import cast, overload
 
 from .basis import ScaledBasis
 from .errors import LayoutError, unproved
 from .hints import Coord, IntLike, NestedInts, Shape, Stride
-from .int_tuple import IntTuple, as_coordinate, as_shape, as_stride, compact_strides, digits_of, tuple_text, unflatten
-from .int_tuple import crd2idx as offset_of
+from .int_tuple import (
+    IntTuple,
+    as_coordinate,
+    as_shape,
+    as_stride,
+    compact_strides,
+    digits_of,
+    offset_of,
+    tuple_text,
+    unflatten,
+)
 from .integers import Int, as_integer, at_most, is_constant, natural_divmod
 from .inverses import contiguous_run
 from .layout import Layout, Mode, is_empty, joined, leaf_modes, trusted
@@ -141,3 +150,10 @@ def idx2crd(index: Coord, shape: Shape, stride: Stride | None = None) -> IntTupl
     if stride is None:
         return unflatten(digits_of(point, extents), extents)
     return _with_strides(point, extents, as_stride(stride))
+
+
+def crd2idx(coord: Coord, shape: Shape | AnyLayout, stride: Stride | None = None) -> IntTuple:
+    """The offset of a coordinate, in a layout or in a shape with the given strides (column-major by default)."""
+    if callable(shape) and hasattr(shape, "shape"):
+        return shape(coord)
+    return offset_of(coord, cast(Shape, shape), stride)

@@ -6,7 +6,7 @@ out only where one went in, and stands for an `int` there.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol, SupportsIndex, TypeAlias, TypeVar, Union
+from typing import TYPE_CHECKING, Protocol, SupportsIndex, TypeAlias, TypeVar
 
 from .basis import ScaledBasis
 from .integers import IntLike
@@ -15,9 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from .layout import Layout
-
-__all__ = ["ArrayT", "Coord", "IntLike", "NestedInts", "Shape", "Stride", "Tiler"]
+__all__ = ["ArrayT", "Coord", "IntLike", "NestedInts", "Shape", "Stride"]
 
 ArrayT = TypeVar("ArrayT", bound="NDArray[np.integer]")
 ItemT = TypeVar("ItemT", covariant=True)
@@ -33,5 +31,4 @@ class ListOf(Protocol[ItemT]):
 Shape: TypeAlias = IntLike | tuple["Shape", ...] | ListOf["Shape"]
 Stride: TypeAlias = IntLike | ScaledBasis | tuple["Stride", ...] | ListOf["Stride"]
 Coord: TypeAlias = IntLike | tuple["Coord", ...] | ListOf["Coord"] | None  # None keeps a mode
-Tiler: TypeAlias = Union["Layout", IntLike, tuple["Tiler", ...], ListOf["Tiler"], None]  # a tuple acts mode by mode
 NestedInts: TypeAlias = int | tuple["NestedInts", ...]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias, overload
+from typing import Any, TypeAlias, overload
 
 from .basis import ScaledBasis, weighted_sum
 from .errors import LayoutError, unproved
@@ -20,9 +20,6 @@ from .integers import (
     multiply,
     natural_divmod,
 )
-
-if TYPE_CHECKING:
-    from .swizzle import AnyLayout
 
 IntTuple: TypeAlias = Any  # an integer or a tuple of them, nested in a way that only the running program knows
 
@@ -209,10 +206,7 @@ def digits_of(coord: IntTuple, shape: IntTuple) -> list[Int]:
     return [*digits, coord] if extents else []
 
 
-def crd2idx(coord: Coord, shape: Shape | AnyLayout, stride: Stride | None = None) -> IntTuple:
-    """The offset of a coordinate, in a layout or in a shape with the given strides (column-major by default)."""
-    if callable(shape) and hasattr(shape, "shape"):
-        return shape(coord)
+def offset_of(coord: Coord, shape: Shape, stride: Stride | None = None) -> IntTuple:
     shape = as_shape(shape)
     if stride is None:
         sizes = leaves(shape)

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from .basis import ScaledBasis, continues, path_and_scale, weighted_sum
 from .errors import LayoutError
-from .hints import Coord, Shape, Stride
+from .hints import Coord, IntLike, ListOf, Shape, Stride
 from .int_tuple import (
     IntTuple,
     as_coordinate,
@@ -84,6 +84,9 @@ class Layout(Operations):
         if any(is_nameless(path_and_scale(leaf)[1]) for leaf in leaves((self.shape, self.stride))):
             return f"Layout.parse({str(self)!r})"
         return f"Layout({self.shape!r}, {self.stride!r})"
+
+
+Tiler: TypeAlias = Layout | IntLike | tuple["Tiler", ...] | ListOf["Tiler"] | None  # a tuple acts mode by mode
 
 
 class NoSuchModeError(LayoutError, IndexError):

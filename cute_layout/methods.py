@@ -10,7 +10,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, overload
 
-import cute_layout as cl  # the operations are built on these classes, so they are looked up when they are called
+# The package's one import circle: the algebra makes layouts, and a layout offers the algebra as methods that an editor
+# can see. Without this file's imports the rest is layered. The functions are looked up when they are called.
+import cute_layout as cl
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -18,9 +20,9 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from .hints import Coord, IntLike, Shape, Tiler
+    from .hints import Coord, IntLike, Shape
     from .int_tuple import IntTuple
-    from .layout import Layout
+    from .layout import Layout, Tiler
     from .pictures.picture import Picture
     from .proofs.traffic import Access, SwizzleChoice, Traffic
     from .proofs.verdict import Verdict

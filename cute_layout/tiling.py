@@ -7,7 +7,7 @@ from typing import Any
 
 from .composing import compose_leaves, compose_modes, composition, nested_like, running_modes
 from .errors import LayoutError, unproved
-from .hints import Shape, Tiler
+from .hints import Shape
 from .int_tuple import as_shape, map_leaves, product, product_each, tuple_text
 from .integers import Int, at_most, divide_up, exact_quotient, integer_text, is_constant, multiple_text, multiply
 from .inverses import gaps_of, right_inverse
@@ -15,6 +15,7 @@ from .layout import (
     Layout,
     Mode,
     Operations,
+    Tiler,
     concatenated,
     is_empty,
     joined,

@@ -48,7 +48,7 @@ def _note(kernel, level):
 
 
 def _watch(patch):
-    from ctm_py.runtime.launch.recording import current_recorder
+    from ctm_py.interop.recorder import current_recorder
 
     trace, load_or_build, run = ctm.Kernel._trace, ctm.Kernel._load_or_build, ctm.CompiledKernel._run
     traced = {}

@@ -1,1 +1,1 @@
-"""What PyTorch needs to be told of launches. Only `torch_nodes` imports torch."""
+"""The outside world: arrays of any framework, autograd and the CUDA driver. Only `torch_nodes` imports torch."""

@@ -19,8 +19,9 @@ from cute_ir.errors import KernelError
 from cute_ir.types.dtypes import DType, as_dtype, storage_bits
 
 from ..errors import LaunchError
-from ..runtime.launch.recording import current_recorder
 from . import dlpack, torch_tensors
+from .driver import device_of_address
+from .recorder import current_recorder
 
 _ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
 # JAX's arrays are immutable. Those that `empty` made are the exception, since kernels have yet to fill them.
@@ -166,8 +167,6 @@ def _read(array: Any) -> ArrayView:
             exported.address, _element_type(exported.dtype), exported.shape, strides, exported.device, writable, owner
         )
     if hasattr(array, "__cuda_array_interface__"):
-        from ..runtime.driver import device_of_address
-
         interface = array.__cuda_array_interface__
         return _from_interface(array, interface, device_of_address(interface["data"][0]))
     if hasattr(array, "__array_interface__"):

@@ -9,34 +9,20 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 from ..errors import LaunchError
-from ..runtime.launch.recording import current_recorder
 from .arrays import ArrayView, chosen_stream, is_array, made_current
+from .backward import Arguments, Backward
 from .dynamo import opaque_to_dynamo
+from .recorder import current_recorder
 from .torch_tensors import is_being_traced
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
-Arguments = Mapping[str, Any]
 
 _PLAIN_TYPES = {int, float, bool, str, type(None)}
 _NO_DUAL_LEVEL = -1
-
-
-@dataclasses.dataclass(frozen=True)
-class Backward:
-    """A function's backward.
-
-    `gradients(gradient, arguments, needed)` gives a gradient for each name in `needed`, in a dictionary. `arguments`
-    are the call's, by name. With several results `gradient` is a tuple, in which any may be None. `covers(arguments)`
-    says whether a call has this backward. With `keeps_result`, the arguments include "result", or "result0" and on.
-    """
-
-    gradients: Callable[[Any, Arguments, Collection[str]], Arguments]
-    covers: Callable[[Arguments], bool] = lambda arguments: True
-    keeps_result: bool = False
 
 
 def _arrays_in(values: Iterable[Any]) -> list[Any]:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import NoBackward
-
-if TYPE_CHECKING:
-    from .autograd import Arguments, Backward
+from .backward import Arguments, Backward
 
 
 def _no_backward(name: str) -> NoBackward:

@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from cute_ir import Binary, KernelError, Resources
 from cute_ir.source import with_local_paths
@@ -15,13 +15,14 @@ from cute_ir.toolchain import tools as toolchain
 from ..errors import LaunchError
 from ..interop.arrays import ArrayView, as_array_view, current_stream, stream_handle
 from ..interop.autograd import note_writes
+from ..interop.driver import Device
+from ..interop.recorder import current_recorder
 from .contract import TensorType, scalar_argument
-from .driver import Device
 from .export import bundle
 from .export.header import c_header
 from .launch.gpu import LoadedKernel
 from .launch.placement import choose_device
-from .launch.recording import Launch, current_recorder
+from .launch.recording import Launch, recording
 from .launch.replay import replayed
 from .launch.staging import on_device
 from .launch.streams import among_producers
@@ -187,3 +188,10 @@ class CompiledKernel:
 def load(path: str | os.PathLike[str], name: str | None = None) -> CompiledKernel:
     """Opens a bundle: a folder, with `name` if it holds several kernels, or a manifest. It needs no compiler."""
     return CompiledKernel(*bundle.read(Path(path), name))
+
+
+def kernels_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[CompiledKernel]:
+    """The kernels that this call would launch, in order: compiled, but not run."""
+    with recording(dry=True) as recorder:
+        function(*args, **kwargs)
+    return [cast(CompiledKernel, launch.kernel) for launch in recorder.launches]

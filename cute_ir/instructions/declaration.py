@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import KernelError
-from ..ir.core import emit
-from ..ir.memory import Pointer, Space
+from ..ir.core import Value, emit
+from ..ir.spaces import Address, Space
 from ..targets import EVERYWHERE, Availability
 from ..types.arithmetic import bitcast, convert
 from ..types.dtypes import DType, Scalar, Uint8, Uint16
@@ -91,10 +91,10 @@ class Instruction:
         results = list(map(_from_register, registers, self.results))
         return results[0] if len(results) == 1 else results
 
-    def _operand(self, argument: Any, declared: DType | Space) -> Scalar:
+    def _operand(self, argument: Any, declared: DType | Space) -> Value:
         if not isinstance(declared, Space):
             return _to_register(convert(argument, declared))
-        if not isinstance(argument, Pointer) or argument.space is not declared:
+        if not isinstance(argument, Address) or argument.space is not declared:
             raise KernelError(f"{self.name} needs a pointer to {declared} memory, not {argument!r}")
         return argument.address()
 

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import KernelError
-from ..types.arithmetic import as_scalar, bitcast, check, convert
+from ..types.arithmetic import as_scalar, check, convert
+from ..types.bits import Vector as Vector
+from ..types.bits import code_of as code_of
+from ..types.bits import from_code as from_code
+from ..types.bits import pack as pack
+from ..types.bits import reinterpret as reinterpret
+from ..types.bits import scalar_or_vector
+from ..types.bits import unpack as unpack
 from ..types.dtypes import Bool, DType, Int32, Int64, Integer, Scalar, Uint8, Uint32, Uint64, as_dtype, storage_bits
-from .core import Module, Value, builder, define, emit, walk
+from .core import Module, builder, define, emit, walk
 from .scopes import Scope, Scopes
-
-
-class Space(enum.Enum):
-    GLOBAL = "global"
-    SHARED = "shared"
-    REGISTER = "register"
-    TMEM = "tensor"
-
-    def __str__(self) -> str:
-        return self.value
+from .spaces import Address
+from .spaces import Space as Space
 
 
 @dataclass(eq=False, frozen=True)
@@ -39,7 +37,7 @@ class Origin:
         return self.name
 
 
-class Pointer(Value):
+class Pointer(Address):
     """An address, which is a multiple of `alignment` bytes. `pointer[i]` is the element `i` places on.
 
     A pointer to 4-bit elements that may stand in the middle of a byte has the 0 or 1 that says so in `half`.
@@ -134,61 +132,6 @@ def as_index(number: Any, origin: Origin) -> Scalar:
     return convert(index, Int64 if index.bits == 64 and origin.space is Space.GLOBAL else origin.index_type)
 
 
-class Vector(Value):
-    """Scalars side by side, as one access or one register holds them."""
-
-    __slots__ = ("count", "dtype")
-
-    dtype: DType
-    count: int
-
-    @classmethod
-    def unknown(cls, dtype: DType, count: int) -> Vector:
-        vector = cls.fresh()
-        vector.dtype, vector.count = dtype, count
-        return vector
-
-
-def pack(values: Sequence[Scalar]) -> Scalar | Vector:
-    return values[0] if len(values) == 1 else define(Vector.unknown(type(values[0]), len(values)), "pack", *values)
-
-
-def unpack(value: Scalar | Vector) -> list[Scalar]:
-    if isinstance(value, Scalar):
-        return [value]
-    return [define(value.dtype.unknown(), "extract", value, index=index) for index in range(value.count)]
-
-
-def _scalar_or_vector(dtype: DType, count: int) -> Scalar | Vector:
-    return dtype.unknown() if count == 1 else Vector.unknown(dtype, count)
-
-
-def code_of(value: Scalar) -> Scalar:
-    """The bits of a narrow float, as a Uint8."""
-    return define(Uint8.unknown(1, 0, 15), "convert", value) if value.bits == 4 else bitcast(value, Uint8)
-
-
-def from_code(code: Any, dtype: DType) -> Scalar:
-    """The narrow float with these low bits."""
-    return define(dtype.unknown(), "convert" if dtype.bits == 4 else "bitcast", convert(code, Uint8))
-
-
-def reinterpret(values: Sequence[Scalar], dtype: DType) -> list[Scalar]:
-    """The same bits as values of another type, lowest first."""
-    if type(values[0]) is dtype:
-        return list(values)
-    if len(values) * values[0].bits % dtype.bits or Bool in (dtype, type(values[0])):
-        raise KernelError(f"cannot reinterpret {len(values)} values of {type(values[0])} as whole values of {dtype}")
-    if values[0].bits == 4:
-        codes = list(map(code_of, values))
-        return reinterpret([low | high << 4 for low, high in zip(codes[::2], codes[1::2], strict=True)], dtype)
-    if dtype.bits == 4:
-        return [from_code(byte >> shift, dtype) for byte in reinterpret(values, Uint8) for shift in (0, 4)]
-    taken, made = max(dtype.bits // values[0].bits, 1), max(values[0].bits // dtype.bits, 1)
-    groups = (pack(values[start : start + taken]) for start in range(0, len(values), taken))
-    return [value for group in groups for value in unpack(define(_scalar_or_vector(dtype, made), "bitcast", group))]
-
-
 def _is_whole_bytes(pointer: Pointer, offset: int, count: int) -> bool:
     return pointer.half is None and offset % 2 == count % 2 == 0
 
@@ -220,7 +163,7 @@ def read(pointer: Pointer, offset: int = 0, count: int = 1) -> list[Scalar]:
         places = (_half_byte(pointer + (offset + index)) for index in range(count))
         return [from_code(byte[0] >> shift, pointer.dtype) for byte, shift in places]
     stored = Uint8 if pointer.dtype is Bool else pointer.dtype
-    value = define(_scalar_or_vector(stored, count), "read", pointer, offset=offset)
+    value = define(scalar_or_vector(stored, count), "read", pointer, offset=offset)
     return [convert(element, pointer.dtype) for element in unpack(value)]
 
 

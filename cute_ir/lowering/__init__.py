@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ..dead_code import without_dead_code
 from ..errors import KernelError
 from ..instructions.threads import TRAP_UNLESS
 from ..ir.core import Block, Builder, Module, Op
-from ..ir.dead_code import without_dead_code
 from . import accesses, copies, mma_sync, scopes, tcgen05, unset, wgmma
 
 GEMM_RULES: dict[str, Callable[[Op], None]] = {"wgmma": wgmma.lower_gemm, "mma.sync": mma_sync.lower_gemm}

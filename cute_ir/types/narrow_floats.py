@@ -14,8 +14,8 @@ import ml_dtypes
 
 from ..instructions import floats
 from ..ir.core import builder
-from ..ir.memory import code_of, from_code, reinterpret
 from .arithmetic import bitcast, convert, select
+from .bits import code_of, from_code, reinterpret
 from .dtypes import BFloat16, DType, Float8E5M2, Float8E8M0, Float16, Float32, Scalar, Uint8, Uint16, Uint32
 
 _F32_MANTISSA_BITS, _F32_BIAS = 23, 127

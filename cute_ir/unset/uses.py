@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..dead_code import is_pure
 from ..ir.core import Op
-from ..ir.dead_code import is_pure
 from ..ir.memory import Space
 from .accesses import LOADS, STORES
 

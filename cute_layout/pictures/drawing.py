@@ -17,7 +17,8 @@ from ..proofs.traffic import BANK_BITS, BANKS, WARP, bank_conflicts
 from ..proofs.verdict import address_table
 from ..structure import cosize, filter_zeros, is_static, rank, size, values
 from ..swizzle import AnyLayout, ComposedLayout, Swizzle, plain
-from .picture import Cell, Panel, Picture
+from .panels import Cell, Panel
+from .picture import Picture
 
 MAX_CELLS = 1 << 14
 MAX_PANELS = 16

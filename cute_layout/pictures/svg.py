@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from html import escape
 
-from .picture import BLANK, INK, Panel, Picture
+from .panels import BLANK, INK, Panel
 
 FONT_SIZE = 12
 CHARACTER = 7.3  # the advance of a monospace font at that size
@@ -57,10 +57,10 @@ class _Table:
                     yield _text(x + self.cell_width / 2, middle + (number - (len(cell.lines) - 1) / 2) * LINE, line)
 
 
-def _tables(picture: Picture) -> Iterator[_Table]:
+def _tables(panels: Sequence[Panel]) -> Iterator[_Table]:
     """Panels above one another share a margin, and with equally many columns a cell width, so that they line up."""
-    for panel in picture.panels:
-        stack = [other for other in picture.panels if other.place[1] == panel.place[1]]
+    for panel in panels:
+        stack = [other for other in panels if other.place[1] == panel.place[1]]
         margin = _width(max((len(name) for other in stack for name, _ in other.rows), default=0)) + PADDING
         yield _Table(panel, margin, max(other.label_width for other in stack if other.columns == panel.columns))
 
@@ -72,8 +72,8 @@ def _edges(start: int, lengths: list[tuple[int, int]]) -> list[int]:
     return list(itertools.accumulate(longest, initial=start))
 
 
-def render(picture: Picture) -> str:
-    heading, tables = [picture.title, *picture.notes], list(_tables(picture))
+def render(title: str, notes: Sequence[str], panels: Sequence[Panel]) -> str:
+    heading, tables = [title, *notes], list(_tables(panels))
     tops = _edges(PADDING + len(heading) * TITLE_LINE, [(table.panel.place[0], table.height) for table in tables])
     lefts = _edges(PADDING, [(table.panel.place[1], table.width) for table in tables])
     width = max(lefts[-1], _width(max(map(len, heading))) + 2 * PADDING)
@@ -82,7 +82,7 @@ def render(picture: Picture) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
         f'font-family="DejaVu Sans Mono, Menlo, Consolas, monospace" font-size="{FONT_SIZE}" text-anchor="middle" '
         f'fill="{INK}">',
-        f"<title>{escape(picture.title)}</title>",
+        f"<title>{escape(title)}</title>",
         f'<rect width="{width}" height="{height}" fill="{BLANK}"/>',
     ]
     for number, line in enumerate(heading):

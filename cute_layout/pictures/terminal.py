@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from .picture import BLANK, INK, Panel, Picture
+from .panels import BLANK, INK, Panel
 
 
 def _table(panel: Panel, width: int) -> Iterator[Text]:
@@ -28,10 +28,10 @@ def _table(panel: Panel, width: int) -> Iterator[Text]:
                 yield line
 
 
-def render(picture: Picture, width: int) -> Iterator[Text]:
-    yield Text(picture.title, "bold")
-    yield from map(Text, picture.notes)
-    for panel in picture.panels:
+def render(title: str, notes: Sequence[str], panels: Sequence[Panel], width: int) -> Iterator[Text]:
+    yield Text(title, "bold")
+    yield from map(Text, notes)
+    for panel in panels:
         if panel.title:
             yield from (Text(), Text(panel.title))
         if panel.columns:

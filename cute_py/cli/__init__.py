@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import ctm_py as ctm
+from ctm_py.interop.driver import default_device
 from ctm_py.runtime.backends import DEFAULT_BACKEND, find_backend
 from ctm_py.runtime.compiled import FORMS
-from ctm_py.runtime.driver import default_device
 from cute_sim import SimulationError
 
 from .doctor import doctor

@@ -11,7 +11,7 @@ from importlib import metadata
 import numpy as np
 
 import ctm_py as ctm
-from ctm_py.runtime import driver
+from ctm_py.interop import driver
 from cute_ir.toolchain import linking
 from cute_ir.toolchain import tools as toolchain
 

@@ -13,8 +13,7 @@ from constant_ways import COMPARED, TRACED_AGAIN, WITH_TORCH, program
 
 import ctm_py as ctm
 import cute_py as cute
-from ctm_py.interop import arrays
-from ctm_py.runtime import driver
+from ctm_py.interop import arrays, driver
 from ctm_py.runtime.launch import replay, replay_keys
 from ctm_py.runtime.launch.simulated import simulate
 from cute_ir import Target

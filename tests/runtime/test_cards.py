@@ -10,7 +10,7 @@ import pytest
 from card_cases import ALL_BITS, ROOM_CASES, padded, persistent, reads_by_tma
 
 import ctm_py as ctm
-from ctm_py.runtime import driver
+from ctm_py.interop import driver
 from ctm_py.runtime.launch import gpu
 from cute_ir import TARGETS
 from cute_ir.toolchain import tools as toolchain

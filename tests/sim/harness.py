@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import cute_sim
-from ctm_py.runtime.driver import call, cuda, default_device
+from ctm_py.interop.driver import call, cuda, default_device
 from cute_ir import Target
 from cute_ir.toolchain.tools import assemble
 

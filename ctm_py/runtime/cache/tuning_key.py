@@ -24,6 +24,13 @@ from .reads import MISSING, cell_value
 
 _PLAIN = {int, bool, str, bytes, type(None), range, object}
 _RENAMED = {
+    "ctm_py.runtime.compiled.kernels_of": "ctm_py.runtime.recording.kernels_of",
+    "cute_layout.coordinates.crd2idx": "cute_layout.int_tuple.crd2idx",
+    "cute_ir.ir.spaces.Space": "cute_ir.memory.Space",
+    **{
+        f"cute_ir.types.bits.{name}": f"cute_ir.memory.{name}"
+        for name in ("Vector", "code_of", "from_code", "pack", "reinterpret", "unpack")
+    },
     "cute_layout.coordinates.idx2crd": "cute_layout.int_tuple.idx2crd",
     "cute_py.mma.interface.Subtile": "cute_py.mma.Piece",
     "cute_py.turns.PingPong": "cute_py.turns.WarpgroupTurns",

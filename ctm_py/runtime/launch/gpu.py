@@ -16,7 +16,7 @@ from cute_ir.types.dtypes import DTYPES, DType
 
 from ...errors import LaunchError
 from ...interop.arrays import ArrayView
-from ..driver import Device, call, cuda, failure
+from ...interop.driver import Device, call, cuda, failure
 from ..manifest import Manifest
 from .plan import Plan, PointerTo, TensorMapOf, make_plan
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from cute_ir import KernelError, Target
 
 from ...errors import LaunchError
+from ...interop import driver
 from ...interop.arrays import ArrayView, as_array_view, is_array
-from .. import driver
 
 SIMULATOR_TARGET = Target(120, "a")
 SIMULATED_MULTIPROCESSORS = 4

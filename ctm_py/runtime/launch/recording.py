@@ -3,57 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
-if TYPE_CHECKING:
-    from ..compiled import CompiledKernel
-    from ..driver import Device
+from ...interop.arrays import ArrayView
+from ...interop.driver import Device
+from ...interop.recorder import Recorder, current_recorder
+from .gpu import LoadedKernel
+
+
+class Launchable(Protocol):
+    """What a replay asks of a compiled kernel."""
+
+    def _on(self, gpu: Device) -> LoadedKernel: ...
+    def _written(self, arguments: Sequence[Any]) -> list[ArrayView]: ...
 
 
 class Launch(NamedTuple):
-    kernel: CompiledKernel
+    kernel: Launchable
     arguments: Sequence[Any]
     grid: Any
     gpu: Device | None
     stream: Any
 
 
-@dataclass
-class Recorder:
-    """A `dry` one keeps the launches from running."""
-
-    dry: bool
-    launches: list[Launch] = field(default_factory=list)
-    allocations: list[Any] = field(default_factory=list)
-    conditions: dict[Callable[[], Any], Any] = field(default_factory=dict)  # what each must give for a replay
-    seen_by_autograd: bool = False  # a replay would leave autograd out
-    is_replayable: bool = True
-
-
-current_recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
-
-
-def forbid_replay() -> None:
-    """The call that is being recorded has done something that the next one must do too."""
-    if recorder := current_recorder.get():
-        recorder.is_replayable = False
-
-
 @contextlib.contextmanager
-def recording(dry: bool) -> Iterator[Recorder]:
-    recorder = Recorder(dry)
+def recording(dry: bool) -> Iterator[Recorder[Launch]]:
+    recorder: Recorder[Launch] = Recorder(dry)
     token = current_recorder.set(recorder)
     try:
         yield recorder
     finally:
         current_recorder.reset(token)
-
-
-def kernels_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[CompiledKernel]:
-    """The kernels that this call would launch, in order: compiled, but not run."""
-    with recording(dry=True) as recorder:
-        function(*args, **kwargs)
-    return [launch.kernel for launch in recorder.launches]

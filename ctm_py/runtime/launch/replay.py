@@ -18,9 +18,10 @@ from cute_ir.errors import KernelWarning
 
 from ...interop.arrays import ArrayView, made_current
 from ...interop.dynamo import opaque_to_dynamo, traced_as_of
+from ...interop.recorder import Recorder, current_recorder
 from ..cache.reads import Check, Reads
 from .gpu import PreparedLaunch
-from .recording import Recorder, current_recorder, recording
+from .recording import Launch, recording
 from .replay_keys import (
     KEY_MAKERS,
     NotReplayable,
@@ -65,7 +66,7 @@ def _version_raiser() -> Callable[[Sequence[Any]], None]:
     return increment
 
 
-def _written_picker(recorder: Recorder, given: tuple[Any, ...]) -> Callable[[Any], Sequence[Any]] | None:
+def _written_picker(recorder: Recorder[Launch], given: tuple[Any, ...]) -> Callable[[Any], Sequence[Any]] | None:
     """What picks from a call's arguments the tensors that its launches write, if there are any."""
     owners = {
         id(view.owner): view.owner for launch in recorder.launches for view in launch.kernel._written(launch.arguments)
@@ -99,7 +100,7 @@ def _has_memory(tensor: Any) -> bool:
 class _Replay:
     """The launches of one call, the tensors that it made, and which tensors it returned."""
 
-    def __init__(self, recorder: Recorder, given: tuple[Any, ...], result: Any, checks: list[Check]) -> None:
+    def __init__(self, recorder: Recorder[Launch], given: tuple[Any, ...], result: Any, checks: list[Check]) -> None:
         made, launches = recorder.allocations, recorder.launches
         views = [view for launch in launches for view in launch.arguments if type(view) is ArrayView]
         if (

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...interop.arrays import ArrayView
+from ...interop.driver import Device, call, cuda
 from ..contract import TensorType
-from ..driver import Device, call, cuda
 from ..manifest import Argument
 
 _ALIGNMENT = 256

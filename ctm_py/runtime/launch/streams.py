@@ -8,7 +8,7 @@ from typing import Any
 
 from ...interop import dlpack
 from ...interop.arrays import ArrayView, producer_stream
-from ..driver import Device, call, cuda, owned
+from ...interop.driver import Device, call, cuda, owned
 
 
 def order(earlier: int, later: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ...errors import LaunchError
 from ...interop.arrays import ArrayView
-from ..driver import Device, call, cuda, owned
+from ...interop.driver import Device, call, cuda, owned
 from .gpu import PreparedLaunch
 
 _ROUNDS = 5

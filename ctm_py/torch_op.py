@@ -10,9 +10,9 @@ from typing import Any
 from cute_ir import KernelError
 from cute_ir.types.dtypes import Bool, Scalar
 
-from ..kernel import Kernel
-from ..tuning import TunedKernel
-from .autograd import Backward
+from .interop.backward import Backward
+from .kernel import Kernel
+from .tuning import TunedKernel
 
 _PLAIN_CONSTANTS = {int: "int", float: "float", bool: "bool", str: "str"}
 
@@ -52,7 +52,7 @@ def torch_op(
     """
     import torch
 
-    from .torch_nodes import register_backward
+    from .interop.torch_nodes import register_backward
 
     plain = kernel.kernel if isinstance(kernel, TunedKernel) else kernel
     tuned = {key for config in getattr(kernel, "configs", ()) for key in config}

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ..instructions import Effects
-from .core import Block, Module, Op, walk
-from .views import View, runtime_leaves
+from .instructions import Effects
+from .ir.core import Block, Module, Op, walk
+from .ir.views import View, runtime_leaves
 
 
 def is_pure(op: Op) -> bool:
