@@ -13,12 +13,11 @@ from .syntax import NAME, Function, Line, Module, Scope, scan, unreadable
 
 Symbols = ChainMap[str, Any]
 
-_INSTRUCTION = re.compile(rf"(?:@\s*(!?\s*{NAME})\s+)?([\w.:]+)\s*(.*)")
+_INSTRUCTION = re.compile(rf"(?:@\s*+(!?\s*{NAME})\s+)?([\w.:]+)\s*(.*)")
 _DECLARATION = re.compile(r"((?:\.[\w:]+(?:\s+\d+)?\s*)+)([^=]*)(?:=(.*))?")
 _DECLARED_NAME = re.compile(rf"({NAME})\s*(?:<(\d+)>)?((?:\s*\[\d*\])*)")
 _TYPE = re.compile(r"\.((?:[bsuf]|bf)\d+(?:x2)?|pred)\b")
 _TOKEN = re.compile(rf"{NAME}(?:\.\w+)?|0[xXfFdD][0-9a-fA-F]+U?|\d+\.\d*(?:[eE][-+]?\d+)?|\d\w*|\S")
-_NUMBERED = re.compile(r"(.*?)(0|[1-9]\d*)")
 _CLOSING = {"{": "}", "(": ")"}
 _SPACES = ("reg", "param", "shared", "local", "const", "global")
 
@@ -30,6 +29,13 @@ def _number(token: str) -> int | float | FloatBits:
         return float(token)
     digits = token.removesuffix("U")
     return int(digits, 8 if digits.isdigit() and digits[0] == "0" else 0)
+
+
+def _bank_and_number(name: str) -> tuple[str, str]:
+    """`%r12` is number 12 of `%r<>`, and `%r012` of `%r0<>`. The number is empty where the name ends in no digit."""
+    digits = name[len(name.rstrip("0123456789")) :]
+    number = digits.lstrip("0") or digits[-1:]
+    return name.removesuffix(number) + "<>", number
 
 
 class _Operands:
@@ -101,14 +107,14 @@ class _Parser:
         return Register(bits, self.program.register_counts[bits] - 1)
 
     def resolve(self, name: str, names: Symbols) -> Any:
-        numbered = _NUMBERED.fullmatch(name)
+        bank_name, digits = _bank_and_number(name)
         for scope in names.maps:
             if name in scope:
                 found = scope[name]
                 if isinstance(found, Variable) and found not in self.program.variables:
                     self.program.variables.append(found)
                 return found
-            if numbered and (bank := scope.get(numbered[1] + "<>")) and (number := int(numbered[2])) < bank.count:
+            if digits and (bank := scope.get(bank_name)) and (number := int(digits)) < bank.count:
                 if number not in bank.members:
                     bank.members[number] = self.new_register(bank.bits)
                 return bank.members[number]

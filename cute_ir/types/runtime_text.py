@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from ..ir.core import is_building, refuse
 
-PLACEHOLDER = re.compile("\ue000([^\ue001]*)\ue001(\\d+)\ue002")
+PLACEHOLDER = re.compile("\ue000([^\ue000\ue001]*)\ue001(\\d+)\ue002")
 _ESCAPED = re.compile(r"\\ue000(\w+\([^()]*\))\\ue001(\d+)\\ue002")  # as `repr` and `ascii` leave it
 
 

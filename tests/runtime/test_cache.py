@@ -103,7 +103,13 @@ def test_a_hit_has_every_form(compilations):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda b: b[: len(b) // 2], lambda b: b.replace(b"st.global", b"ld.global"), lambda b: b"[]"]
+    "damage",
+    [
+        lambda b: b[: len(b) // 2],
+        lambda b: b.replace(b"st.global", b"ld.global"),
+        lambda b: b"[]",
+        lambda b: b"[" * 100_000,
+    ],
 )
 def test_a_corrupt_entry_is_built_again(builds, compilations, damage):
     ptx = new_kernel().compile(OUT).ptx

@@ -60,9 +60,9 @@ class Store:
         path = self._path(key)
         try:
             data = json.loads(path.read_bytes())
-        except (OSError, ValueError):
-            return None
-        if not isinstance(data, dict) or data.get("checksum") != checksum(data):
+            if not isinstance(data, dict) or data.get("checksum") != checksum(data):
+                return None
+        except (OSError, ValueError, RecursionError):
             return None
         if (data.get("version"), data.get("key")) != (self.version, key):
             return None
