@@ -166,8 +166,10 @@ def odd_names(
 
 def test_names_and_messages_stay_text_in_c(tmp_path):
     kernel = odd_names.compile(*range(7), arch="sm_90a")
-    names = ["cute", "α", "β", "add", "add_", "3d", "*/ \n", "int", "__atomic"]
-    (tmp_path / "all.c").write_text("".join(kernel.header(name) for name in names))
+    prefixes = {"add_": "add", "_a__b": "_a__b", "-x": "_x", "año": "a_o", "α": "", "3d": "kernel_3d", "int": "int"}
+    prefixes |= {"*/ \nz": "_z", "cute": "kernel_cute", "__atomic": "kernel___atomic"}
+    uses = "".join(f"(void){prefix}_load; (void){prefix}_launch;" for prefix in prefixes.values())
+    (tmp_path / "all.c").write_text("".join(map(kernel.header, prefixes)) + f"void use(void) {{ {uses} }}\n")
     cc(tmp_path, "-std=c99", "-pedantic", "-fsyntax-only", "all.c")
     if shutil.which("c++"):
         cc(tmp_path, "-x", "c++", "-fsyntax-only", "all.c")
@@ -175,6 +177,15 @@ def test_names_and_messages_stay_text_in_c(tmp_path):
     CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction f, void **p, void **e) { return CUDA_SUCCESS; }
     int main(void) { cute_kernel k = {0, 0, 4, 4}; fputs(kernel_launch(&k, 0, 0, 0, 0, 0, 0, 0, 1).why, stdout); }"""
     assert run_in_c(tmp_path, kernel, driver) == MESSAGE.replace("\0", "\\x00").replace("\ud800", "\\ud800")
+
+
+def test_two_kernels_of_one_c_name_do_not_compile_together(tmp_path):
+    first, second = odd_names.compile(*range(7), arch="sm_90a"), persistent.compile(1, arch="sm_90a")
+    (tmp_path / "same.c").write_text(first.header("add") + first.header("add"))
+    cc(tmp_path, "-fsyntax-only", "same.c")
+    (tmp_path / "both.c").write_text(first.header("add") + second.header("add_"))
+    with pytest.raises(subprocess.CalledProcessError):
+        cc(tmp_path, "-fsyntax-only", "both.c")
 
 
 @pytest.mark.gpu

@@ -48,9 +48,9 @@ def _identifier(name: str) -> str:
 
 
 def _prefix(name: str) -> str:
-    """Of the two functions. `cute_load` and `__atomic_load` are taken."""
-    prefix = _identifier(name) or "kernel"
-    return f"kernel_{prefix}" if prefix[0].isdigit() or prefix in ("cute", "__atomic") else prefix
+    """Of the two functions, which C programs call by it. `cute_load` and `__atomic_load` are taken."""
+    prefix = re.sub(r"\W+", "_", name, flags=re.ASCII).rstrip("_")
+    return f"kernel_{prefix}" if prefix[:1].isdigit() or prefix in ("cute", "__atomic") else prefix
 
 
 def _argument_names(manifest: Manifest) -> list[str]:
@@ -226,7 +226,7 @@ def c_header(name: str, manifest: Manifest, cubin: bytes) -> str:
         [
             f"/* {prefix} for {manifest.arch}, built by cute-py's {backend} backend. Link with -lcuda. */",
             importlib.resources.files(__package__).joinpath("launcher.h").read_text(),
-            f"#ifndef {guard}\n#define {guard}\n",
+            f"#ifndef {guard}\n#define {guard}\n#define CUTE_PY_KERNEL_{prefix}\n",
             f"static inline cute_status {prefix}_launch(\n    " + ",\n    ".join(launch.signature()) + ") {",
             *(f"  {line}" for line in statements),
             "}\n\n/* Loads the kernel into the current context. */",
