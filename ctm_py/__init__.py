@@ -1,5 +1,7 @@
 """The kernel language: `@kernel`, scalars, launch contracts, and the GPU's threads, barriers and instructions."""
 
+__cute_internal__ = True  # errors point past this package, at the user's line
+
 from cute_ir import KernelError, KernelWarning, Target
 from cute_ir.ir.memory import Pointer
 from cute_ir.types.dtypes import (

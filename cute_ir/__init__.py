@@ -3,6 +3,8 @@
 This package serves the tracer and the backends. Only the names below are public.
 """
 
+__cute_internal__ = True  # errors point past this package, at the user's line
+
 from .errors import KernelError, KernelWarning
 from .targets import TARGETS, Target
 from .toolchain.backend import Backend, Binary, Resources

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import NamedTuple
 
-_LIBRARY = {"cute_layout", "cute_ir", "cute_backends", "cute_sim", "ctm_py", "cute_py"}
 _INSTALLED = {"numpy", "ml_dtypes", "sympy", "torch", "jax", "cupy", "rich", "pytest", "_pytest", "hypothesis"}
 _ROOT = os.path.dirname(os.path.dirname(__file__))
 _NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes that are not UTF-8
@@ -41,11 +40,15 @@ class SourceLine(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+def _declared(package: str) -> bool | None:
+    return getattr(sys.modules.get(package), "__dict__", {}).get("__cute_internal__")
+
+
 @functools.cache
 def portable_name(path: str) -> str:
     """A file's name on any machine: with no folder, but for this library's own, and with odd characters as %XX."""
     inside = path.removeprefix(_ROOT + os.sep).split(os.sep)
-    name = "/".join(inside) if path.startswith(_ROOT) and inside[0] in _LIBRARY else os.path.basename(path)
+    name = "/".join(inside) if path.startswith(_ROOT) and _declared(inside[0]) else os.path.basename(path)
     return "".join(c if c.isprintable() and c not in '"\\' else f"%{ord(c):02X}" for c in name) or "?"
 
 
@@ -88,10 +91,16 @@ def with_local_paths(ptx: str, paths: Mapping[str, str]) -> str:
 
 @functools.cache
 def is_user_module(module: str) -> bool:
-    """Whether errors should point into this module. Library kernels count: they are written as users' are."""
-    package = module.partition(".")[0]
-    if package in _LIBRARY:
-        return module.startswith("cute_py.kernels")
+    """Whether errors should point into this module.
+
+    Each of our packages sets `__cute_internal__`, before its imports. The innermost one that does decides, so a package
+    of kernels that are written as users' are sets it to False.
+    """
+    package = module
+    while (internal := _declared(package)) is None and "." in package:
+        package = package.rpartition(".")[0]
+    if internal is not None:
+        return not internal
     return package not in sys.stdlib_module_names and package not in _INSTALLED
 
 

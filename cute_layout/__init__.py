@@ -1,5 +1,7 @@
 """CuTe's layout algebra on ordinary Python values, with proofs and pictures."""
 
+__cute_internal__ = True  # errors point past this package, at the user's line
+
 from .arrays import from_numpy, from_numpy_strides, offsets, to_numpy_strides
 from .basis import ScaledBasis
 from .casts import downcast, recast, recast_layout, upcast

@@ -1,5 +1,7 @@
 """Tensors, copies, pipelines, tiled MMA and schedulers for kernels, and `kernels`, the library written with them."""
 
+__cute_internal__ = True  # errors point past this package, at the user's line
+
 import importlib
 
 from ctm_py import shared_scope

@@ -14,7 +14,6 @@ from cute_layout import Layout
 
 from ..atoms.tcgen05 import (
     COLUMNS,
-    TCGEN05,
     WARP_LANES,
     Tcgen05Atom,
     TmemCopyAtom,
@@ -24,6 +23,7 @@ from ..atoms.tcgen05 import (
 )
 from ..atoms.tcgen05_descriptors import WIDE_UNIT_SWIZZLE, describe_tile
 from ..errors import KernelError
+from ..targets import TCGEN05
 from ..types.arithmetic import convert
 from ..types.dtypes import Bool, DType, Scalar, Uint32
 from .core import define, emit

@@ -1,5 +1,7 @@
 """Tuned kernels, written in the public language. Copy one and change it."""
 
+__cute_internal__ = False  # traced, and named in errors, as users' kernels are
+
 import sys
 
 from .blockscaled.call import blockscaled_gemm
