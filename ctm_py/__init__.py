@@ -7,6 +7,7 @@ from cute_ir.ir.memory import Pointer
 from cute_ir.types.dtypes import (
     BFloat16,
     Bool,
+    DType,
     Float4E2M1,
     Float4E2M1Unpacked,
     Float6E2M3,
@@ -28,11 +29,13 @@ from cute_ir.types.dtypes import (
     Uint64,
     as_dtype,
 )
+from cute_ir.types.hints import Condition, DTypeLike, Index, Number
 
 from . import _moved as _moved
 from . import lazy
 from .disjoint import DisjointSlice, ThreadIndex
 from .errors import BundleError, LaunchError
+from .hints import Array, ArrayT, LaunchOptions
 from .interop.arrays import ArrayView, as_array_view, empty
 from .interop.autograd import differentiable
 from .interop.backward import Backward
@@ -64,6 +67,8 @@ from .tuning import TunedKernel, Tuning, autotune
 from .typing_rules import result_type
 
 __all__ = [
+    "Array",
+    "ArrayT",
     "ArrayView",
     "BFloat16",
     "BFloat16x2",
@@ -71,7 +76,10 @@ __all__ = [
     "Bool",
     "BundleError",
     "CompiledKernel",
+    "Condition",
     "Const",
+    "DType",
+    "DTypeLike",
     "DisjointSlice",
     "Float4E2M1",
     "Float4E2M1Unpacked",
@@ -85,6 +93,7 @@ __all__ = [
     "Float32",
     "Float32x2",
     "Float64",
+    "Index",
     "Int8",
     "Int16",
     "Int32",
@@ -93,8 +102,10 @@ __all__ = [
     "KernelError",
     "KernelWarning",
     "LaunchError",
+    "LaunchOptions",
     "Mbarrier",
     "NamedBarrier",
+    "Number",
     "Pointer",
     "Range",
     "Scalar",
