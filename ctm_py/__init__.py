@@ -61,6 +61,7 @@ from .runtime.launch.replay import replayed
 from .signature import Const
 from .simd import Simd, Strip, strips
 from .torch_op import torch_op
+from .tracing.calls import traced
 from .tracing.ranges import Range, runtime_range, static_range
 from .tracing.reporting import static_print
 from .tuning import TunedKernel, Tuning, autotune
@@ -161,6 +162,7 @@ __all__ = [
     "tma",
     "tmem",
     "torch_op",
+    "traced",
     "warn",
     "warp",
     "warpgroup",

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from cute_ir.ir.core import Value
 from cute_ir.source import is_user_module
 
+from .records import records
 from .rewrite import RUNTIME, rewritten_code
 from .source import find_definition
 from .sourceless import with_resolved_calls
@@ -32,9 +33,46 @@ def stands_in_for(*originals: Callable[..., Any]) -> Callable[[FunctionT], Funct
     return register
 
 
-def _is_traced(function: FunctionType) -> bool:
-    """User code is rewritten, and so is a library module that sets `__traced__`."""
-    return is_user_module(function.__globals__.get("__name__", "")) or "__traced__" in function.__globals__
+def _traced_function(function: FunctionType) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (_rewrite(function) if records() else function)(*args, **kwargs)
+
+    return call
+
+
+_TRACED_CODE = _traced_function(cast(FunctionType, lambda: None)).__code__
+
+
+def undecorated(function: FunctionType) -> FunctionType:
+    """The function that `traced` made this one of, or else itself."""
+    return cast(FunctionType, vars(function)["__wrapped__"]) if function.__code__ is _TRACED_CODE else function
+
+
+def _traced_member(member: object) -> object:
+    if isinstance(member, staticmethod | classmethod):
+        return type(member)(traced(member.__func__)) if isinstance(member.__func__, FunctionType) else member
+    if type(member) is property:
+        getter, setter, deleter = (cast(Any, _traced_member(f)) for f in (member.fget, member.fset, member.fdel))
+        return property(getter, setter, deleter, member.__doc__)
+    is_written = isinstance(member, FunctionType) and member.__code__.co_filename != "<string>"  # not by `dataclass`
+    return _traced_function(undecorated(cast(FunctionType, member))) if is_written else member
+
+
+def traced(definition: FunctionT) -> FunctionT:
+    """Lets a function, or every method of a class, branch on run-time values whoever calls it.
+
+    Your own code needs it only where the caller is not traced: `sorted`, a dataclass's `__init__`, a function with no
+    source. Outside a kernel it changes nothing.
+    """
+    if isinstance(definition, type):
+        for name, member in list(vars(definition).items()):
+            if (made := _traced_member(member)) is not member:
+                setattr(definition, name, made)
+        return definition
+    if not isinstance(definition, FunctionType):
+        raise TypeError(f"ctm.traced takes a function or a class, not {definition!r}. Put it below other decorators.")
+    return cast(FunctionT, _traced_function(undecorated(definition)))
 
 
 def set_runtime(module: ModuleType) -> None:
@@ -44,7 +82,7 @@ def set_runtime(module: ModuleType) -> None:
 
 def _rewrite(function: FunctionType) -> FunctionType:
     original = function.__code__
-    if RUNTIME in original.co_freevars or original.co_flags & _GENERATOR_FLAGS or not _is_traced(function):
+    if RUNTIME in original.co_freevars or original.co_flags & _GENERATOR_FLAGS:
         return function
     module = function.__globals__.get("__name__", "")
     if id(original) not in _rewritten:
@@ -60,9 +98,16 @@ def _rewrite(function: FunctionType) -> FunctionType:
     return result
 
 
+def _resolved(function: FunctionType) -> FunctionType:
+    """The user's functions are rewritten, and those of a library that are `traced`."""
+    if function.__code__ is _TRACED_CODE:
+        return _rewrite(undecorated(function))
+    return _rewrite(function) if is_user_module(function.__globals__.get("__name__", "")) else function
+
+
 def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     instance = object.__new__(cls)
-    _rewrite(cls.__init__)(instance, *args, **kwargs)
+    _resolved(cls.__init__)(instance, *args, **kwargs)
     return instance
 
 
@@ -70,7 +115,7 @@ def callee(function: Any) -> Any:
     if id(function) in _stand_ins:
         return _stand_ins[id(function)]
     if isinstance(function, FunctionType):
-        return _rewrite(function)
+        return _resolved(function)
     if isinstance(function, MethodType):
         return MethodType(callee(function.__func__), function.__self__)
     if isinstance(function, functools.partial):
@@ -80,4 +125,4 @@ def callee(function: Any) -> Any:
         ordinary = type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__ and not issubclass(cls, Value)
         return functools.partial(_construct, cls) if ordinary and isinstance(cls.__init__, FunctionType) else cls
     call = getattr(type(function), "__call__", None)  # noqa: B004  (the method itself is wanted)
-    return MethodType(_rewrite(call), function) if isinstance(call, FunctionType) else function
+    return MethodType(_resolved(call), function) if isinstance(call, FunctionType) else function

@@ -1,6 +1,7 @@
 """Functions with no source text, as in a bare REPL. They cannot branch at run time, but what they call still can.
 
-Such a function runs as it is, with globals that hand it each callee's stand-in or rewritten form.
+Such a function runs as it is, with globals that hand it each callee's stand-in or rewritten form. A method
+call cannot be intercepted that way, so a method branches only if it is `traced`.
 """
 
 from __future__ import annotations
@@ -9,24 +10,13 @@ import builtins
 import dis
 import functools
 import itertools
-import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
-from cute_ir.ir.core import is_building
-
 from .source import nested_code
 
 Resolve: TypeAlias = Callable[[Any], Any]
-_prepared_modules: set[str] = set()
-
-
-def _deferred(function: Any, resolve: Resolve) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (resolve(function) if is_building() else function)(*args, **kwargs)
-
-    return call
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,22 +60,10 @@ class _Globals(dict[str, Any]):
         return self.resolve(value) if name in self.called else value
 
 
-def _prepare_library_methods(resolve: Resolve) -> None:
-    """A method call cannot be intercepted here, so the library's traced methods are made to ask for themselves."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("ctm_py.", "cute_py.")) and name not in _prepared_modules and "__traced__" in vars(module):
-            _prepared_modules.add(name)
-            for cls in [item for item in vars(module).values() if isinstance(item, type) and item.__module__ == name]:
-                for key, method in list(vars(cls).items()):
-                    if isinstance(method, FunctionType) and method.__code__.co_filename == module.__file__:
-                        setattr(cls, key, functools.wraps(method)(_deferred(method, resolve)))
-
-
 def with_resolved_calls(function: FunctionType, resolve: Resolve) -> FunctionType:
     uses = _uses(function.__code__)
     if uses is None or "__resolves_calls__" in function.__globals__ or not function.__code__.co_names:
         return function
-    _prepare_library_methods(resolve)
     namespace = _Globals(function, *uses, resolve)
     result = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__)
     result.__kwdefaults__ = function.__kwdefaults__

@@ -9,9 +9,8 @@ import ctm_py as ctm
 from ..mma.interface import Mma, Subtile
 from ..tensor.tensor import TensorMut
 
-__traced__ = True
 
-
+@ctm.traced
 class Accumulator:
     """One tile of a @ bᵀ for each B of a mainloop, in the layout of `mma`, or transposed if it is `swapped`.
 

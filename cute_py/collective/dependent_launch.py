@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import ctm_py as ctm
 
-__traced__ = True
 
-
+@ctm.traced
 def follow_previous_kernel(next_starts_early: bool | ctm.Bool = True) -> None:
     """Every thread calls it before its first access to global memory. It does nothing on a target without PDL.
 

@@ -20,8 +20,6 @@ from ..tensor.tensor import Tensor, TensorMut
 from .accumulator import Accumulator
 from .product import Index
 
-__traced__ = True
-
 _ROW_BITS = 1024  # the widest swizzle
 _STAGES = 2
 
@@ -40,6 +38,7 @@ def _broadcast(tensor: Tensor, shape: tuple[Index, ...]) -> Tensor:
     return whole
 
 
+@ctm.traced
 def _gather(matrix: Tensor, places: CoordTensor) -> Fragment:
     """Reads each distinct element once. A place past the edge, whose result is never stored, gets the nearest."""
     by_row, by_column = map(_moves, matrix.stride)
@@ -105,6 +104,7 @@ class Epilogue:
             raise ctm.KernelError(f"a tile of a batch of matrices is at (m, n, batch), but {len(coord)} were given")
         return tensor.slice((coord[2], None, None)) if tensor.rank == 3 else tensor
 
+    @ctm.traced
     def _read(self, tensor: Tensor, subtile: Subtile, coord: Sequence[Index]) -> Fragment:
         matrix = self._matrix(tensor, coord)
         if all(map(_moves, matrix.stride)):
@@ -117,6 +117,7 @@ class Epilogue:
         places = subtile.of(identity_tensor(matrix.shape).local_tile(self.tile, coord[:2]))
         return _gather(matrix, subtile.partition(places))
 
+    @ctm.traced
     def _read_inputs(self, subtile: Subtile, coord: Sequence[Index]) -> list[Fragment]:
         return [self._read(tensor, subtile, coord) for tensor in self.inputs]
 
@@ -127,6 +128,7 @@ class Epilogue:
         fit = (True, True) not in kinds and kinds.count(along_registers) <= (self._teams <= 2)
         return fit and acc.products[0].space == "register"
 
+    @ctm.traced
     def store(self, acc: Accumulator, coord: Sequence[Index], *, release: bool = True) -> None:
         """Writes the tile of `c` at (m, n) or (m, n, batch). With `release`, nothing may read `acc` afterwards."""
         each = [acc.subtiles(self.width, product, wait=False) for product, _ in enumerate(acc.products)]
@@ -144,15 +146,18 @@ class Epilogue:
             values = apply(self.function, *products, *inputs) if self.function else products[0]
             self.write(subtile, values, self._matrix(self.c, coord).local_tile(self.tile, coord[:2]))
 
+    @ctm.traced
     def __call__(self, coord: Sequence[Index], acc: Accumulator) -> None:
         """As `Mainloop.run` calls it, for a scheduler whose work items are the tiles' coordinates."""
         self.store(acc, coord)
 
+    @ctm.traced
     def write(self, subtile: Subtile, values: Fragment, tile: TensorMut) -> None:
         """Sends values for one of `acc.subtiles(epilogue.width)` to its place in a tile, less what overhangs."""
         with self._stores.send(subtile.of(tile)) as buffer:
             subtile.store(values, buffer)
 
+    @ctm.traced
     def drain(self) -> None:
         """The writers' last step. `Mainloop.run` takes it."""
         self._stores.drain()

@@ -32,8 +32,6 @@ from .schedulers import PersistentTiles
 from .tcgen05_loop import Tcgen05Loop
 from .wgmma_loop import WgmmaLoop
 
-__traced__ = True
-
 WorkT = TypeVar("WorkT")
 Fetch: TypeAlias = Callable[[WorkT, Index], Sequence[Tensor | Sequence[Tensor]]]
 
@@ -188,6 +186,7 @@ class Mainloop:
         shared = [name for name in self._fetched_shapes if name in modes] if self._multicasts else []
         return {name: self._loop.sharers(name, modes[name]) for name in shared}
 
+    @ctm.traced
     def _load_tile(
         self, load: Callable[..., None], name: str, source: Tensor | Sequence[Tensor], destination: TensorMut
     ) -> None:
@@ -206,6 +205,7 @@ class Mainloop:
             place = destination.local_tile((rows, shape[1]), (index, 0)) if strips[1:] else destination
             load(part, place)
 
+    @ctm.traced
     def load(self, work: WorkT, k_tiles: Index, fetch: Fetch[WorkT]) -> None:
         """The producer's step: loads `fetch(work, k)` for each k-tile."""
         names, sharers = list(self._fetched_shapes), self._sharers()
@@ -224,6 +224,7 @@ class Mainloop:
         """The consumer's step. The result must be released before the next."""
         return self._loop.multiply(work, k_tiles)
 
+    @ctm.traced
     def run(
         self,
         scheduler: Iterable[WorkT] | Callable[[], Iterable[WorkT]],

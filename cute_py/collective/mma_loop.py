@@ -18,14 +18,13 @@ from .product import Index, Product
 from .roles import Role
 from .scale_padding import ScalePadding
 
-__traced__ = True
-
 Step = Callable[[object, Index], None]
 """A role's share of one work item, which has so many k-tiles."""
 
 PRODUCER_REGISTERS = 32
 
 
+@ctm.traced
 class MmaLoop(abc.ABC):
     """The roles, the pipelines and the loop over K of one kind of MMA. `Mainloop` adds what they have in common."""
 
@@ -65,6 +64,7 @@ class MmaLoop(abc.ABC):
         """Every thread's last step."""
 
 
+@ctm.traced
 class RegisterLoop(MmaLoop):
     """The consumers multiply, and keep the accumulator in their registers."""
 

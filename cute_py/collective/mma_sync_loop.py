@@ -17,9 +17,8 @@ from .accumulator import Accumulator
 from .mma_loop import RegisterLoop
 from .product import Index, Operand, Product
 
-__traced__ = True
 
-
+@ctm.traced
 class MmaSyncLoop(RegisterLoop):
     def __init__(self, product: Product) -> None:
         super().__init__(product)

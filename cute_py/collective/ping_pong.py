@@ -6,11 +6,10 @@ from typing import Any
 
 import ctm_py as ctm
 
-__traced__ = True
-
 _MOST_WARPGROUPS = 7
 
 
+@ctm.traced
 class PingPong:
     """The block's first `warpgroups` warpgroups run `with ping_pong:` blocks one at a time, in order and round again.
 

@@ -18,8 +18,6 @@ from ..tensor.coordinates import identity_tensor
 from ..tensor.fragment import Fragment
 from ..tensor.tensor import Tensor
 
-__traced__ = True
-
 Index: TypeAlias = int | ctm.Scalar
 
 
@@ -73,6 +71,7 @@ class Operand(NamedTuple):
     def tile(self) -> TileSpec:
         return self.stored, operand_layout(self.stored, self.shape, self.contiguous)
 
+    @ctm.traced
     def transform_into(self, subtile: Subtile, stage: Stage, work: object, k_tile: Index) -> None:
         """Takes a subtile from shared memory, through the transform, to where the MMA reads it."""
         assert self.transform is not None

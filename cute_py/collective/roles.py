@@ -20,8 +20,6 @@ from cute_layout import ceil_div
 
 from ..cooperative.teams import sync_threads
 
-__traced__ = True
-
 _WARPGROUP = ctm.warpgroup.SIZE // ctm.warp.SIZE
 _REGISTER_UNIT, _FEWEST_REGISTERS = 8, 24
 
@@ -129,6 +127,7 @@ class WarpRoles:
             raise ctm.KernelError(f"the role `{missing[0]}` has nothing to run", remedy=f"Add {missing[0]}=function.")
         self._run_bands(self._bands(), functions)
 
+    @ctm.traced
     def _run_bands(self, bands: list[_Band], functions: dict[str, Callable[[], object]]) -> None:
         *others, last = bands
         if others and ctm.warpgroup.index() < last.first_warpgroup:
@@ -142,6 +141,7 @@ class WarpRoles:
             end = min((last.first_warpgroup + last.warpgroups) * _WARPGROUP, self._warps)
             self._run_roles(last.names, end, functions)
 
+    @ctm.traced
     def _run_roles(self, names: tuple[str, ...], end: int, functions: dict[str, Callable[[], object]]) -> None:
         role_end = self._first_warp[names[0]] + self._roles[names[0]].warps
         if role_end == end or ctm.warp.index() < role_end:

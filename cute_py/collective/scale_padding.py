@@ -13,9 +13,8 @@ import ctm_py as ctm
 from ..mma.scales import CHUNK
 from ..pipeline.rings import Stage
 
-__traced__ = True
 
-
+@ctm.traced
 class ScalePadding:
     """For rows of so many `scales`, in k-tiles of `count`. `k_tile` is the one with padding, or else -1."""
 

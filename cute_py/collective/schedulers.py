@@ -7,11 +7,10 @@ from typing import Any
 import ctm_py as ctm
 import cute_layout as cl
 
-__traced__ = True
-
 _MOST_TILES = 1 << 30
 
 
+@ctm.traced
 class PersistentTiles:
     """`for m, n in tiles` visits this block's tiles of a matrix, and all blocks together visit each exactly once.
 

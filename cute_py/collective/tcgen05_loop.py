@@ -23,12 +23,11 @@ from .product import Index, Product
 from .roles import Role
 from .scale_padding import ScalePadding
 
-__traced__ = True
-
 _WARPGROUP = Role(ctm.warpgroup.SIZE // ctm.warp.SIZE)
 _TRANSFORMED_STAGES, _FEWEST_SCALED_STAGES = 2, 4
 
 
+@ctm.traced
 class Tcgen05Loop(MmaLoop):
     mma: Tcgen05Mma
 

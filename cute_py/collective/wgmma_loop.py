@@ -12,9 +12,8 @@ from .accumulator import Accumulator
 from .mma_loop import RegisterLoop
 from .product import Index, Operand, Product
 
-__traced__ = True
 
-
+@ctm.traced
 class WgmmaLoop(RegisterLoop):
     def __init__(self, product: Product) -> None:
         super().__init__(product)

@@ -25,8 +25,6 @@ from .interface import Mma, Subtile, TiledT, TileSpec
 from .operands import operand_layout
 from .tmem import TmemTensor, tmem_columns, tmem_tensor
 
-__traced__ = True
-
 _SCALES_PER_COLUMN = 4
 _MATRIX_PATTERNS = {32: "16x256b", 16: "16x128b"}  # by an element's bits: those that leave values as stmatrix wants
 
@@ -53,6 +51,7 @@ def _repeated(dtype: Any, atom: Layout, shape: tuple[int, int]) -> Layout:
     return cl.make_layout(*(cl.coalesce(cl.make_layout(*pair)) for pair in zip(atom, repeats, strict=True)))
 
 
+@ctm.traced
 class Tcgen05Mma(Mma):
     """An atom, repeated over tiles. Its methods that end in `_tile` give the (dtype, layout) of a pipeline's tile.
 

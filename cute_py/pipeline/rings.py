@@ -24,8 +24,6 @@ from ..mma.tiled import TiledMma
 from ..tensor.allocation import shared_tensor
 from ..tensor.tensor import Tensor, TensorMut
 
-__traced__ = True
-
 _MOST_STAGES = 12
 _STAGE_BARRIER_BYTES = 32  # a full and an empty one, in up to two pipelines
 _SPARE_BYTES = 64  # for padding
@@ -98,6 +96,7 @@ class Stage:
         raise AttributeError(f"the pipeline has no tile `{name}`")
 
 
+@ctm.traced
 class _Filling:
     def __init__(self, pipeline: LoadPipeline) -> None:
         self.pipeline = pipeline
@@ -117,6 +116,7 @@ def _thread_count(team: TiledMma | int, role: str) -> int:
     return threads
 
 
+@ctm.traced
 class LoadPipeline:
     """What all pipelines into shared memory share: the stages, their barriers and the consumers' side."""
 
@@ -223,6 +223,7 @@ class LoadPipeline:
     def _after_reads(self) -> None: ...
 
 
+@ctm.traced
 class TmaPipeline(LoadPipeline):
     """One whole warp fills stages by TMA, and `consumers` read them: a `TiledMma`, or a number of threads.
 
@@ -251,6 +252,7 @@ class TmaPipeline(LoadPipeline):
         ctm.fence.async_shared()
 
 
+@ctm.traced
 class CpAsyncPipeline(LoadPipeline):
     """`producers` threads fill stages by cp.async or ordinary stores, and `consumers` read them.
 
@@ -285,6 +287,7 @@ class CpAsyncPipeline(LoadPipeline):
     _after_wait = _after_acquire
 
 
+@ctm.traced
 class _Sending:
     def __init__(self, pipeline: Any, destination: TensorMut) -> None:
         self.pipeline, self.destination = pipeline, destination
@@ -297,6 +300,7 @@ class _Sending:
             self.pipeline.commit(self.destination)
 
 
+@ctm.traced
 class TmaStorePipeline:
     """Buffers that threads fill and TMA stores, or with `reduce` combines with what is there.
 

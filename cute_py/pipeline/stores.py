@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import ctm_py as ctm
 from ctm_py.intrinsics.memory import name_in_source
 
 from ..copies.threads import cooperative_copy
@@ -13,9 +14,8 @@ from ..tensor.allocation import shared_tensor
 from ..tensor.tensor import TensorMut
 from .rings import Cursor, _Sending, _stage_of
 
-__traced__ = True
 
-
+@ctm.traced
 class StorePipeline:
     """As `TmaStorePipeline`, but the writers copy each buffer out themselves, in whole vectors.
 

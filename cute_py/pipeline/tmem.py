@@ -15,9 +15,8 @@ from ..mma.tmem import tmem_tensor
 from ..tensor.tensor import Tensor, TensorMut
 from .rings import LoadPipeline
 
-__traced__ = True
 
-
+@ctm.traced
 class TmaMmaPipeline(LoadPipeline):
     """One warp of each block fills stages by TMA, and the MMA warp reads them. Keywords name the tiles of a stage.
 
@@ -50,6 +49,7 @@ class TmaMmaPipeline(LoadPipeline):
         self.tmem.commit(self.empty[self.releasing.index], everyone if everyone > 1 else None)
 
 
+@ctm.traced
 class _TmemRing(LoadPipeline):
     """Tiles in tensor memory that pass back and forth between the MMA warp and `threads` threads of each block."""
 
@@ -92,12 +92,14 @@ class _TmemRing(LoadPipeline):
         self._hand_over(self.empty[self.releasing.index], not self.mma_fills)
 
 
+@ctm.traced
 class AccumulatorPipeline(_TmemRing):
     """The MMA warp fills accumulators, and warpgroups wait for them, load them and release them."""
 
     default_name, mma_fills = "accumulators", True
 
 
+@ctm.traced
 class OperandPipeline(_TmemRing):
     """Warpgroups fill tiles of A, and the MMA warp waits for them, multiplies and releases them."""
 

@@ -1,6 +1,9 @@
 """Kernels from notebooks, from a bare REPL, and from files that have changed."""
 
+import dataclasses
+import functools
 import importlib.util
+import itertools
 import math
 import subprocess
 import sys
@@ -81,3 +84,59 @@ def test_file_edited_after_import_is_not_traced_in_place_of_the_code(run, tmp_pa
     spec.loader.exec_module(module)
     path.write_text("def f(a, b):\n    return a - b - 1\n")
     np.testing.assert_array_equal(in_kernel(run, module.f, *SMALL)[0], SMALL.sum(0))
+
+
+def test_reloaded_helper_whose_parameters_were_only_reordered_is_traced_anew(run, tmp_path, monkeypatch):
+    path = tmp_path / "reordered.py"
+    body = "    return a - b if a > b else 2 * b\n"
+    path.write_text(f"def f(a, b):\n{body}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.delitem(sys.modules, "reordered", raising=False)
+    module = importlib.import_module("reordered")
+    assert_as_python(run, module.f)
+    path.write_text(f"def f(b, a):\n{body}\n")
+    assert_as_python(run, importlib.reload(module).f)
+
+
+@ctm.traced
+@dataclasses.dataclass
+class Interval:
+    low: int
+    high: int
+
+    def __post_init__(self):
+        if self.low > self.high:
+            self.low, self.high = self.high, self.low
+
+    @property
+    def nearest_to_zero(self):
+        return self.low if self.low > 0 else min(self.high, 0)
+
+    @classmethod
+    def around(cls, x):
+        return cls(x, -x) if x else cls(0, 1)
+
+
+def test_traced_code_branches_whoever_calls_it(run):
+    traced_magnitude = ctm.traced(magnitude)
+    text = "f = lambda a, b: (Interval(a, b).nearest_to_zero, Interval.around(a).high, *itertools.starmap(g, [(b,)]))"
+    assert_as_python(run, without_source(text, Interval=Interval, itertools=itertools, g=traced_magnitude))
+    assert_as_python(run, lambda a, b: (Interval(a, b).low, *itertools.starmap(traced_magnitude, [(a,), (b,)])))
+    with pytest.raises(TypeError, match="a function or a class"):
+        ctm.traced(functools.cache(magnitude))
+
+
+def test_tracing_a_function_without_source_leaves_the_library_as_it_is():
+    before = dict(vars(cute.TmaPipeline))
+    traced(without_source("f = lambda a, b: max(a, b)"))
+    assert dict(vars(cute.TmaPipeline)) == before
+
+
+def test_what_a_traced_function_reads_is_never_stale(run, monkeypatch):
+    cell = run_cell("K = 1\n@ctm.traced\ndef f(a, b):\n    return a * K + f.extra\nf.extra = 0\n", "<traced cell>")
+    monkeypatch.setattr(cute.PingPong, "of_the_user", staticmethod(cell["f"]), raising=False)
+    for change in ("", "K = 2", "f.extra = 5"):
+        exec(change, cell)
+        assert_as_python(run, cell["f"])
+        assert_as_python(run, lambda a, b: cute.PingPong.of_the_user(a, b))

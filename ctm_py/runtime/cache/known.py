@@ -14,6 +14,8 @@ import numpy as np
 
 from cute_ir.source import is_user_module
 
+from ...tracing.calls import undecorated
+
 _OUR_PACKAGES = ("cute_layout", "cute_ir", "cute_backends", "ctm_py", "cute_py")
 _OURS_THAT_READ_FILES = {"external_function", "load"}
 _OUR_WRAPPERS = {"replayed.<locals>.call", "differentiable.<locals>.call"}
@@ -103,6 +105,7 @@ def _is_trusted_module(module: str) -> bool:
 
 def is_trusted_code(function: FunctionType) -> bool:
     """Whether the function reads nothing that changes but its arguments, its defaults and its captured variables."""
+    function = undecorated(function)
     module = function.__globals__.get("__name__")
     if not isinstance(module, str) or getattr(sys.modules.get(module), "__dict__", None) is not function.__globals__:
         return False
@@ -144,7 +147,8 @@ def fixed_name(value: Any) -> str | None:
     if not isinstance(module, str) or not isinstance(name, str) or not _is_trusted_module(module):
         return None
     if isinstance(value, FunctionType) and (
-        reads_files(value) or not (is_trusted_code(value) or is_installed(value.__globals__.get("__name__", "")))
+        reads_files(value)
+        or not (is_trusted_code(value) or is_installed(undecorated(value).__globals__.get("__name__", "")))
     ):
         return None  # `functools.wraps` gives any function any name
     found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))

@@ -25,6 +25,7 @@ from typing import Any, Final, cast
 
 import numpy as np
 
+from ...tracing.calls import undecorated
 from .bytecode import Path, names_of
 from .known import added_methods, fixed_name, is_installed, is_our_wrapper, is_ours, is_trusted_code, reads_files
 
@@ -311,6 +312,9 @@ class Reads:
 
     def _visit_function(self, function: FunctionType) -> None:
         code, attributes = function.__code__, vars(function)
+        if undecorated(function) is not function:
+            self._visit_all((code.co_qualname, attributes))  # `__wrapped__` is among them
+            return
         if is_our_wrapper(function):
             self._visit_all((code.co_qualname, attributes["__wrapped__"]))
             return

@@ -20,6 +20,7 @@ from cute_ir import Target
 from cute_ir.moved import released_name
 from cute_ir.source import is_user_module
 
+from ...tracing.calls import undecorated
 from .reads import MISSING, cell_value
 
 _PLAIN = {int, bool, str, bytes, type(None), range, object}
@@ -104,6 +105,7 @@ def _constant(value: Any, seen: dict[int, int], names: tuple[str, ...]) -> str:
     def each(items: Iterable[Any], names: tuple[str, ...] = ()) -> str:
         return _joined([one(item, names) for item in items])
 
+    value = undecorated(value) if isinstance(value, FunctionType) else value
     kind = type(value)
     if _is_fixed(value):
         return _text((kind, repr(value) if isinstance(value, float | np.generic) else value))
