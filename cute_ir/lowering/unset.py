@@ -34,6 +34,7 @@ Shadow: TypeAlias = Sequence[Doubt]
 
 _SET: Shadow = ({},)
 _MOST_STATES = 4
+_BITWISE = ("and", "or", "xor", "shl", "shr", "convert")
 
 
 def _either(doubts: Iterable[Doubt]) -> Doubt:
@@ -43,6 +44,23 @@ def _either(doubts: Iterable[Doubt]) -> Doubt:
 def _in_parts(shadow: Shadow, count: int) -> list[Doubt]:
     ends = ((part * len(shadow) // count, -(-(part + 1) * len(shadow) // count)) for part in range(count))
     return [_either(shadow[start:end]) for start, end in ends]
+
+
+def _coarsest(shadow: Shadow) -> Shadow:
+    while len(shadow) > 1 and all(a.keys() == b.keys() for a, b in zip(shadow[::2], shadow[1::2], strict=True)):
+        shadow = shadow[::2]
+    return shadow
+
+
+def _is_bits(value: Any) -> bool:
+    """An integer, or a 4-bit float, which `convert` takes from the low half of a byte."""
+    return isinstance(value, Scalar) and not isinstance(value, Bool) and (not value.is_float or value.bits == 4)
+
+
+def _shifted(op: Op, bits: list[Doubt], places: int) -> list[Doubt]:
+    if op.name == "shl":
+        return [*[{}] * places, *bits][: len(bits)]
+    return [*bits, *[bits[-1] if op.operands[0].is_signed else {}] * places][places:]
 
 
 def _doubt(state: Scalar) -> Doubt:
@@ -153,7 +171,9 @@ class _Watch:
         return _doubt(_state(doubt)) if len(doubt) > _MOST_STATES else doubt
 
     def _before(self, op: Op) -> None:
-        used = [doubt for value in used_operands(op) for doubt in self.shadows.get(value.id, ())]
+        # A tensor that is not followed, such as the arguments of `print`, counts as memory.
+        operands = (*used_operands(op), *(() if op in self.accesses.writes else stored_values(op)))
+        used = [doubt for value in operands for doubt in self.shadows.get(value.id, ())]
         for read in () if op.name in LOADS else self.accesses.reads.get(op, ()):
             doubt, flag = _either(self._read(op, read)), self.accesses.condition(op, read)
             used.append(_doubt(select(flag, _state(doubt), 0)) if doubt and flag is not None else doubt)
@@ -276,12 +296,38 @@ class _Watch:
             passes = (value if op.name == "and" else ~value for value in op.operands[::-1])
             halves = [self._chosen(test, doubt, {}) for test, doubt in zip(passes, (a, b), strict=True)]
             return [[self._open([*halves, self._chosen(_state(a) != 0, b, {})])]]
+        if op.name in _BITWISE and all(map(_is_bits, (*op.operands, *op.results))):
+            bits = self._bits(op, *(_in_parts(self._shadow(value), value.bits) for value in op.operands))
+            return [[self._open([part]) for part in _coarsest(bits)]]
         if op.name == "instruction" and op.attrs["instruction"].pairwise:
+            is_fp4 = op.attrs["instruction"].name == "cvt.e2m1x2"  # one such pair is the low byte of 16 bits
             if op.operands[0].is_float:  # two floats become a pair, the upper one first
-                return [[self._open(shadow) for shadow in shadows[::-1]]]
+                return [[*map(self._open, shadows[::-1]), *([{}, {}] if is_fp4 else [])]]
+            if is_fp4 and op.operands[0].bits == 16:
+                shadows = [_in_parts(shadows[0], 4)[:2]]
             lanes = list(map(self._open, zip(*(_in_parts(s, 2 * len(op.results)) for s in shadows), strict=True)))
             return [lanes[at : at + 2] for at in range(0, len(lanes), 2)]
         return [[self._open(itertools.chain(*shadows))]] * len(op.results)
+
+    def _bits(self, op: Op, bits: list[Doubt], other: Sequence[Doubt] = ()) -> list[Doubt]:
+        """A doubt for each bit of the result, so that masks and shifts can take a word's set elements out of it."""
+        if op.name == "convert":
+            return [*bits, *[bits[-1] if op.operands[0].is_signed else {}] * op.results[0].bits][: op.results[0].bits]
+        if op.name in ("shl", "shr"):
+            count = op.operands[1]
+            if count.constant is not None:
+                return _shifted(op, bits, count.constant)
+            if any(other) or len(_coarsest(bits)) == 1:
+                return [_either((*bits, *other))]
+            for places in (1 << power for power in range(len(bits).bit_length() - 1)):
+                taken, pairs = count & places != 0, list(zip(_shifted(op, bits, places), bits, strict=True))
+                distinct = {(*a, None, *b): (a, b) for a, b in pairs}
+                chosen = {key: self._chosen(taken, *pair) for key, pair in distinct.items()}
+                bits = [chosen[*a, None, *b] for a, b in pairs]
+            return bits
+        known = next((value.constant for value in op.operands if value.constant is not None), None)
+        kept = -1 if known is None or op.name == "xor" else known if op.name == "and" else ~known
+        return [_either(pair) if kept >> at & 1 else {} for at, pair in enumerate(zip(bits, other, strict=True))]
 
     def _chosen(self, condition: Scalar, if_true: Doubt, if_false: Doubt) -> Doubt:
         a, b = self._open([if_true]), self._open([if_false])

@@ -184,6 +184,53 @@ def test_values_that_one_mask_loads_and_stores_are_not_used(run, dtype):
     np.testing.assert_array_equal(y, 2 * x)
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100a"])
+def test_a_pair_of_fp4_may_be_half_set(arch):
+    def body(x, n, r):
+        cute.copy(x.local_tile(4, 0), r, cute.identity_tensor(4).load()[0] < 3 * x[0])
+        narrow = cute.in_registers(r.load().to(ctm.Float4E2M1))  # reported
+        x.local_tile(4, 1).store(narrow.load().to(F32), cute.identity_tensor(4).load()[0] < n)
+
+    x = np.float32([1, 2, 3, 4, 0, 0, 0, 0])
+    running.launch(x, 3, body, grid=1, arch=arch)
+    assert x[4:].tolist() == [1, 2, 3, 0]
+    assert_reported(lambda: running.launch(x, 4, body, grid=1, arch=arch), "r")
+
+
+def by_fp4(word, n):
+    values = cute.Fragment([word]).recast(ctm.Float4E2M1).to(F32)
+    return cute.where(cute.identity_tensor(8).load()[0] < 2 * n, values, 0).reduce(lambda a, b: a + b)
+
+
+@pytest.mark.parametrize(
+    ("unpacked", "expected"),
+    [
+        (lambda word, n: word >> 16 & 255 if n == 3 else word >> 24, 3),
+        (lambda word, n: ctm.Uint8(word >> 8 * (n - 1)), 3),
+        (lambda word, n: word << 8 >> 24 if n == 3 else ctm.Int32(word) >> 31, 3),
+        (lambda word, n: (word | 0xFF00_0000) & 0xFF00_00FF ^ 0xFF00_0000 if n == 3 else word & 1 << 24, 1),
+        (by_fp4, 3),
+    ],
+)
+def test_the_set_bytes_of_a_word_can_be_taken_out(unpacked, expected, backend):
+    def body(x, n, r):
+        for i in ctm.static_range(3):
+            r.recast(ctm.Uint8)[i] = x[i]
+        x[0] = unpacked(r.recast(ctm.Uint32)[0], n)  # reported
+
+    x = np.float32([1, 2, 3])
+    running.launch(x, 3, body, grid=1, backend=backend)
+    assert x[0] == expected
+    assert_reported(lambda: running.launch(x, 4, body, grid=1, backend=backend), "r")
+
+
+def test_printing_is_a_use():
+    def body(x, n, r):
+        print(r[0])  # reported
+
+    assert_reported(lambda: running.launch(np.ones(1), 0, body, grid=1), "r")
+
+
 def test_a_value_that_the_first_trip_drops_is_not_used(run):
     def body(x, n, r):
         for i in range(n):
