@@ -10,6 +10,7 @@ from typing import Any
 from cute_ir import KernelError
 from cute_ir.types.dtypes import Bool, Scalar
 
+from .interop.autograd import follow_op_writes
 from .interop.backward import Backward
 from .kernel import Kernel
 from .tuning import TunedKernel
@@ -87,7 +88,24 @@ def torch_op(
     if outputs:
         places = [f"argument{index}" for index in range(len(taken))]
         register_backward(op, name, places, _by_name(backward, places) if backward else None)
+    else:
+        _follow_writes(op, name, [taken.index(key) for key in written])
     return op
+
+
+def _follow_writes(op: Any, name: str, written: list[int]) -> None:
+    import torch
+
+    def with_autograd(keys: Any, *arguments: Any) -> None:
+        def call() -> None:
+            with torch._C._AutoDispatchBelowAutograd():
+                op._opoverload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+        follow_op_writes(name, call, [arguments[index] for index in written], arguments)
+
+    # `register_autograd` refuses an op that writes, but a device's own key comes before torch's "Autograd".
+    for device in ("CPU", "CUDA"):
+        op._lib.impl(op._name, with_autograd, f"Autograd{device}", with_keyset=True)
 
 
 def _by_name(backward: Callable[..., Any], parameters: list[str]) -> Backward:

@@ -96,6 +96,21 @@ def note_writes(name: str, views: Iterable[ArrayView]) -> None:
                 attach(f"{name}, which overwrote a tensor of the graph,", [tensor], [])
 
 
+def follow_op_writes(name: str, call: Callable[[], None], written: Sequence[Any], given: Sequence[Any]) -> None:
+    """Runs a custom op that writes to its arguments. Torch alone would leave them the history of their old values."""
+    from .torch_nodes import attach_to_op
+
+    written, given = _tensors_in(written), _tensors_in(given)
+    if not _is_tracked(name, given):
+        return call()
+    _check_writable(name, written, given)
+    with sys.modules["torch"].no_grad():
+        call()
+    for tensor in written:
+        if tensor.is_floating_point() and not _is_trained(tensor):
+            attach_to_op(name, tensor, [other for other in given if other.requires_grad and other is not tensor])
+
+
 def in_callers_grad_mode(function: Callable[[], Any]) -> Callable[[], Any]:
     """For another thread, since each has its own mode."""
     if (torch := sys.modules.get("torch")) is None:
@@ -115,11 +130,17 @@ def _named(signature: inspect.Signature, args: Sequence[Any], kwargs: Arguments)
     return bound.arguments
 
 
+def _base(tensor: Any) -> Any:
+    return tensor._base if tensor._is_view() else tensor
+
+
 def _check_writable(name: str, written: Sequence[Any], given: Sequence[Any]) -> None:
     for tensor in written:
+        if not tensor.is_floating_point():
+            continue
         if tensor.is_inference():
             kind = "a tensor that was made in inference mode"
-        elif _is_trained(tensor) and any(other.requires_grad and other is not tensor for other in given):
+        elif _is_trained(tensor) and any(other.requires_grad and _base(other) is not _base(tensor) for other in given):
             kind = "a leaf that requires grad"
         else:
             continue

@@ -142,6 +142,27 @@ _missing_gradient_op.register_fake(
 )
 
 
+class CutePyWrite(torch.autograd.Function):  # type: ignore[misc,unused-ignore]
+    """Takes the name of an op that has run, a tensor that it wrote, and those that it read."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, *tensors: Any) -> Any:
+        ctx.mark_dirty(tensors[0])
+        ctx.op, ctx.forms = name, [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        return tensors[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        wanted = zip(ctx.needs_input_grad[1:], ctx.forms, strict=True)
+        return None, *(_missing_gradient_op([gradient], ctx.op, *form) if needs else None for needs, form in wanted)
+
+
+def attach_to_op(name: str, written: Any, read: Sequence[Any]) -> None:
+    """Like `attach` with no backward, but torch can trace it."""
+    keep_views_usable(read, [written])
+    CutePyWrite.apply(name, *map(_usable, (written, *read)))
+
+
 def register_backward(op: Any, name: str, parameters: Sequence[str], backward: Backward | None) -> None:
     """Gives a custom op the backward. Without one, its backward raises when it runs, and not when it is compiled."""
 

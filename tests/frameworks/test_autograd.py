@@ -146,6 +146,39 @@ def test_a_leaf_is_written_only_if_no_gradient_is_lost(ints):
     with pytest.raises(ctm.LaunchError, match="elementwise would write to a leaf that requires grad"):
         kernels.elementwise(lambda v: v + 1, ints(8, grad=True), out=weight)
     assert torch.equal(weight, wanted)
+    kernels.elementwise(lambda v: v + 1, weight[:4], out=weight[:4])
+    assert torch.equal(weight[:4], wanted[:4] + 1)
+
+
+def test_an_inference_tensor_is_written_only_if_no_gradient_is_lost(ints):
+    with torch.inference_mode():
+        flags, values = torch.zeros(8, dtype=torch.bool), torch.zeros(8)
+    x = ints(8, grad=True)
+    assert torch.equal(kernels.elementwise(lambda v: v > 0, x, out=flags), x > 0)
+    with pytest.raises(ctm.LaunchError, match="made in inference mode"):
+        kernels.elementwise(lambda v: v + 1, x, out=values)
+
+
+@ctm.kernel(block=8)
+def double(x: cute.Tensor, y: cute.TensorMut):
+    y[ctm.thread.index()] = 2 * x[ctm.thread.index()]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("trained", ["read", "overwritten"])
+def test_an_op_that_writes_its_argument_gives_no_wrong_gradient(ints, trained, compiled):
+    op = ctm.torch_op(f"tests::double_{trained}_{compiled}", double, grid=1)
+
+    def step(x, y):
+        y = y * 3
+        op(x, y)
+        return y + x
+
+    x, y = ints(8, grad=trained == "read"), ints(8, grad=trained == "overwritten")
+    result = (torch.compile(step, backend="aot_eager", fullgraph=True) if compiled else step)(x, y)
+    assert torch.equal(result, 3 * x)
+    with pytest.raises(ctm.LaunchError, match=f"double_{trained}_{compiled} has no backward"):
+        result.sum().backward()
 
 
 @ctm.kernel(block=1)
