@@ -12,6 +12,7 @@ from cute_ir.source import current_source
 from cute_ir.types.dtypes import as_dtype, storage_bits
 
 _LARGEST_ALIGNMENT = 1024
+_MOST_THREAD_BYTES = 512 << 10  # CUDA's limit on local memory
 
 
 def name_in_source(default: str) -> str:
@@ -26,6 +27,11 @@ def _allocate(space: Space, dtype: Any, count: int, alignment: int, name: str | 
         raise KernelError(f"the size of an allocation in {space} memory must be a compile-time integer, not {count!r}")
     if alignment & (alignment - 1) or not 0 < alignment <= _LARGEST_ALIGNMENT:
         raise KernelError(f"an alignment is a power of two up to {_LARGEST_ALIGNMENT}, not {alignment}")
+    if space is Space.REGISTER and count * storage_bits(element) > 8 * _MOST_THREAD_BYTES:
+        raise KernelError(
+            f"a thread has at most {_MOST_THREAD_BYTES >> 10} KiB of its own, too few for {count:,} of {element}",
+            remedy="Keep them in a tensor that the kernel takes.",
+        )
     return allocate(
         space, element, count, max(alignment, storage_bits(element) // 8), name or name_in_source(str(space))
     )

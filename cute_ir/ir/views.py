@@ -20,6 +20,8 @@ from .memory import Pointer, Space, as_index
 
 _LONGEST_HARDWARE_PERIOD = 1024
 
+MOST_UNROLLED_ELEMENTS = 1 << 19
+
 
 class View(Value):
     """Element `c` lies `offset + layout(c)` elements past `pointer`, before the swizzle.
@@ -58,6 +60,16 @@ class View(Value):
                 remedy="Divide it into tiles and slice one.",
             )
         return size
+
+
+def unrolled(count: int) -> int:
+    """The count, if a thread may handle so many elements one by one."""
+    if count > MOST_UNROLLED_ELEMENTS:
+        raise KernelError(
+            f"this has one thread handle {count:,} elements at once, and the limit is {MOST_UNROLLED_ELEMENTS:,}",
+            remedy="Divide the tensor into tiles, and loop over them with `range`.",
+        )
+    return count
 
 
 def swizzle_period(swizzle: Swizzle) -> int:
@@ -136,7 +148,7 @@ def slice_view(view: View, coord: IntTuple) -> View:
 
 def load(view: View) -> list[Scalar]:
     """Every element, first mode fastest."""
-    values = [view.dtype.unknown() for _ in range(view.static_size)]
+    values = [view.dtype.unknown() for _ in range(unrolled(view.static_size))]
     emit("load", (view,), values)
     return values
 

@@ -11,7 +11,7 @@ from cute_layout import Swizzle
 from ..ir.core import Op
 from ..ir.memory import Pointer, read, write
 from ..ir.vectors import access_groups, access_width
-from ..ir.views import View, locate, swizzle_period
+from ..ir.views import View, locate, swizzle_period, unrolled
 from ..types.dtypes import Scalar, storage_bits
 
 __all__ = ["access_width", "element_address", "element_offsets", "read_view", "write_view"]
@@ -19,6 +19,7 @@ __all__ = ["access_width", "element_address", "element_offsets", "read_view", "w
 
 def element_offsets(layout: cl.Layout) -> list[int]:
     """Every value of a static layout, in order."""
+    unrolled(cl.size(layout))
     offsets = [0]
     for extent, stride in zip(cl.leaves(layout.shape), cl.leaves(layout.stride), strict=True):
         offsets = [offset + digit * stride for digit in range(extent) for offset in offsets]

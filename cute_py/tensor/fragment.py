@@ -20,6 +20,7 @@ from ctm_py.tracing.calls import callee
 from ctm_py.tracing.state import Immutable
 from cute_ir.ir.core import refuse
 from cute_ir.ir.memory import reinterpret
+from cute_ir.ir.views import unrolled
 from cute_ir.lowering.accesses import element_offsets
 from cute_ir.types.arithmetic import common_type, convert_all, select
 from cute_ir.types.dtypes import NUMBERS, DType, Scalar, as_dtype, as_operand
@@ -231,13 +232,13 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 def full(shape: IntTuple, value: Any, dtype: Any = None) -> Fragment:
     """A fragment that holds one number everywhere."""
-    return Fragment([value if dtype is None else as_dtype(dtype)(value)] * cl.size(normalise(shape)), shape)
+    return Fragment([value if dtype is None else as_dtype(dtype)(value)] * unrolled(cl.size(normalise(shape))), shape)
 
 
 def spread_over(values: Any, shape: IntTuple) -> list[Any]:
     """One value for each element of `shape`, from a number, a fragment that broadcasts to it, or as many values."""
     if isinstance(values, NUMBERS):
-        return [values] * int(cl.size(shape))
+        return [values] * unrolled(cl.size(shape))
     if isinstance(values, Fragment) and len(values) < cl.size(shape):
         return list(values.broadcast_to(shape))
     items = list(values)

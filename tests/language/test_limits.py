@@ -2,9 +2,11 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 import ctm_py as ctm
+import cute_py as cute
 from ctm_py.tracing import limits
 from language.helpers import assert_as_python, assert_refused, traced
 
@@ -100,3 +102,24 @@ def idle(a, b):
 def test_endless_unrolling_is_refused(monkeypatch, function, limit):
     monkeypatch.setitem(limits.LIMITS, limit, 200)
     assert_refused(function, f"more than 200 {limit}", "")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: cute.full(2**30, 1.0),
+        lambda x: cute.identity_tensor(2**30).load(),
+        lambda x: cute.register_tensor(ctm.Float32, 2**30),
+        lambda x: x.local_tile(2**30, 0).load(),
+        lambda x: x.local_tile(2**30, 0).fill(0),
+        lambda x: x.local_tile(2**30, 0).in_bounds(),
+        lambda x: cute.copy(x.local_tile(2**29, 0), x.local_tile(2**29, 1)),
+    ],
+)
+def test_a_huge_tile_in_one_thread_is_refused(body):
+    @ctm.kernel(block=1)
+    def kernel(x: cute.TensorMut):
+        body(x)
+
+    with pytest.raises(ctm.KernelError, match=r"the limit is 524,288|at most 512 KiB"):
+        kernel.trace(np.zeros(4, np.float32))
