@@ -130,6 +130,56 @@ COMPARED = ways("""
     => S.a
     S.a = 3
 
+    one field of a namespace that holds a path
+    S = argparse.Namespace(a=2, out=FOLDER)
+    => S.a
+    S.a = 3
+
+    one field of an object that can save itself
+    class C:
+        def save(self): open("a", "w")
+    S = C(); S.inner = C(); S.inner.a = 2
+    => S.inner.a
+    S.inner = C(); S.inner.a = 3
+
+    field hidden by a new property
+    class C: pass
+    S = C(); S.a = 2
+    => S.a
+    C.a = property(lambda self: 3)
+
+    field behind a property
+    class C: a = property(lambda self: G)
+    S, G = C(), 2; vars(S)["a"] = 2
+    => S.a
+    G = 3
+
+    replaced fields
+    S = argparse.Namespace(a=2)
+    => S.a
+    S.__dict__ = {"a": 3}
+
+    global beside messages and annotations
+    import logging, sys, warnings; log, G, Number = logging.getLogger("program"), 2, int | float
+    def get():
+        def inner(a: typing.Optional[int]) -> typing.Sequence[Number]: return a
+        log.debug("tracing")
+        if G < sys.float_info.epsilon: warnings.warn("small")
+        return inner(G)
+    => get()
+    G = 3
+
+    class's name
+    class ab: pass
+    => len(ab.__name__)
+    ab.__name__ = "abc"
+
+    registered subclass
+    class A(abc.ABC): pass
+    class B: pass
+    => 2 + issubclass(B, A)
+    A.register(B)
+
     new attribute
     S = argparse.Namespace()
     => getattr(S, "a", 2)
@@ -423,7 +473,7 @@ TRACED_AGAIN = ways("""
 
     module in an object
     S = types.SimpleNamespace(config=types.ModuleType("config")); S.config.SCALE = 2
-    => S.config.SCALE
+    => (lambda holder: holder.config.SCALE)(S)
     S.config.SCALE = 3
 
     getattr of a module
@@ -518,6 +568,11 @@ TRACED_AGAIN = ways("""
     => get()
     G = 3; get.cache_clear()
 
+    logger's level
+    import logging; log = logging.Logger("program", 2)
+    => log.getEffectiveLevel()
+    log.setLevel(3)
+
     the kernel's own attribute
     fill.a = 2
     => fill.a
@@ -537,9 +592,9 @@ WITH_TORCH = ways("""
     S += 1
 
     nn.Module
-    import torch; S = torch.nn.Dropout(0.2)
-    => round(S.p * 10)
-    S.p = 0.3
+    import torch; S = torch.nn.Sequential(torch.nn.Dropout(0.2))
+    => round(S[0].p * 10)
+    S[0].p = 0.3
 """)
 
 _IMPORTS = """

@@ -14,7 +14,7 @@ from constant_ways import COMPARED, TRACED_AGAIN, program
 
 import ctm_py as ctm
 import cute_py as cute
-from ctm_py.runtime.cache import retraces
+from ctm_py.runtime.cache import builds, retraces
 from ctm_py.runtime.cache.ir_digest import ir_digest
 from ctm_py.runtime.cache.reads import Reads
 from cute_ir import Target
@@ -176,7 +176,7 @@ def test_a_library_call_is_loaded_without_a_trace_unless_it_holds_a_users_functi
     monkeypatch.setenv("CUTE_PY_CACHE_DIR", str(tmp_path))
     a = np.ones((128, 128), np.float16)
 
-    def builds():
+    def built():
         for kernel in ctm.kernels_of(kernels.gemm, a, a, kernels.gelu), ctm.kernels_of(kernels.softmax, a):
             yield kernel[0].manifest, kernel[0].ptx
         yield ctm.kernels_of(kernels.elementwise, lambda x: -x, a)[0].ptx
@@ -184,8 +184,24 @@ def test_a_library_call_is_loaded_without_a_trace_unless_it_holds_a_users_functi
     # A kernel that remembers nothing is as in a new process.
     specialise = ctm.Kernel._specialise
     monkeypatch.setattr(ctm.Kernel, "_specialise", lambda k, *rest: specialise(ctm.Kernel(k.function, k._shape), *rest))
-    first = list(builds())
-    assert len(traces) == 3 and list(builds()) == first and len(traces) == 4
+    first = list(built())
+    assert len(traces) == 3 and list(built()) == first and len(traces) == 4
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (ctm.math.fast, "exp", lambda x: x),
+        (kernels.pointwise.call, "THREADS", 128),
+        (ctm.Scalar, "__neg__", lambda x: x),
+    ],
+)
+def test_a_patched_library_shares_no_call_with_an_unpatched_one(owner, name, value, monkeypatch):
+    unpatched = builds.call_key("llvm", "a call")
+    with monkeypatch.context() as patches:
+        patches.setattr(owner, name, value)
+        assert builds.call_key("llvm", "a call") != unpatched
+    assert unpatched and builds.call_key("llvm", "a call") == unpatched
 
 
 def test_values_with_more_paths_than_can_be_compared_are_given_up_on():

@@ -18,7 +18,7 @@ from cute_ir.ir.core import Module
 from cute_ir.toolchain import linking
 from cute_ir.toolchain import tools as toolchain
 
-from .known import OUR_FOLDERS, origin_of
+from .known import OUR_FOLDERS, library_settings, origin_of
 from .store import Store
 
 _BUILDS, _CALLS = Store("builds", version=2), Store("calls", version=1)
@@ -75,8 +75,9 @@ def write_build(key: str, binary: Binary) -> None:
 
 
 def call_key(backend: str, call: Any) -> str | None:
-    """`call` is plain data that decides the trace, given the library's files."""
-    return _digest((_tools(backend), call)) if backend in _COMPILERS else None
+    """`call` is plain data that decides the trace, given the library. None if this process has patched its code."""
+    settings = library_settings() if backend in _COMPILERS else None
+    return None if settings is None else _digest((_tools(backend), settings, call))
 
 
 def read_call(key: str) -> tuple[dict[str, Any], Binary] | None:

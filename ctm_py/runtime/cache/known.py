@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import logging
+import operator
 import os
 import sys
 import sysconfig
+import warnings
 from types import FunctionType
 from typing import Any
 
@@ -17,6 +20,8 @@ from cute_ir.source import is_user_module
 from ...tracing.calls import undecorated
 
 _OUR_PACKAGES = ("cute_layout", "cute_ir", "cute_backends", "ctm_py", "cute_py")
+_TRACING_PACKAGES = ("cute_layout", "cute_ir", "ctm_py", "cute_py")
+_LAUNCHES_NOTHING = ("cute_py.cli", "cute_py.torch_ops")  # and only some processes import them
 _OURS_THAT_READ_FILES = {"external_function", "load"}
 _OUR_WRAPPERS = {"replayed.<locals>.call", "differentiable.<locals>.call"}
 
@@ -34,7 +39,8 @@ _NAMES = {
     "dataclasses": """FrozenInstanceError _HAS_DEFAULT_FACTORY_CLASS _MISSING_TYPE asdict astuple dataclass field
         replace""",
     "types": "DynamicClassAttribute SimpleNamespace",
-    "typing": "Any Generic NamedTuple Protocol _ProtocolMeta assert_never cast",
+    "typing": """Any Callable Dict Generic Iterable List Literal NamedTuple Optional Protocol Sequence Tuple Union
+        _ProtocolMeta assert_never cast""",
     "numpy": """all allclose any append arange argmax argmin argsort around array array_equal asarray broadcast_shapes
         broadcast_to clip concatenate convolve cumprod cumsum diag diff dot dtype einsum eye finfo flip full full_like
         hanning hstack identity iinfo indices interp isclose isscalar issubdtype kron linspace logspace max mean
@@ -51,6 +57,8 @@ _SAFE_SPECIAL_NAMES = {
     *("__call__", "__dict__", "__enter__", "__exit__", "__matmul__", "__name__", "__next__", "__post_init__"),
     "__qualname__",
 } - {"__doc__", "__getattribute__", "__reduce__", "__reduce_ex__"}
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+_REPORTERS = (warnings.warn, *(getattr(logging, level) for level in _LOG_LEVELS))
 _FRAME_NAMES = {"ag_frame", "cr_frame", "gi_frame", "tb_frame"}
 
 
@@ -58,6 +66,13 @@ def is_reflective(attribute: str) -> bool:
     if attribute[:2] == "__" == attribute[-2:]:
         return attribute not in _SAFE_SPECIAL_NAMES and attribute != "__main__"
     return attribute in _FRAME_NAMES
+
+
+def only_reports(value: Any, attributes: tuple[str, ...]) -> bool:
+    """Whether these attributes of the value lead to a function that writes a message, and gives the trace nothing."""
+    if type(value) in (logging.Logger, logging.RootLogger):
+        return len(attributes) == 1 and attributes[0] in _LOG_LEVELS
+    return not attributes and any(value is reporter for reporter in _REPORTERS)
 
 
 def origin_of(package: str) -> str | None:
@@ -91,6 +106,43 @@ def added_methods(names: frozenset[str]) -> list[tuple[Any, str]]:
             if type(function) is FunctionType and not is_trusted_code(function):
                 found.append((members, name))
     return found
+
+
+_unpatched: dict[str, list[Any]] = {}  # what each module and its classes held when last searched
+
+
+def _is_foreign_code(item: Any) -> bool:
+    item = item.fget if type(item) is property else item.__func__ if type(item) in (staticmethod, classmethod) else item
+    if type(item) is FunctionType:
+        module = str(item.__globals__.get("__name__"))
+        return not (is_ours(module) or is_installed(module) or module.startswith("namedtuple_"))
+    module = str((item if isinstance(item, type) else type(item)).__module__)
+    if type(item) is functools.partial:
+        return _is_foreign_code(item.func)
+    return callable(item) and (module == "unittest.mock" or not (is_ours(module) or is_installed(module)))
+
+
+def library_settings() -> list[Any] | None:
+    """The constants of the tiled layer and its kernels. None if a user has put code anywhere in the library."""
+    settings = []
+    for name in sorted(name for name in [*sys.modules] if name.startswith(_TRACING_PACKAGES) and is_ours(name)):
+        members = vars(sys.modules[name]).copy()
+        classes = [item for item in members.values() if isinstance(item, type) and item.__module__ == name]
+        items = [*members.values(), *(item for cls in classes for item in vars(cls).values())]
+        before = _unpatched.get(name, ())
+        if len(before) != len(items) or not all(map(operator.is_, before, items)):
+            if any(map(_is_foreign_code, items)):
+                return None
+            _unpatched[name] = items
+        if name.startswith("cute_py") and not name.startswith(_LAUNCHES_NOTHING):
+            settings += [(name, key, item) for key, item in members.items() if key.isupper() and _is_plain(item)]
+    return settings
+
+
+def _is_plain(item: Any) -> bool:
+    if type(item) in (tuple, list, dict):
+        return all(map(_is_plain, item.items() if type(item) is dict else item))
+    return type(item) in (bool, int, float, str, type(None))
 
 
 def _is_standard(module: str) -> bool:

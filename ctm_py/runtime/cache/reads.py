@@ -4,17 +4,18 @@
     def f(x):
         return x * SCALE + args.bias
 
-`Reads([f])` has a key that holds f's code, 2, and the namespace's class and fields. Its checks look up `SCALE` and
-`args` again, and compare the fields. Had `f` named `os.environ`, which is of no kind known here, it would have no key,
-and its `unknown` would say so.
+`Reads([f])` has a key that holds f's code, 2 and 1.0. Its checks look up `SCALE`, `args` and `bias` again. Had `f`
+named `os.environ`, which is of no kind known here, it would have no key, and its `unknown` would say so.
 """
 
 from __future__ import annotations
 
+import abc
 import collections
 import enum
 import functools
 import hashlib
+import inspect
 import operator
 import struct
 import sys
@@ -27,7 +28,16 @@ import numpy as np
 
 from ...tracing.calls import undecorated
 from .bytecode import Path, names_of
-from .known import added_methods, fixed_name, is_installed, is_our_wrapper, is_ours, is_trusted_code, reads_files
+from .known import (
+    added_methods,
+    fixed_name,
+    is_installed,
+    is_our_wrapper,
+    is_ours,
+    is_trusted_code,
+    only_reports,
+    reads_files,
+)
 
 Check = tuple[Callable[[], Any], Any]  # the function must still return that very object
 
@@ -82,8 +92,10 @@ _CONTENTS: dict[type, Callable[[Any], Iterable[Any]]] = {
     classmethod: _parts("__func__"),
     object: _parts(),
     types.SimpleNamespace: _parts(),
+    types.UnionType: _parts("__args__"),
 }
-_PRINTED_WHOLE = {("torch", "dtype"), ("torch", "device"), ("torch", "Size")}
+_PRINTED_WHOLE = {("torch", "dtype"), ("torch", "device"), ("torch", "Size"), ("sys", "float_info")}
+_PLAIN_LOOKUPS = (object.__getattribute__, types.SimpleNamespace.__getattribute__)
 _C_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
 _C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _FIELD_DESCRIPTORS = (types.MemberDescriptorType, type(vars(collections.namedtuple("Row", "field"))["field"]))
@@ -154,7 +166,7 @@ def _state_reader(cls: type) -> tuple[Callable[[Any], list[Any]], bool]:
 def _class_state(cls: type) -> list[Any]:
     members = vars(cls).copy()
     members.pop("__slotnames__", None)  # which `copy` adds
-    return [*cls.__bases__, *members, *members.values()]
+    return [cls.__name__, *cls.__bases__, *members, *members.values()]
 
 
 def _are_same(read: Callable[[Any], Any], owner: Any, kind: type, before: Any) -> bool:
@@ -162,6 +174,15 @@ def _are_same(read: Callable[[Any], Any], owner: Any, kind: type, before: Any) -
         return False
     now = read(owner)
     return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _holds_itself(owner: Any, name: str) -> bool:
+    """Whether `owner.name` is an entry of the object's own dict, which is found without running any code."""
+    kind: Any = type(owner)
+    if kind.__getattribute__ not in _PLAIN_LOOKUPS or not kind.__dictoffset__ or is_ours(kind.__module__):
+        return False
+    is_shadowed = any(inspect.isdatadescriptor(vars(base).get(name)) for base in kind.__mro__)
+    return name in vars(owner) and not is_shadowed
 
 
 def _array_state(array: np.ndarray[Any, Any]) -> Hashable:
@@ -308,7 +329,11 @@ class Reads:
         self._tokens += "class", _Identity(cls)
         self._expect_same(_class_state, cls, _class_state(cls))
         members = [item for entry in vars(cls).items() if entry[0] not in _CLASS_NOTES for item in entry]
-        self._visit_all((type(cls), cls.__bases__, *members))
+        self._visit_all((type(cls), cls.__name__, cls.__bases__, *members))
+        if isinstance(cls, abc.ABCMeta):  # `register` changes what `isinstance` says
+            registrations = abc.get_cache_token()
+            self._tokens.append(registrations)
+            self.checks.append((lambda: abc.get_cache_token() == registrations, True))
 
     def _visit_function(self, function: FunctionType) -> None:
         code, attributes = function.__code__, vars(function)
@@ -371,14 +396,21 @@ class Reads:
         return value
 
     def _follow(self, value: Any, path: Path) -> None:
-        """Of a module, only the attribute that the path names is read."""
+        """Of a module or a plain object, only the attribute that the path names is read."""
         depth = 1
         try:
-            while depth < len(path) and type(value) is ModuleType:
-                module, depth = value, depth + 1
-                value = self._look_up(vars(module), path[depth - 1])
-                if value is MISSING and "__getattr__" in vars(module):
-                    raise _Unknown(f"an attribute that the module {module.__name__} computes")
+            while depth < len(path) and (type(value) is ModuleType or _holds_itself(value, path[depth])):
+                owner, name, depth = value, path[depth], depth + 1
+                if type(owner) is ModuleType:
+                    value = self._look_up(vars(owner), name)
+                    if value is MISSING and "__getattr__" in vars(owner):
+                        raise _Unknown(f"an attribute that the module {owner.__name__} computes")
+                else:
+                    value = vars(owner)[name]
+                    self.checks.append((functools.partial(getattr, owner, name, MISSING), value))
+            if only_reports(value, path[depth:]):
+                self._tokens.append("reports")
+                return
             self._visit(value)
             for members, name in added_methods(frozenset(path[depth:])) if depth < len(path) else ():
                 self._visit_patch(members, name)
