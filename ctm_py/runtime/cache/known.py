@@ -20,8 +20,11 @@ from cute_ir.source import is_user_module
 from ...tracing.calls import undecorated
 
 _OUR_PACKAGES = ("cute_layout", "cute_ir", "cute_backends", "ctm_py", "cute_py")
-_TRACING_PACKAGES = ("cute_layout", "cute_ir", "ctm_py", "cute_py")
-_LAUNCHES_NOTHING = ("cute_py.cli", "cute_py.torch_ops")  # and only some processes import them
+# What runs around a kernel's code and not in it. A profiler may wrap these, and only some processes import them all.
+_MACHINERY = (
+    *("cute_backends", "cute_ir.toolchain", "cute_ir.verifier", "cute_py.cli", "cute_py.torch_ops"),
+    *("ctm_py.interop", "ctm_py.kernel", "ctm_py.runtime", "ctm_py.tracing", "ctm_py.tuning"),
+)
 _OURS_THAT_READ_FILES = {"external_function", "load"}
 _OUR_WRAPPERS = {"replayed.<locals>.call", "differentiable.<locals>.call"}
 
@@ -123,9 +126,11 @@ def _is_foreign_code(item: Any) -> bool:
 
 
 def library_settings() -> list[Any] | None:
-    """The constants of the tiled layer and its kernels. None if a user has put code anywhere in the library."""
+    """The constants of the tiled layer and its kernels. None if a user has put code in what kernels call."""
     settings = []
-    for name in sorted(name for name in [*sys.modules] if name.startswith(_TRACING_PACKAGES) and is_ours(name)):
+    for name in sorted(name for name in [*sys.modules] if name.startswith(_OUR_PACKAGES)):
+        if name.startswith(_MACHINERY) or not is_ours(name):
+            continue
         members = vars(sys.modules[name]).copy()
         classes = [item for item in members.values() if isinstance(item, type) and item.__module__ == name]
         items = [*members.values(), *(item for cls in classes for item in vars(cls).values())]
@@ -134,7 +139,7 @@ def library_settings() -> list[Any] | None:
             if any(map(_is_foreign_code, items)):
                 return None
             _unpatched[name] = items
-        if name.startswith("cute_py") and not name.startswith(_LAUNCHES_NOTHING):
+        if name.startswith("cute_py"):
             settings += [(name, key, item) for key, item in members.items() if key.isupper() and _is_plain(item)]
     return settings
 

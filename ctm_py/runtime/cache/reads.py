@@ -92,6 +92,7 @@ _CONTENTS: dict[type, Callable[[Any], Iterable[Any]]] = {
     classmethod: _parts("__func__"),
     object: _parts(),
     types.SimpleNamespace: _parts(),
+    types.GenericAlias: _parts("__origin__", "__args__"),
     types.UnionType: _parts("__args__"),
 }
 _PRINTED_WHOLE = {("torch", "dtype"), ("torch", "device"), ("torch", "Size"), ("sys", "float_info")}
