@@ -16,8 +16,11 @@ from cute_ir.types.dtypes import DTYPES, Bool, Float4E2M1, Scalar
 from cute_ir.types.numeric import to_integer
 
 from ..tracing.calls import stands_in_for
+from ..tracing.trace import current_trace
 from . import math as device_math
 from .mapping import elementwise, is_runtime
+
+_WITH_A_DOMAIN = {getattr(math, name) for name in "sqrt log log2 log10 log1p pow asin acos acosh atanh".split()}
 
 
 def _register(original: Callable[..., Any], on_device: Callable[..., Any]) -> None:
@@ -27,6 +30,8 @@ def _register(original: Callable[..., Any], on_device: Callable[..., Any]) -> No
             return original(*operands, **options)
         if options:
             raise KernelError(f"{original.__name__} of a run-time value takes no `{next(iter(options))}=`")
+        if original in _WITH_A_DOMAIN:
+            current_trace().raises_only_in_python(ValueError)
         return on_device(*operands)
 
 

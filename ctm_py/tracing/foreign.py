@@ -14,7 +14,7 @@ import operator
 import pathlib
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import BuiltinMethodType, FrameType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
@@ -35,14 +35,15 @@ from .trace import Trace, current_trace
 
 # A function of one of these modules changes nothing but its arguments, or a random generator that is watched.
 _PURE_MODULES = frozenset(
-    """builtins abc array ast base64 binascii bisect cmath codecs collections colorsys contextlib contextvars copy
-    dataclasses datetime decimal enum fnmatch fractions functools genericpath hashlib heapq inspect itertools json
+    """builtins abc array ast base64 binascii bisect calendar cmath codecs collections colorsys contextlib contextvars
+    copy dataclasses datetime decimal enum fnmatch fractions functools genericpath hashlib heapq inspect itertools json
     keyword math ml_dtypes ntpath numbers numpy operator pickle platform posixpath pprint re reprlib statistics string
     struct sympy textwrap torch jax traceback types typing unicodedata weakref zlib pytest""".split()
 )
 _PURE_FUNCTIONS = frozenset(
     """getenv getcwd getpid fspath cpu_count listdir stat getsizeof getrecursionlimit intern exc_info import_module
-    get_ident current_thread""".split()
+    get_ident current_thread getLogger which find_spec time time_ns perf_counter perf_counter_ns monotonic
+    process_time""".split()
 )
 _SETTERS = ("set", "save", "use_", "manual_seed", "seed", "input")  # the exceptions in NumPy, torch and the like
 _PATH_READERS = ("read_", "is_", "exists", "stat", "glob", "rglob", "iterdir", "resolve", "absolute", "expanduser")
@@ -51,12 +52,16 @@ _CONSUMERS = frozenset(
     """list tuple set frozenset dict sum sorted bytes bytearray deque Counter OrderedDict prod fsum fromiter array join
     extend update union fromkeys product permutations combinations nlargest nsmallest mean fmean""".split()
 )
+_SKIPPERS = {"filter", "filterfalse", "dropwhile", "compress", "islice"}  # one `next` of these may never end
 _CARRY_TEXT = frozenset(
     """str repr ascii format str.format str.format_map str.join dict SimpleNamespace partial next copy deepcopy replace
     list.append list.insert deque.append dict.get dict.setdefault dict.update""".split()
 )
 # These look at their caller's frame, so nothing may stand between.
-_UNCHECKED = set(map(id, (super, globals, vars, dir, eval, exec, breakpoint, sys._getframe, inspect.currentframe)))
+_LIST_VARIABLES = set(map(id, (locals, vars, dir)))
+_UNCHECKED = _LIST_VARIABLES | set(
+    map(id, (super, globals, eval, exec, breakpoint, sys._getframe, inspect.currentframe))
+)
 _LOGGING = ("debug", "info", "warning", "error", "critical", "exception", "log")
 _CACHED = type(functools.cache(len))
 
@@ -84,13 +89,16 @@ def _module(function: Any) -> str:
 def checked_callee(function: Any) -> Any:
     """`callee`, for the user's own code."""
     target = callee(function)
-    if records() is None or id(function) in _UNCHECKED or not callable(function):
+    if records() is None or not callable(function):
+        return target
+    if id(function) in _LIST_VARIABLES and (unset := _set_on_some_paths(sys._getframe(1))):
+        return functools.partial(_of_an_object_only, function, min(unset))
+    if id(function) in _UNCHECKED:
         return target
     if id(function) in INSPECTORS:
         return INSPECTORS[id(function)]
-    if function is locals:
-        _refuse_unless_all_set(sys._getframe(1))
-        return target
+    if type(function) is functools.partial and id(function.func) in INSPECTORS:
+        return functools.partial(INSPECTORS[id(function.func)], *function.args, **function.keywords)
     inner = _parts(target)[0]
     module = _module(inner)
     if module.startswith(("cute_", "ctm_py")) or module == "pdb":
@@ -101,9 +109,14 @@ def checked_callee(function: Any) -> Any:
     return functools.partial(_call, target)
 
 
-def _refuse_unless_all_set(frame: FrameType) -> None:
-    if unset := current_trace().dropped.keys() & set(frame.f_code.co_cellvars) - frame.f_locals.keys():
-        refuse(f"`{min(unset)}` is set on some paths only, so `locals` cannot tell", "Set it beforehand.")
+def _set_on_some_paths(frame: FrameType) -> set[str]:
+    return current_trace().dropped.keys() & set(frame.f_code.co_cellvars) - frame.f_locals.keys()
+
+
+def _of_an_object_only(function: Any, unset: str, *args: Any) -> Any:
+    if not args:
+        refuse(f"`{unset}` is set on some paths only, so `{function.__name__}` cannot tell", "Set it beforehand.")
+    return function(*args)
 
 
 def _is_known_harmless(function: Any, name: str, bound: tuple[Any, ...], args: tuple[Any, ...], mode: Any) -> bool:
@@ -178,6 +191,8 @@ def _call(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         args = tuple(
             arg if hasattr(arg, "keys") or isinstance(arg, tuple | list) else limits.bounded(arg) for arg in args
         )
+    elif name in _SKIPPERS:
+        args = tuple(limits.bounded(arg) if isinstance(arg, Iterator) else arg for arg in args)
     try:
         with showing_values():
             result = target(*args, **kwargs)

@@ -23,7 +23,7 @@ from .trace import current_trace
 
 def _isinstance(value: Any, kind: Any) -> bool:
     if isinstance(value, Range) and value.is_plain:
-        return isinstance(value, kind) or isinstance(range(0), kind)
+        return kind is Range or isinstance(range(0), kind)
     # A comparison method that turned a run-time number away would make it unequal to everything.
     if isinstance(value, Scalar) and current_trace().comparing and isinstance(sample(value), kind):
         return True
@@ -37,6 +37,8 @@ def _type(*args: Any, **options: Any) -> Any:
         return next(iter(classes)) if len(classes) == 1 else chosen.refuse_class(args[0], "`type`")
     if len(args) == 1 and isinstance(args[0], Scalar) and current_trace().comparing:
         return type(sample(args[0]))
+    if args and isinstance(args[0], Range) and args[0].is_plain:
+        return range
     return str if args and isinstance(args[0], RuntimeText) else type(*args)
 
 

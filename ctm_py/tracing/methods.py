@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import operator
-from types import FunctionType, ModuleType
+from collections.abc import Iterator
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from cute_ir.ir.core import refuse
 from cute_ir.source import is_user_module
 from cute_ir.types.dtypes import NUMBERS, Scalar
 
-from . import chosen
+from . import chosen, limits
 from .calls import callee
 from .formatting import percent
 from .kinds import witness_for
@@ -23,6 +25,7 @@ from .state import can_change
 from .trace import current_trace
 
 MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_DIVISIONS = {"truediv", "floordiv", "mod"}
 
 
 @functools.cache
@@ -40,6 +43,12 @@ def special_method(value: Any, name: str) -> Any:
     return callee(method) if isinstance(method, FunctionType) else None
 
 
+def _may_be_zero(divisor: Any) -> bool:
+    if not isinstance(divisor, Scalar) or divisor.constant is not None:
+        return False
+    return divisor.is_float or divisor.low <= 0 <= divisor.high
+
+
 def operate(name: str, first: Any, *rest: Any) -> Any:
     """`operator.__name__`."""
     method, operands = special_method(first, name), (first, *rest)
@@ -47,6 +56,9 @@ def operate(name: str, first: Any, *rest: Any) -> Any:
         return operate(name[1:], *operands)
     if name == "mod" and isinstance(first, str) and not method:
         return percent(first, *rest)
+    if name == "iadd" and isinstance(first, list) and not method and isinstance(rest[0], Iterator) and records():
+        current_trace().hand_over(rest[0])
+        rest = (limits.bounded(rest[0]),)
     if name.startswith("i") and witness_for(first.__class__) and records():
         current_trace().hand_over(first)
     if rest:
@@ -63,7 +75,11 @@ def operate(name: str, first: Any, *rest: Any) -> Any:
     except TypeError as error:
         note_unless_pythons(error, function, operands)
         raise
-    return chosen.operated(name, result, operands) if isinstance(result, Scalar) else result
+    if not isinstance(result, Scalar):
+        return result
+    if name in _DIVISIONS and _may_be_zero(rest[0]):
+        current_trace().raises_only_in_python(ZeroDivisionError)
+    return chosen.operated(name, result, operands)
 
 
 def _target(receiver: _Receiver) -> Any:
@@ -75,10 +91,17 @@ def _is_unwatched(value: Any) -> bool:
     return not can_change(value.__name__) if isinstance(value, ModuleType) else isinstance(value, enum.Enum)
 
 
-def _to_change(receiver: _Receiver) -> Any:
+def _is_kept_in_c(value: Any, name: str) -> bool:
+    """Whether the attribute is in none of the slots that snapshots see, as `__class__` and `__defaults__` are."""
+    member = _member(type(value), name)
+    is_native = type(member) in (GetSetDescriptorType, MemberDescriptorType) and name != "__dict__"
+    return is_native and "__slots__" not in vars(member.__objclass__) and not witness_for(value.__class__)
+
+
+def _to_change(receiver: _Receiver, attribute: str = "") -> Any:
     target = _target(receiver)
     if records():
-        if _is_unwatched(target) and current_trace().is_conditional():
+        if (_is_unwatched(target) or _is_kept_in_c(target, attribute)) and current_trace().is_conditional():
             refuse(
                 f"under this run-time control flow, a {type(target).__name__} changes, and a kernel cannot carry that",
                 "Keep the value in a variable, or in an object of your own.",
@@ -102,14 +125,14 @@ class _Receiver:
         return found
 
     def __delattr__(self, name: str) -> None:
-        delattr(_to_change(self), name)
+        delattr(_to_change(self, name), name)
 
     def __delitem__(self, key: Any) -> None:
         target = _to_change(self)
         (special_method(target, "delitem") or operator.delitem)(target, key)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        target = _to_change(self)
+        target = _to_change(self, name)
         member = _member(type(target), name)
         if type(member) is property and member.fset and not special_method(target, "setattr"):
             callee(member.fset)(target, value)
@@ -129,7 +152,7 @@ class _Receiver:
 
 @functools.cache
 def _needs_receiver(cls: Any) -> bool:
-    return _is_users(cls) or cls is range or witness_for(cls) is not None
+    return _is_users(cls) or cls in (range, FunctionType, collections.defaultdict) or witness_for(cls) is not None
 
 
 def receiver(value: Any) -> Any:

@@ -11,7 +11,7 @@ from types import CellType, ModuleType
 from typing import Any
 
 from cute_ir.errors import KernelError
-from cute_ir.ir.core import Block, Label, Module, Op, builder, emit
+from cute_ir.ir.core import Block, Label, Module, Op, builder, emit, refuse
 from cute_ir.source import SourceLine, current_source
 
 from ..errors import BrokenContract
@@ -135,6 +135,14 @@ class Trace(Records):
                 "Test for the case with `if`.",
             )
             raise self.failure
+
+    def raises_only_in_python(self, error: type[Exception]) -> None:
+        """For an operation that gives infinity or NaN instead. A handler that names the error counts on it."""
+        if any(construct.catches(error) and not construct.catches(Exception) for construct in self.open):
+            refuse(
+                f"a kernel gives infinity or NaN where Python raises {error.__name__}, so no `except` can catch it",
+                "Test for the case with `if`.",
+            )
 
     def is_conditional(self) -> bool:
         return any(construct.is_conditional() for construct in self.open)

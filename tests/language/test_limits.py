@@ -76,6 +76,11 @@ def search(a, b):
             return i
 
 
+def extend(a, b):
+    items = []
+    items += endless()
+
+
 def idle(a, b):
     for _ in endless():
         pass
@@ -97,6 +102,9 @@ def idle(a, b):
         (lambda a, b: all(endless()), limits.ITEMS),
         (lambda a, b: [*itertools.cycle("ab")], limits.ITEMS),
         (lambda a, b: 0 in endless(), limits.ITEMS),
+        (lambda a, b: next(filter(lambda i: i < 0, itertools.count())), limits.ITEMS),
+        (lambda a, b: next(itertools.dropwhile(bool, endless())), limits.ITEMS),
+        (extend, limits.ITEMS),
     ],
 )
 def test_endless_unrolling_is_refused(monkeypatch, function, limit):

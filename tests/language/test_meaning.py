@@ -21,6 +21,7 @@ import pathlib
 import random
 import re
 import threading
+import time
 import weakref
 from fractions import Fraction
 
@@ -102,6 +103,7 @@ def classes(a, b):
     return (
         *(mode is Mode.A, mode is not Mode.B, mode is Right.READ, mode.value, mode * 3, matched, mixed + 1),
         *(isinstance(mode, Mode), isinstance(mode + 0, Mode), type(mode) is Mode, isinstance(length, Metres)),
+        functools.partial(operator.is_, Mode.A)(mode),
         *(rights is Right.BOTH, Right.WRITE in rights, int(mode) is Mode.A, max(mode, Mode.A) is Mode.B),
     )
 
@@ -118,6 +120,7 @@ def ranges(a, b):
         *(bool(steps), not range(a), bool(iter(range(a))), range(a) == range(3), range(b) != range(a), total),
         *(steps == range(a, b - 1, -2), range(a, a + 1, 5) == range(a, a + 1), range(a) in [range(0), range(2)]),
         *(steps[-1] if steps else 0, range(a, 20)[abs(b)], isinstance(steps, range), None in steps, steps == (a,)),
+        *(type(steps) is range, isinstance(steps, collections.abc.Iterator)),
     )
 
 
@@ -144,6 +147,7 @@ def state(a, b):
         total += VARIABLE.get() + hashlib.md5(b"").digest()[0] + sum(itertools.islice(itertools.count(), 4))
         total += int(sympy.sqrt(16)) + random.Random(1).randrange(9) + int(np.arange(4).sum()) + path.exists()
         total += sum(digest.digest_size * k for k in (1, 2)) + sum(map(lambda k: digest.block_size, (1,)))  # noqa: C417
+        total += (time.perf_counter() < 0) + logging.getLogger(__name__).disabled
         shared_cell()[0] += 1
         LOCAL.count += 2
         cube.calls += 3
@@ -285,6 +289,10 @@ CHANGES = [
     ("0", "np.seterr()"),
     ("0", "np.random.ranf()"),
     ("Bag()", "x.size = 1"),
+    ("Record(True)", "x.__class__ = Two"),
+    ("lambda c=1: c", "x.__defaults__ = (2,)"),
+    ("collections.defaultdict(int)", "x.default_factory = list"),
+    ("WORD.finditer('1 2')", "y = []; y += x"),
 ]
 
 
@@ -333,7 +341,8 @@ HANDLERS = [
 
 @pytest.mark.parametrize("handler", HANDLERS)
 @pytest.mark.parametrize(
-    "statement", ["c", "(lambda: c)()", "[1][a]", "Fraction(a)", "a + HALF", "a.real", "int(str(a))", "locals()"]
+    "statement",
+    ["c", "(lambda: c)()", "[1][a]", "Fraction(a)", "a + HALF", "a.real", "int(str(a))", "locals()", "dir()"],
 )
 def test_no_handler_hides_a_refusal(handler, statement):
     assert_refused(function_of(f"if a: c = 1 / {handler.format(statement)} / return 0"), "", statement)
@@ -342,3 +351,13 @@ def test_no_handler_hides_a_refusal(handler, statement):
 def test_no_probe_hides_a_refusal():
     assert_refused(function_of("return hasattr(a, 'numerator')"), "needs a compile-time number", "hasattr")
     assert_refused(function_of("with contextlib.suppress(ArithmeticError): return a // b"), "no `except`", "a // b")
+
+
+@pytest.mark.parametrize(
+    ("statement", "error"),
+    [("a/b", "ZeroDivisionError"), ("1.5 % b", "ArithmeticError"), ("math.sqrt(a)", "(KeyError, ValueError)")],
+)
+def test_a_handler_that_counts_on_an_error_of_floats_is_refused(statement, error):
+    assert_refused(function_of(f"try: return {statement} / except {error}: return 0"), "no `except`", statement)
+    traced(function_of(f"try: return {statement} / except Exception: return 0"))
+    traced(function_of(f"try: return a/2 + math.sqrt(2) / except {error}: return 0"))
