@@ -130,9 +130,8 @@ class WarpRoles:
     @ctm.traced
     def _run_bands(self, bands: list[_Band], functions: dict[str, Callable[[], object]]) -> None:
         *others, last = bands
-        if others and ctm.warpgroup.index() < last.first_warpgroup:
-            self._run_bands(others, functions)
-        else:
+        # The last role's code comes first. It is usually the producer, whose first load everything waits for.
+        if not others or ctm.warpgroup.index() >= last.first_warpgroup:
             registers = self.registers(last.names[0])
             if registers < self._at_launch():
                 ctm.warpgroup.shrink_registers(registers)
@@ -140,6 +139,8 @@ class WarpRoles:
                 ctm.warpgroup.grow_registers(registers)
             end = min((last.first_warpgroup + last.warpgroups) * _WARPGROUP, self._warps)
             self._run_roles(last.names, end, functions)
+        else:
+            self._run_bands(others, functions)
 
     @ctm.traced
     def _run_roles(self, names: tuple[str, ...], end: int, functions: dict[str, Callable[[], object]]) -> None:

@@ -159,7 +159,7 @@ def decode_kernel(
         scores, factor = scoring.in_base_two(qk.load(), batch, heads, 0, ctm.math.minimum(across + first_key, last_key))
         if plan.mask.hides_any(0, 1, first_key, config.keys):
             scores = plan.mask.apply(scores, cute.full(1, 0), across + first_key)
-        probabilities, correction = softmax.weigh(scores, factor)
+        probabilities, correction = softmax.weigh_first(scores, factor)
         correct(acc, correction)
         mma.multiply(acc, probabilities, values[:, :, step % stages].T)
         ctm.block.sync()

@@ -81,23 +81,40 @@ class OnlineSoftmax:
         self.holder, self.slack, self.often_large = holder, slack, often_large
         self.row_max = RowMax(holder.per_row(rows, NO_MAX.half), holder.per_row(rows, NO_MAX.rest))
         self.row_sum = holder.per_row(rows, 0.0)
-        # `row_max` as one f32. If it is too large for that, -∞ sends `weigh_settled` to `weigh` with no further test.
+        # `row_max` as one f32. If it is too large for that, -∞ makes a tile take the slow way with no further test.
         self._small_max = holder.per_row(rows, -math.inf)
 
     shift = property(operator.attrgetter("row_max"), lambda self, value: setattr(self, "row_max", value))
     total = property(operator.attrgetter("row_sum"), lambda self, value: setattr(self, "row_sum", value))
 
+    def _move(self, largest: cute.Fragment, factor: Any) -> cute.Fragment:
+        """Brings `row_max` up to each row's largest score, and returns the correction."""
+        moves, moved = self.row_max.taken_off(largest, factor) > self.slack, RowMax.to(largest, factor)
+        row_max = self.row_max.replaced(moves, moved)
+        correction: cute.Fragment = ctm.math.fast.exp2(self.row_max.minus(row_max))
+        small_max = cute.where(abs(moved.half) < _LARGE, 2 * moved.half, -math.inf)
+        self.row_max, self._small_max = row_max, cute.where(moves, small_max, self._small_max)
+        return correction
+
+    def _add(self, exponents: cute.Fragment, correction: cute.Fragment) -> tuple[cute.Fragment, cute.Fragment]:
+        probabilities = ctm.math.fast.exp2(exponents)
+        self.row_sum = ctm.math.fma(self.row_sum, correction, self.holder.reduce_rows(probabilities, partial=True))
+        return probabilities, correction
+
     def weigh(self, scores: cute.Fragment, factor: Any = 1) -> tuple[cute.Fragment, cute.Fragment]:
         """The probabilities of scores that a positive `factor` brings to base 2, and each row's correction."""
         largest = self.holder.reduce_rows(scores, ctm.math.fmax)
-        moves, moved = self.row_max.taken_off(largest, factor) > self.slack, RowMax.to(largest, factor)
-        row_max = self.row_max.replaced(moves, moved)
-        correction = ctm.math.fast.exp2(self.row_max.minus(row_max))
-        probabilities = ctm.math.fast.exp2(row_max.taken_off(scores, factor))
-        self.row_sum = ctm.math.fma(self.row_sum, correction, self.holder.reduce_rows(probabilities, partial=True))
-        small_max = cute.where(abs(moved.half) < _LARGE, 2 * moved.half, -math.inf)
-        self.row_max, self._small_max = row_max, cute.where(moves, small_max, self._small_max)
-        return probabilities, correction
+        if ctm.warp.any(not all(ctm.math.fma(largest, factor, -self._small_max) <= self.slack)):
+            correction = self._move(largest, factor)
+            exponents = self.row_max.taken_off(scores, factor)
+        else:
+            exponents, correction = ctm.math.fma(scores, factor, -self._small_max), cute.full(largest.shape, 1.0)
+        return self._add(exponents, correction)
+
+    def weigh_first(self, scores: cute.Fragment, factor: Any = 1) -> tuple[cute.Fragment, cute.Fragment]:
+        """The same with no branch, for a tile in which `row_max` is likely to move."""
+        correction = self._move(self.holder.reduce_rows(scores, ctm.math.fmax), factor)
+        return self._add(self.row_max.taken_off(scores, factor), correction)
 
     def weigh_settled(self, scores: cute.Fragment, factor: Any = 1) -> tuple[cute.Fragment, cute.Fragment]:
         """The same, for a later tile. It is faster, but holds scores and probabilities in registers at once.
@@ -110,7 +127,7 @@ class OnlineSoftmax:
             probabilities = ctm.math.fast.exp2(ctm.math.fma(scores, factor, -self._small_max))
         part, correction = self.holder.reduce_rows(probabilities, partial=True), cute.full(self.row_sum.shape, 1.0)
         if ctm.warp.any(not all(part <= 2.0**MOST_SLACK)):  # or NaN, which a hidden score less -∞ is
-            probabilities, correction = self.weigh(scores, factor)
+            probabilities, correction = self.weigh_first(scores, factor)
         else:
             self.row_sum += part
         return probabilities, correction

@@ -95,7 +95,7 @@ def hopper_attention(
         started, last_work, last = False, problem.work_at(0), problem.softmax(qk)
         for work in problem:
             query, softmax = queries.wait().q, problem.softmax(qk)
-            step(query, softmax.weigh, work, work.last_key_tile)  # it completes the accumulator of the last work
+            step(query, softmax.weigh_first, work, work.last_key_tile)  # it completes the accumulator of the last work
             if started:
                 store(acc, last, last_work)
             accumulate = False
