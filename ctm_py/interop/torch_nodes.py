@@ -86,6 +86,10 @@ def attach(
     unnamed = [tensor for tensor in read if tensor.requires_grad and not any(tensor is own for own in named.values())]
     if backward and (unnamed or any(id(output) not in places for output in outputs)):
         name, backward = f"{name} with these arguments", None
+    if backward and any(tensor.requires_grad for tensor in named.values()):
+        for output in outputs:  # a buffer that each step reuses must not lead to the last step's freed graph
+            if not output._is_view() and not any(output is own for own in named.values()):
+                output.detach_()
     if backward and backward.keeps_result:
         arguments |= named_results(result)
     # A node that writes to a view may have no other output.

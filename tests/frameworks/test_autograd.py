@@ -150,6 +150,15 @@ def test_a_leaf_is_written_only_if_no_gradient_is_lost(ints):
     assert torch.equal(weight[:4], wanted[:4] + 1)
 
 
+def test_each_step_may_reuse_one_buffer():
+    weight, out = (torch.ones(16, 16, dtype=torch.bfloat16) for _ in range(2))
+    weight.requires_grad_()
+    for step in (1, 2):
+        kernels.gemm(torch.full_like(out, step), weight, out=out)
+        (gradient,) = torch.autograd.grad(out.sum(), weight)
+        assert (gradient == 16 * step).all()
+
+
 def test_an_inference_tensor_is_written_only_if_no_gradient_is_lost(ints):
     with torch.inference_mode():
         flags, values = torch.zeros(8, dtype=torch.bool), torch.zeros(8)
