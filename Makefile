@@ -2,14 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 EVIDENCE := build/evidence
 
-.PHONY: demo test lint matrix gpu bench frameworks
+.PHONY: demo test test-all lint matrix gpu bench frameworks
 
 demo: .venv/installed
 	$(BIN)/cute-build elementwise --arch sm_120a --run -o build/demo
 
 test: .venv/installed
 	rm -rf $(EVIDENCE)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal --evidence $(EVIDENCE)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal --evidence $(EVIDENCE) -m "not slow"
+
+test-all: test
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal --evidence $(EVIDENCE) -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -18,7 +21,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 matrix: frameworks
-	$(MAKE) test
+	$(MAKE) test-all
 	$(BIN)/python tests/support/matrix.py $(EVIDENCE)
 
 gpu: frameworks
