@@ -419,6 +419,12 @@ COMPARED = ways("""
     => get()
     scope["G"] = 3
 
+    code run in one of our modules
+    import cute_py.kernels.pointwise.activations as ours
+    patch(ours, "mine", 2); get = eval("lambda: mine", vars(ours))
+    => get()
+    patch(ours, "mine", 3)
+
     function that claims to be math's
     get = functools.wraps(math.sqrt)(lambda: G); G = 2
     => get()

@@ -204,6 +204,14 @@ def test_a_patched_library_shares_no_call_with_an_unpatched_one(owner, name, val
     assert unpatched and builds.call_key("llvm", "a call") == unpatched
 
 
+def test_no_call_is_shared_once_a_file_of_the_library_is_edited(tmp_path, monkeypatch):
+    (file := tmp_path / "kernel.py").write_text("2")
+    monkeypatch.setattr(builds, "_STAMPS", [builds._stamp(str(file))])
+    assert builds.call_key("llvm", "a call")
+    file.write_text("33")
+    assert builds.call_key("llvm", "a call") is None
+
+
 def test_values_with_more_paths_than_can_be_compared_are_given_up_on():
     pair = 0
     for _ in range(60):

@@ -31,7 +31,7 @@ def _digest(plain: Any) -> str:
 
 
 def _stamp(path: str | None) -> Any:
-    return path and (path, os.stat(path).st_size, os.stat(path).st_mtime_ns)
+    return path and (path, (status := os.stat(path)).st_size, status.st_mtime_ns)
 
 
 def _library_stamps() -> list[Any]:
@@ -42,7 +42,8 @@ def _library_stamps() -> list[Any]:
 
 
 # Taken at import, since a file edited later is not the one that this process runs.
-_LIBRARY = _digest((_library_stamps(), sys.version, sys.flags.optimize, np.__version__, ml_dtypes.__version__))
+_STAMPS = _library_stamps()
+_LIBRARY = _digest((_STAMPS, sys.version, sys.flags.optimize, np.__version__, ml_dtypes.__version__))
 
 
 @functools.cache
@@ -74,10 +75,18 @@ def write_build(key: str, binary: Binary) -> None:
     _BUILDS.write(key, {"binary": {**dataclasses.asdict(binary), "cubin": cubin}})
 
 
+def _was_edited() -> bool:
+    """Whether a file of the library has been edited, which a notebook may since have imported again."""
+    try:
+        return any(_stamp(stamp[0]) != stamp for stamp in _STAMPS)
+    except OSError:
+        return True
+
+
 def call_key(backend: str, call: Any) -> str | None:
     """`call` is plain data that decides the trace, given the library. None if this process has patched its code."""
     settings = library_settings() if backend in _COMPILERS else None
-    return None if settings is None else _digest((_tools(backend), settings, call))
+    return None if settings is None or _was_edited() else _digest((_tools(backend), settings, call))
 
 
 def read_call(key: str) -> tuple[dict[str, Any], Binary] | None:

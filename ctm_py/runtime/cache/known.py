@@ -26,6 +26,7 @@ _MACHINERY = (
     *("ctm_py.interop", "ctm_py.kernel", "ctm_py.runtime", "ctm_py.tracing", "ctm_py.tuning"),
 )
 _OURS_THAT_READ_FILES = {"external_function", "load"}
+_MADE_BY_DATACLASS = "__create_fn__."
 _OUR_WRAPPERS = {"replayed.<locals>.call", "differentiable.<locals>.call"}
 
 _WHOLE_MODULES = {
@@ -118,7 +119,7 @@ def _is_foreign_code(item: Any) -> bool:
     item = item.fget if type(item) is property else item.__func__ if type(item) in (staticmethod, classmethod) else item
     if type(item) is FunctionType:
         module = str(item.__globals__.get("__name__"))
-        return not (is_ours(module) or is_installed(module) or module.startswith("namedtuple_"))
+        return not (is_trusted_code(item) or is_installed(module) or module.startswith("namedtuple_"))
     module = str((item if isinstance(item, type) else type(item)).__module__)
     if type(item) is functools.partial:
         return _is_foreign_code(item.func)
@@ -168,6 +169,9 @@ def is_trusted_code(function: FunctionType) -> bool:
         return False
     if module in _LISTED:  # of these, only the helpers that `dataclass` and `Protocol` put in a user's class
         return module in ("dataclasses", "typing") and function.__code__.co_qualname.startswith("_")
+    if is_ours(module):  # a user may run code of their own in one of our namespaces
+        code = function.__code__
+        return code.co_filename.startswith(OUR_FOLDERS) or code.co_qualname.startswith(_MADE_BY_DATACLASS)
     return _is_trusted_module(module)
 
 
