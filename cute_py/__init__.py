@@ -89,6 +89,7 @@ __all__ = [
     "bulk_load",
     "bulk_store",
     "ceil_div",
+    "cli",
     "cluster_reduce",
     "contiguous_mode",
     "cooperative_copy",
@@ -101,9 +102,12 @@ __all__ = [
     "follow_previous_kernel",
     "full",
     "gemm",
+    "host",
     "identity_tensor",
     "idx2crd",
     "in_registers",
+    "jobs",
+    "library",
     "load_matrix",
     "make_mma",
     "make_tensor",
@@ -134,9 +138,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`cute.kernels` is imported at first use, since it is written with this package."""
-    if name == "kernels":
-        return importlib.import_module(".kernels", __name__)
+    """These are imported at first use, since they are written with this package."""
+    if name in ("cli", "host", "jobs", "kernels", "library", "torch_ops"):
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}. {_where_to_look(name)}")
 
 

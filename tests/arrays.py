@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from cute_py.cli.jobs import aligned_zeros
+from cute_py.jobs import aligned_zeros
 
 BF16 = ml_dtypes.bfloat16
 

@@ -13,11 +13,8 @@ import pytest
 import ctm_py as ctm
 from cute_ir import TARGETS
 from cute_ir.ir.core import walk
-from cute_py import kernels
+from cute_py import kernels, library
 
-_LIBRARY_TARGETS = {
-    "blockscaled_gemm": [n for n, t in TARGETS.items() if t.supports("tcgen05") or t.supports("mma.sync.block_scale")]
-}
 _features = {}  # by PTX
 _of_this_test, _of_passed_tests = set(), set()
 
@@ -39,7 +36,10 @@ def _library_call():
     frames = (frame for frame, _ in traceback.walk_stack(None))
     names = [f.f_code.co_name for f in frames if f.f_globals.get("__name__", "").startswith(kernels.__name__)]
     public = [name for name in names if name in kernels.__all__]
-    return [("Library kernels", name, tuple(_LIBRARY_TARGETS.get(name, TARGETS))) for name in public[-1:]]
+    declared = {name: library.declaration_of(getattr(kernels, name)) for name in public[-1:]}
+    return [
+        ("Library kernels", name, tuple(t for t in TARGETS if own.serves(TARGETS[t]))) for name, own in declared.items()
+    ]
 
 
 def _note(kernel, level):

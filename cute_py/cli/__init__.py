@@ -1,9 +1,14 @@
-"""`cute-build`: builds a kernel, writes its forms, and can run and check it."""
+"""`cute-build`: builds a kernel, writes its forms, and can run and check it.
+
+What needs `cute_py.kernels` is imported at first use, so that a copy of a kernel runs without it.
+"""
 
 from __future__ import annotations
 
 import argparse
+import ast
 import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,12 +20,10 @@ from ctm_py.runtime.backends import DEFAULT_BACKEND, find_backend
 from ctm_py.runtime.compiled import FORMS
 from cute_sim import SimulationError
 
-from .doctor import doctor
-from .jobs import Job, UsageError, parse_defines
-from .library import LIBRARY, describe_library, library_job
+from ..jobs import Job, UsageError
 from .user_kernel import user_job
 
-__all__ = ["main"]
+__all__ = ["main", "run_package"]
 
 _BACKEND_OF_FORM = {"ll": "llvm", "mlir": "cutlass-mlir"}
 
@@ -33,16 +36,31 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="cute-build", description="Builds a kernel, and can run and check it.", allow_abbrev=False)
     add = parser.add_argument
-    add("kernel", nargs="?", metavar="KERNEL", help="a library kernel, or file.py:name")
+    add("kernel", nargs="?", metavar="KERNEL", help="a library kernel, file.py:name, or the folder of a copy")
     add("--arch", help="the target, such as sm_90a (default: this machine's GPU, or sm_120a)")
     add("--backend", default=DEFAULT_BACKEND, help="llvm (default) or cutlass-mlir")
     add("-D", dest="defines", action="append", default=[], metavar="NAME=VALUE", help="an option of the kernel")
     add("--emit", metavar="FORMS", help=f"some of {','.join(FORMS)} (default: ptx,cubin)")
-    add("-o", dest="folder", type=Path, default=Path("build"), metavar="DIR", help="where to write (default: build)")
+    add("-o", dest="folder", type=Path, metavar="DIR", help="where to write (default: build)")
     add("--run", action="store_true", help="also run it on random input, and compare with a reference")
+    add("--copy", metavar="DIR", help="write a library kernel's source there, as a package to change")
     add("--list", action="store_true", help="list the library kernels and their options")
     add("--doctor", action="store_true", help="check the tools, the driver and the GPU")
     return parser
+
+
+def _defines(texts: Sequence[str]) -> dict[str, Any]:
+    """A value is a Python literal, a shape such as 128x64, or else plain text."""
+    defines = {}
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not equals or not name.isidentifier():
+            raise UsageError(f"-D takes NAME=VALUE, not {text!r}.")
+        try:
+            defines[name] = tuple(map(int, value.split("x"))) if "x" in value else ast.literal_eval(value)
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            defines[name] = {"true": True, "false": False}.get(value, value)
+    return defines
 
 
 def _forms(emit: str | None, backend: str) -> list[str] | None:
@@ -89,32 +107,80 @@ def _default_target() -> ctm.Target:
     return ctm.Target.parse(ctm.gpu_target() or "sm_120a")
 
 
-def _build(arguments: argparse.Namespace) -> bool:
+def _is_path(kernel: str) -> bool:
+    return any(mark in kernel for mark in (":", ".", "/", os.sep))
+
+
+def _job(kernel: str, target: ctm.Target, defines: dict[str, Any]) -> Job:
+    """A library kernel's name comes before a folder's."""
+    if not _is_path(kernel):
+        from .library import LIBRARY, library_recipe
+
+        if kernel in LIBRARY or not os.path.isfile(os.path.join(kernel, "__init__.py")):
+            return library_recipe(kernel).job(target, defines)
+    path, _, name = kernel.rpartition(":") if ":" in kernel and not os.path.isdir(kernel) else (kernel, "", "")
+    return user_job(Path(path), name, target, defines)
+
+
+def _copy(arguments: argparse.Namespace) -> None:
+    from .copying import write_copy
+    from .library import library_recipe
+
+    if _is_path(arguments.kernel) or not arguments.copy:
+        raise UsageError("--copy takes a library kernel and a folder, as in `cute-build gemm --copy my_gemm`.")
+    options = ["--arch", arguments.arch] if arguments.arch else []
+    options += ["--backend", arguments.backend] if arguments.backend != DEFAULT_BACKEND else []
+    options += [word for define in arguments.defines for word in ("-D", define)]
+    write_copy(library_recipe(arguments.kernel), Path(arguments.copy), options)
+
+
+def _build(arguments: argparse.Namespace, saves: bool) -> bool:
     if arguments.kernel is None:
+        from .library import LIBRARY
+
         raise UsageError(f"name a kernel: {', '.join(LIBRARY)}, or file.py:name.")
     target = ctm.Target.parse(arguments.arch) if arguments.arch else _default_target()
     find_backend(arguments.backend)
-    forms, defines = _forms(arguments.emit, arguments.backend), parse_defines(arguments.defines)
-    is_file = ":" in arguments.kernel or arguments.kernel.endswith(".py")
-    job = user_job(arguments.kernel, defines) if is_file else library_job(arguments.kernel, target, defines)
-    options = {"arch": target, "backend": arguments.backend}
+    forms, defines = _forms(arguments.emit, arguments.backend), _defines(arguments.defines)
+    if arguments.copy is not None:
+        _copy(arguments)
+        arguments.kernel, saves = os.path.abspath(arguments.copy), False
+    saves = saves or bool(forms or arguments.folder)
+    if not saves and not arguments.run:
+        return True
+    job, options = _job(arguments.kernel, target, defines), {"arch": target, "backend": arguments.backend}
     kernels = list(dict.fromkeys(ctm.kernels_of(job.call, **options)))
     for number, kernel in enumerate(kernels, 1):
         name = job.name if number == 1 else f"{job.name}_{number}"
-        _report(name, kernel, kernel.save(arguments.folder, forms, name))
+        _report(name, kernel, kernel.save(arguments.folder or Path("build"), forms, name) if saves else [])
     return not arguments.run or _run(job, target, options)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return _main(argv, saves=True)
+
+
+def run_package(main_file: str) -> int:
+    """For a package's `__main__.py`: `cute-build FOLDER --run`, which saves only with `-o` or `--emit`."""
+    return _main([os.path.dirname(os.path.abspath(main_file)), "--run", *sys.argv[1:]], saves=False)
+
+
+def _main(argv: Sequence[str] | None, saves: bool) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name or a path need not fit the terminal's encoding
     arguments = None
     try:
         arguments = _parser().parse_args(argv)
         if arguments.list:
-            print(describe_library())
+            from .library import LIBRARY
+
+            print(*(recipe.describe() for recipe in LIBRARY.values()), sep="\n")
             return 0
-        return 0 if (doctor() if arguments.doctor else _build(arguments)) else 1
+        if arguments.doctor:
+            from .doctor import doctor
+
+            return 0 if doctor() else 1
+        return 0 if _build(arguments, saves) else 1
     except (UsageError, ctm.KernelError, ctm.LaunchError, SimulationError) as error:
         print(f"cute-build: {error}", file=sys.stderr)
         is_default = arguments is not None and not arguments.arch and "sm_" in str(error)

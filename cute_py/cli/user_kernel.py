@@ -1,4 +1,4 @@
-"""`file.py:name` as a job.
+"""`file.py:name` as a job, or a package's folder, such as `--copy` writes.
 
 A tensor parameter is given as `-D a=f16[64,128]`, and is f32[1024] otherwise. A function `name_reference` in the file,
 if there is one, takes the same arguments with NumPy arrays for tensors, and writes what the kernel should.
@@ -20,32 +20,45 @@ import numpy as np
 
 import ctm_py as ctm
 
-from .jobs import Job, RandomInput, UsageError
+from ..jobs import Job, RandomInput, UsageError
+from .recipes import recipe_of, recipes_of
 
 _DEFAULT_TENSOR = "f32[1024]"
 _MOST_ELEMENTS = 1 << 30
 
 
-def _import(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise UsageError(f"there is no file {path}.")
-    spec = importlib.util.spec_from_file_location(f"kernel_file_{path.stem}", path.resolve())
+def _load(name: str, file: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, file)
     if spec is None or spec.loader is None:
-        raise UsageError(f"{path} is not a Python file.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.resolve().parent))  # as when the file is run
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UsageError(f"importing {_describe_failure(error, path)}") from None
+        raise UsageError(f"{file} is not a Python file.")
+    for stale in [known for known in sys.modules if known.startswith(f"{name}.")]:
+        del sys.modules[stale]
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 
+def _import(path: Path) -> ModuleType:
+    """Under a name of our own, since that of a file or a folder may be taken, or be none that Python allows."""
+    file = path.resolve() / "__init__.py" if path.is_dir() else path.resolve()
+    if not file.is_file():
+        raise UsageError(
+            f"{path} is no package: it has no __init__.py." if path.is_dir() else f"there is no file {path}."
+        )
+    init = file.with_name("__init__.py")
+    if file != init and not (init.is_file() and re.search(rb"^from \.", file.read_bytes(), re.MULTILINE)):
+        sys.path.insert(0, str(file.parent))  # as when the file is run
+        return _load(f"kernel_file_{path.stem}", file)
+    package = _load(f"kernel_package_{file.parent.name.replace('.', '_')}", init)
+    return package if file == init else importlib.import_module(f"{package.__name__}.{file.stem}")
+
+
 def _describe_failure(error: Exception, path: Path) -> str:
-    lines = [
-        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())
-    ]
-    return f"{path}{f':{lines[-1]}' if lines else ''} raised {type(error).__name__}: {error}"
+    """At the last line that is in the file or beside it."""
+    folder = path if path.is_dir() else path.parent
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent == folder.resolve()]
+    place = f"{folder / Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else path
+    return f"{place} raised {type(error).__name__}: {error}"
 
 
 def _tensor(name: str, text: Any, random: RandomInput) -> Any:
@@ -81,14 +94,25 @@ def _arguments(kernel: ctm.Kernel, defines: dict[str, Any]) -> tuple[dict[str, A
     ]
 
 
-def user_job(spec: str, defines: dict[str, Any]) -> Job:
-    file, _, name = spec.rpartition(":") if ":" in spec else (spec, "", "")
-    module = _import(Path(file))
-    kernel = getattr(module, name, None)
+def user_job(path: Path, name: str, target: ctm.Target, defines: dict[str, Any]) -> Job:
+    """A package with one recipe needs no name."""
+    try:
+        module = _import(path)
+        kernel, recipes = getattr(module, name, None), recipes_of(module)
+        recipe = recipe_of(kernel) if name or len(recipes) != 1 else next(iter(recipes.values()))
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"importing {_describe_failure(error, path)}") from None
+    if recipe:
+        return recipe.job(target, defines)
     if not isinstance(kernel, ctm.Kernel):
-        found = [f"{file}:{own}" for own, value in vars(module).items() if isinstance(value, ctm.Kernel)]
+        found = [
+            f"{path}:{own}" for own, value in vars(module).items() if isinstance(value, ctm.Kernel) or own in recipes
+        ]
         raise UsageError(
-            f"{spec} is not a kernel. " + (f"Choose from {', '.join(found)}." if found else "Mark it @ctm.kernel.")
+            f"{path}{name and ':'}{name} is not a kernel. "
+            + (f"Choose from {', '.join(found)}." if found else "Mark it @ctm.kernel.")
         )
     arguments, written = _arguments(kernel, defines)
     before = {key: value.copy() if isinstance(value, np.ndarray) else value for key, value in arguments.items()}
@@ -111,7 +135,7 @@ def user_job(spec: str, defines: dict[str, Any]) -> Job:
         try:
             reference(**before)  # type: ignore[misc]
         except Exception as error:
-            raise UsageError(f"the reference at {_describe_failure(error, Path(file))}") from None
+            raise UsageError(f"the reference at {_describe_failure(error, path)}") from None
         return [before[key] for key in written]
 
     return Job(name, call, expected if reference else None, roundings=8)

@@ -1,28 +1,13 @@
-"""Tuned kernels, written in the public language. Copy one and change it."""
+"""Tuned kernels, written in the public language. `cute-build KERNEL --copy DIR` gives you one to change."""
 
 __cute_internal__ = False  # traced, and named in errors, as users' kernels are
 
-import sys
-
-from .blockscaled.call import blockscaled_gemm
-from .blockscaled.convert import dequantize, from_row_scales, quantize, row_scales
-from .blockscaled.gemv import gemv
-from .blockscaled.tensor import BlockScaled
-from .decoding.cache import append_to_cache
-from .decoding.call import decode_attention
-from .decoding.kernel import DecodeConfig
-from .flash_attention.call import attention
-from .flash_attention.problem import AttentionConfig
-from .matmul.call import gemm
-from .matmul.config import GemmConfig
-from .pointwise.activations import gelu, silu
-from .pointwise.call import elementwise
-from .pointwise.gating import swiglu
-from .pointwise.transposition import transpose
-from .rows.normalization import layernorm, rmsnorm, softmax
-from .rows.reduction import reduce
-from .rows.rotary import rope
-from .torch_dispatch import offer_to_torch
+from .blockscaled import BlockScaled, blockscaled_gemm, dequantize, from_row_scales, gemv, quantize, row_scales
+from .decoding import DecodeConfig, append_to_cache, decode_attention
+from .flash_attention import AttentionConfig, attention
+from .matmul import GemmConfig, gemm
+from .pointwise import elementwise, gelu, silu, swiglu, transpose
+from .rows import layernorm, reduce, rmsnorm, rope, softmax
 
 __all__ = [
     "AttentionConfig",
@@ -50,5 +35,3 @@ __all__ = [
     "swiglu",
     "transpose",
 ]
-
-offer_to_torch(sys.modules[__name__])

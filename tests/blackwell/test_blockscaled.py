@@ -148,7 +148,7 @@ def test_bad_arguments_are_named():
         "two BlockScaled matrices": lambda: blockscaled_gemm(a, data),
         "cannot multiply mxfp4 by nvfp4": lambda: blockscaled_gemm(a, random_matrix((8, 64), "nvfp4", 1)[0]),
         r"`b` is \(8, 32\)": lambda: blockscaled_gemm(a, random_matrix((8, 32), "mxfp4", 1)[0]),
-        r"`out` is \(8, 9\)": lambda: blockscaled_gemm(a, a, out=poisoned((8, 9), BF16)),
+        r"`out` has the shape \(8, 9\)": lambda: blockscaled_gemm(a, a, out=poisoned((8, 9), BF16)),
     }
     for message, call in calls.items():
         with pytest.raises(ctm.LaunchError, match=message):

@@ -84,13 +84,13 @@ def test_any_call_gives_its_eager_result(randn, call):
 
 
 def test_only_what_an_op_takes_becomes_one(randn):
-    from cute_py.torch_ops import call_as_op
+    from cute_py.library.custom_ops import call_as_op
 
     q = randn(1, 1, 8, 64).half().to("meta")
-    assert call_as_op("attention", (q, q), {"v": q, "window": 2, "scale": 1, "out": None}).shape == q.shape
+    assert call_as_op("cute_py::attention", (q, q), {"v": q, "window": 2, "scale": 1, "out": None}).shape == q.shape
     for keywords in ({"window": (1, 0)}, {"return_lse": True}, {"arch": "sm_90a"}, {"q": q}):
-        assert call_as_op("attention", (q, q, q), keywords) is NotImplemented
-    assert call_as_op("gemm", (q, q.mT, abs), {}) is NotImplemented
+        assert call_as_op("cute_py::attention", (q, q, q), keywords) is NotImplemented
+    assert call_as_op("cute_py::gemm", (q, q.mT, abs), {}) is NotImplemented
 
 
 @pytest.mark.parametrize(

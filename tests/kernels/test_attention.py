@@ -8,9 +8,9 @@ import pytest
 from arrays import BF16, aligned, normal, poisoned
 
 import ctm_py as ctm
-from cute_py.cli.attention import exact_attention
 from cute_py.kernels import AttentionConfig, attention
 from cute_py.kernels.flash_attention.problem import Rounds
+from cute_py.kernels.flash_attention.recipes import exact_attention
 from cute_py.kernels.flash_attention.softmax import Scoring
 
 METHODS = {"wgmma": "sm_90a", "tcgen05": "sm_100a", "mma.sync": "sm_120a"}
@@ -221,9 +221,9 @@ def test_the_error_is_at_most_twice_that_of_flash_attention(dtype, gain):
         ({"q": normal((2, 2, 8, 64), BF16)}, "the batches and the head sizes must agree"),
         ({"q": normal((1, 3, 8, 64), BF16)}, "the heads of `k` must divide"),
         (dict.fromkeys("qkv", normal((1, 1, 8, 256), BF16)), "up to 128, not 256"),
-        ({"out": normal((1, 2, 8, 64))}, "`out` must be .* of bf16"),
-        ({"out": np.broadcast_to(BF16(0), (1, 2, 8, 64))}, "`out` must be writable"),
-        ({"lse": normal((1, 2, 9))}, r"`lse` must be \(1, 2, 8\)"),
+        ({"out": normal((1, 2, 8, 64))}, "`out` must hold bf16, not f32"),
+        ({"out": np.broadcast_to(BF16(0), (1, 2, 8, 64))}, "`out` is read-only"),
+        ({"lse": normal((1, 2, 9))}, r"`lse` has the shape \(1, 2, 9\), but the result has \(1, 2, 8\)"),
         ({"causal": "yes"}, "`causal`"),
         ({"window": 0}, "`window`"),
         ({"window": (-1, 3)}, "`window`"),

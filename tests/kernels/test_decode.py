@@ -4,9 +4,9 @@ import pytest
 from arrays import BF16, aligned, assert_same, normal, poisoned
 
 import ctm_py as ctm
-from cute_py.cli.decode_recipes import exact_decode, random_cache
-from cute_py.cli.jobs import RandomInput
+from cute_py.jobs import RandomInput
 from cute_py.kernels import DecodeConfig, append_to_cache, decode_attention
+from cute_py.kernels.decoding.recipes import exact_decode, random_cache
 from cute_sim import SimulationError
 
 

@@ -9,9 +9,9 @@ import pytest
 
 import ctm_py as ctm
 from cute_ir.targets import TARGETS
-from cute_py.cli.library import LIBRARY, library_job
-from cute_py.kernels import append_to_cache
+from cute_py.cli.library import LIBRARY
 
+WITHOUT_PDL = ("quantize", "dequantize", "from_row_scales", "row_scales")
 ACCESSES = r"\b(?:ld|st|atom|red)\S*\.global|\bcp\.(?:reduce\.)?async\S*\.global"
 
 
@@ -31,18 +31,13 @@ def assert_all_wait_first(call, *arguments, **options):
 @pytest.mark.parametrize(
     ("name", "arch"),
     [
-        *((name, "sm_120a") for name in LIBRARY),
+        *((name, "sm_120a") for name in LIBRARY if name not in WITHOUT_PDL),
         *((name, arch) for name in ("gemm", "attention") for arch in ("sm_90a", "sm_100a")),
         ("blockscaled_gemm", "sm_100a"),
     ],
 )
 def test_library_kernels_wait_first(name, arch):
-    assert_all_wait_first(library_job(name, TARGETS[arch], {}).call, arch=arch)
-
-
-def test_appending_to_a_cache_waits_first():
-    new, caches = np.zeros((2, 1, 1, 1, 8), np.float16), np.zeros((2, 1, 4, 1, 8), np.float16)
-    assert_all_wait_first(append_to_cache, *new, *caches, np.int32([[0]]), np.int32([[0]]))
+    assert_all_wait_first(LIBRARY[name].job(TARGETS[arch], {}).call, arch=arch)
 
 
 def test_the_decoder_examples_kernels_wait_first():

@@ -6,14 +6,21 @@ import pytest
 from arrays import BF16, aligned, assert_same, normal, poisoned, small_integers
 
 import ctm_py as ctm
-from cute_py.cli import row_references as exact
-from cute_py.cli.row_recipes import ROW_RECIPES
+from cute_py.cli.library import LIBRARY
+from cute_py.jobs import wide
 from cute_py.kernels import layernorm, reduce, rmsnorm, rope, softmax, swiglu, transpose
+from cute_py.kernels.pointwise.recipes import exact_silu
 from cute_py.kernels.rows.normalization import softmax_kernel
+from cute_py.kernels.rows.recipes import exact_layernorm, exact_rmsnorm, exact_rope, exact_softmax
 from cute_py.kernels.rows.row import RowConfig
 from cute_sim import SimulationError
 
 FLOATS = [np.float32, np.float16, BF16]
+ROW_KERNELS = ["softmax", "rmsnorm", "layernorm", "swiglu", "rope", "reduce", "transpose"]
+
+
+def exact_swiglu(gate, up):
+    return exact_silu(gate) * wide(up)
 
 
 def assert_close(got, wanted, floor=0.0):
@@ -27,9 +34,9 @@ def assert_close(got, wanted, floor=0.0):
 
 def check_norms(x, **options):
     weight, bias = normal(x.shape[-1], x.dtype, 1), normal(x.shape[-1], x.dtype, 2)
-    assert_close(softmax(x, **options), exact.softmax(x))
-    assert_close(rmsnorm(x, weight, **options), exact.rmsnorm(x, weight))
-    assert_close(layernorm(x, weight, bias, **options), exact.layernorm(x, weight, bias), floor=4)
+    assert_close(softmax(x, **options), exact_softmax(x))
+    assert_close(rmsnorm(x, weight, **options), exact_rmsnorm(x, weight))
+    assert_close(layernorm(x, weight, bias, **options), exact_layernorm(x, weight, bias), floor=4)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +59,7 @@ def test_rows_at_every_misalignment_move_their_middle_as_vectors(run, length, dt
 @pytest.mark.parametrize(("start", "out_start"), [(3, 3), (3, 4), (0, 0)])
 def test_peeled_rows_leave_their_neighbours_untouched(run_llvm, start, out_start):
     x, residual = (normal((5, 1027), BF16, seed)[:, start : start + 1021] for seed in (0, 1))
-    whole, wanted = poisoned((5, 1027), BF16), exact.rmsnorm((x.astype(np.float32) + residual).astype(BF16), 1)
+    whole, wanted = poisoned((5, 1027), BF16), exact_rmsnorm((x.astype(np.float32) + residual).astype(BF16), 1)
     out = whole[:, out_start : out_start + 1021]
     rmsnorm(x, residual=residual, residual_out=residual, out=out, **run_llvm.options())
     assert_close(out, wanted)
@@ -75,7 +82,7 @@ def test_many_rows_that_would_waste_registers_stay_in_shared_memory(run_llvm):
     assert kernel.manifest.shared_bytes >= x[0].nbytes
     out = poisoned((3, 1100), np.float32)
     kernel.launch(x[:3], out, device=options["device"])
-    assert_close(out, exact.softmax(x[:3]))
+    assert_close(out, exact_softmax(x[:3]))
 
 
 def test_norms_of_rows_that_a_cluster_holds(run):
@@ -88,8 +95,8 @@ def test_norms_of_rows_that_a_cluster_holds(run):
 @pytest.mark.parametrize(("arch", "length"), [(None, 140_000), (None, 20_001), ("sm_80", 20_000), ("sm_75", 9000)])
 def test_rows_beyond_the_chip_and_targets_without_clusters(arch, length):
     x, weight = normal((1, length)), normal(length, seed=1)
-    assert_close(softmax(x, arch=arch), exact.softmax(x))
-    assert_close(rmsnorm(x, weight, arch=arch), exact.rmsnorm(x, weight))
+    assert_close(softmax(x, arch=arch), exact_softmax(x))
+    assert_close(rmsnorm(x, weight, arch=arch), exact_rmsnorm(x, weight))
 
 
 @pytest.mark.parametrize("config", [RowConfig(4, 2, 8, kept=1), RowConfig(4, 1, 128, 2, 0), RowConfig(1, 1, 128, 2, 2)])
@@ -108,12 +115,12 @@ def test_softmax_of_infinities_and_extremes_is_as_in_torch(run_llvm, config):
     out = aligned(np.zeros_like(x))
     run_llvm(softmax_kernel, x, out, config)
     assert np.isnan(out[2:5]).all() and out[0, 63] == 1 and not out[1, ::2].any()
-    assert_close(out, exact.softmax(x))
+    assert_close(out, exact_softmax(x))
 
 
 def test_layernorm_keeps_a_small_variance_beside_a_large_mean(run_llvm):
     x = aligned(normal((3, 200)) + 1000)
-    np.testing.assert_allclose(layernorm(x, **run_llvm.options()), exact.layernorm(x), atol=1e-3)
+    np.testing.assert_allclose(layernorm(x, **run_llvm.options()), exact_layernorm(x), atol=1e-3)
 
 
 VIEWS = {
@@ -134,13 +141,13 @@ def test_views_leave_their_neighbours_untouched(run_llvm, view):
     assert rmsnorm(x, weight, out=out, **run_llvm.options()) is out
     assert np.isfinite(whole).sum() == x.size
     if x.size:
-        assert_close(out, exact.rmsnorm(x, weight))
+        assert_close(out, exact_rmsnorm(x, weight))
 
 
 @pytest.mark.parametrize("shape", [(20, 6, 9), (20, 4096)])
 def test_softmax_along_the_first_axis(run_llvm, shape):
     x = normal(shape)
-    assert_close(softmax(x, 0, **run_llvm.options()), exact.softmax(x.T).T)
+    assert_close(softmax(x, 0, **run_llvm.options()), exact_softmax(x.T).T)
 
 
 @pytest.mark.parametrize(("length", "sum_type"), [(1024, BF16), (96, np.float32), (17000, BF16)])
@@ -152,15 +159,15 @@ def test_rmsnorm_adds_a_residual_and_can_work_in_place(run_llvm, length, sum_typ
     rmsnorm(x, weight, residual=residual, out=x, residual_out=residual, **run_llvm.options())
     for out, total in (fresh, (x, residual)):
         assert_same(total, wanted)
-        assert_close(out, exact.rmsnorm(wanted, weight))
+        assert_close(out, exact_rmsnorm(wanted, weight))
 
 
 def test_an_output_may_overlap_an_input(run_llvm):
     options = run_llvm.options()
     x = normal((40, 40))
     cases = [
-        (lambda: softmax(x[:-1], out=x[1:], **options), lambda: exact.softmax(x[:-1])),
-        (lambda: rmsnorm(x, x[0], out=x, **options), lambda: exact.rmsnorm(x, x[0])),
+        (lambda: softmax(x[:-1], out=x[1:], **options), lambda: exact_softmax(x[:-1])),
+        (lambda: rmsnorm(x, x[0], out=x, **options), lambda: exact_rmsnorm(x, x[0])),
         (lambda: transpose(x, out=x, **options), lambda: x.T.copy()),
         (lambda: reduce(max, x, out=x[-1], **options), lambda: x.max(-1)),
     ]
@@ -181,13 +188,13 @@ def test_rope_by_positions_into_a_cache(run, size, pairs, interleaved):
     angles, positions = 3 * normal((11, pairs)), aligned([[7], [0], [10], [3], [3]])
     cos, sin, out = aligned(np.cos(angles)), aligned(np.sin(angles)), cache[:, 2:7].transpose(1, 0, 2)
     rope(x, cos, sin, positions, interleaved=interleaved, out=out, **run.options())
-    assert_close(out, exact.rope(x, cos[positions], sin[positions], interleaved), floor=1)
+    assert_close(out, exact_rope(x, cos[positions], sin[positions], interleaved), floor=1)
     assert np.isfinite(cache.astype(np.float32)).sum() == x.size
 
 
 def test_rope_in_place_with_tables_that_broadcast(run_llvm):
     x, cos, sin = normal((2, 3, 5, 32), np.float16), normal((5, 8), np.float16, 1), normal((5, 8), np.float16, 2)
-    wanted = exact.rope(x, cos, sin)
+    wanted = exact_rope(x, cos, sin)
     assert_close(rope(x, cos, sin, out=x, **run_llvm.options()), wanted, floor=1)
 
 
@@ -201,7 +208,7 @@ def test_rope_traps_on_a_position_outside_its_tables(position):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_swiglu_of_two_tensors_or_of_halves(run_llvm, dtype):
     x = aligned(4 * normal((3, 80)), dtype)
-    wanted = exact.swiglu(x[:, :40], x[:, 40:])
+    wanted = exact_swiglu(x[:, :40], x[:, 40:])
     assert_close(swiglu(x, **run_llvm.options()), wanted)
     assert_close(swiglu(x[:, :40], x[:, 40:], **run_llvm.options()), wanted)
 
@@ -255,14 +262,14 @@ def test_transpose_of_views(run_llvm, view):
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_120a"])
 def test_every_recipe_builds_without_spills(backend, arch):
-    for recipe in ROW_RECIPES:
-        (kernel,) = ctm.kernels_of(recipe(ctm.Target.parse(arch)).call, arch=arch, backend=backend)
-        assert (kernel.resources.spill_bytes, kernel.resources.stack_bytes) == (0, 0), recipe.__name__
+    for name in ROW_KERNELS:
+        (kernel,) = ctm.kernels_of(LIBRARY[name].make(ctm.Target.parse(arch)).call, arch=arch, backend=backend)
+        assert (kernel.resources.spill_bytes, kernel.resources.stack_bytes) == (0, 0), name
 
 
-@pytest.mark.parametrize("recipe", ROW_RECIPES, ids=lambda recipe: recipe.__name__)
-def test_every_recipe_matches_its_reference(run_llvm, recipe):
-    job = recipe(ctm.Target.parse("sm_120a"), dtype="f32")
+@pytest.mark.parametrize("name", ROW_KERNELS)
+def test_every_recipe_matches_its_reference(run_llvm, name):
+    job = LIBRARY[name].make(ctm.Target.parse("sm_120a"), dtype="f32")
     passed, verdict = job.check(job.call(**run_llvm.options()))
     assert passed, verdict
 

@@ -68,7 +68,7 @@ def test_bad_arguments_are_named():
         "takes a BlockScaled matrix": lambda: gemv(x, x),
         r"must be \(64,\) floats, but is \(32,\)": lambda: gemv(a, x[:32]),
         r"but is \(1, 64\) in nvfp4": lambda: gemv(a, random_matrix((1, 64), "nvfp4", 1)[0]),
-        r"`out` is \(9,\)": lambda: gemv(a, x, out=poisoned(9, BF16)),
+        r"`out` has the shape \(9,\)": lambda: gemv(a, x, out=poisoned(9, BF16)),
         "`epilogue` must be a function": lambda: gemv(a, x, None, x),
     }
     for message, call in calls.items():

@@ -25,7 +25,7 @@ _MACHINERY = (
     *("cute_backends", "cute_ir.toolchain", "cute_ir.verifier", "cute_py.cli", "cute_py.torch_ops"),
     *("ctm_py.interop", "ctm_py.kernel", "ctm_py.runtime", "ctm_py.tracing", "ctm_py.tuning"),
 )
-_OURS_THAT_READ_FILES = {"external_function", "load"}
+_OURS_THAT_READ_FILES = {("ctm_py.intrinsics.external", "external_function"), ("ctm_py.runtime.compiled", "load")}
 _MADE_BY_DATACLASS = "__create_fn__."
 _OUR_WRAPPERS = {"replayed.<locals>.call", "differentiable.<locals>.call"}
 
@@ -190,7 +190,7 @@ def is_our_wrapper(function: FunctionType) -> bool:
 
 
 def reads_files(function: FunctionType) -> bool:
-    return function.__code__.co_qualname in _OURS_THAT_READ_FILES
+    return (function.__globals__.get("__name__"), function.__code__.co_qualname) in _OURS_THAT_READ_FILES
 
 
 def _is_listed(module: str, name: str, value: Any) -> bool:

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Unpack
 
 import ctm_py as ctm
+from cute_py import host, library
+from cute_py.host import BlockScaled
 
-from ..matmul.call import broadcast_input, fusion_of
 from ..matmul.config import GemmConfig
-from ..pointwise.call import copy_into, elementwise, identity
-from ..pointwise.staging import TMA_BYTES, has_tma_rows, loadable, padded_matrices, transposed, with_tidy_strides
+from ..matmul.fusion import epilogue_inputs, fusion_of, store_empty_products
+from ..pointwise.call import ScalarFunction, identity
 from .kernel import persistent_blockscaled_gemm
-from .tensor import BlockScaled
 
 
 def choose_blockscaled_gemm(target: ctm.Target, rows: int, columns: int) -> GemmConfig:
     if target.supports("tcgen05"):
         return GemmConfig((128, 256 if columns > 128 else 128, 128), (2 if rows > 128 else 1, 1))
-    if target.supports("mma.sync.block_scale"):  # scales come in chunks of 128 rows, and wider tiles leave one stage
-        return GemmConfig((128, 128, 128), (1, 1))
-    raise ctm.KernelError(f"there is no blockscaled_gemm for {target}", remedy="Build it for sm_100a or sm_120a.")
+    return GemmConfig((128, 128, 128), (1, 1))  # scales come in chunks of 128 rows, and wider tiles leave one stage
 
 
-def _check(a: Any, b: Any) -> None:
+def _check(a: BlockScaled, b: BlockScaled) -> None:
     if not isinstance(a, BlockScaled) or not isinstance(b, BlockScaled):
         kinds = f"{type(a).__name__} and {type(b).__name__}"
         raise ctm.LaunchError(f"blockscaled_gemm takes two BlockScaled matrices, such as `quantize` makes, not {kinds}")
@@ -37,65 +35,61 @@ def _check(a: Any, b: Any) -> None:
         )
 
 
-def _aligned_chunks(x: BlockScaled, options: dict[str, Any]) -> ctm.ArrayView:
-    chunks = x.scale_chunks()
-    if chunks.address % TMA_BYTES == 0:
+def _aligned(chunks: ctm.ArrayView, options: ctm.LaunchOptions) -> ctm.ArrayView:
+    if host.has_vectors(chunks):
         return chunks
-    moved = ctm.as_array_view(ctm.empty(chunks.shape, ctm.Uint8, like=chunks))._replace(dtype=chunks.dtype)
-    copy_into(moved, chunks, options)
+    moved = host.scratch(chunks.shape, ctm.Uint8, like=chunks)._replace(dtype=chunks.dtype)
+    host.copy_into(moved, chunks, options)
     return moved
 
 
-def scaled_first(epilogue: Callable[..., Any] | None, factors: int) -> Callable[..., Any] | None:
-    """The epilogue, after a product with the first `factors` inputs."""
-    if not factors:
-        return epilogue
-    then = epilogue or identity
-    return lambda total, *rest: then(total * functools.reduce(operator.mul, rest[:factors]), *rest[factors:])
+def with_tensor_scales(
+    operands: Sequence[object], epilogue: ScalarFunction | None, inputs: Sequence[ctm.Array], shape: tuple[int, ...]
+) -> tuple[ScalarFunction | None, list[ctm.ArrayView]]:
+    """The epilogue and its inputs, with the product by the operands' tensor scales before it."""
+    scales = [x.tensor_scale_view() for x in operands if isinstance(x, BlockScaled)]
+    factors = [view.with_layout(shape, (0,) * len(shape)) for view in scales if view is not None]
+    count, then = len(factors), epilogue or identity
+
+    def scaled(acc: ctm.Scalar, *rest: ctm.Scalar) -> ctm.Number:
+        return then(acc * functools.reduce(operator.mul, rest[:count]), *rest[count:])
+
+    return scaled if count else epilogue, [*factors, *epilogue_inputs(epilogue, inputs, shape)]
 
 
+@library.function(needs=["tcgen05", "mma.sync.block_scale"], replayed=False)
 def blockscaled_gemm(
     a: BlockScaled,
     b: BlockScaled,
-    epilogue: Callable[..., Any] | None = None,
-    *inputs: Any,
-    out: Any = None,
-    out_dtype: Any = None,
+    epilogue: ScalarFunction | None = None,
+    *inputs: ctm.Array,
+    out: ctm.ArrayT | None = None,
+    out_dtype: ctm.DTypeLike | None = None,
     config: GemmConfig | None = None,
-    **options: Any,
-) -> Any:
-    """`epilogue(a @ b.T, *inputs)` for a of (M, K) and b of (N, K), with sums in f32 and the inputs broadcast.
+    **options: Unpack[ctm.LaunchOptions],
+) -> ctm.ArrayT:
+    """`epilogue(a @ b.T, *inputs)` for a of (M, K) and b of (N, K), accumulated in f32, with the inputs broadcast.
 
     The result has the type of `out`, else `out_dtype`, else bf16. The K of `config.tile` counts bytes. `options` are
     those of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
     """
     _check(a, b)
-    if not callable(epilogue) and (epilogue is not None or inputs):
-        raise ctm.LaunchError("`epilogue` must be a function of the sum, and then of the inputs if any")
     left, right, shape = a.data_view(), b.data_view(), (a.shape[0], b.shape[0])
-    out = ctm.empty(shape, out_dtype or ctm.BFloat16, like=left) if out is None else out
-    c = with_tidy_strides(ctm.as_array_view(out, "out"))
-    if c.shape != shape or (out_dtype is not None and ctm.as_dtype(out_dtype) is not c.dtype):
-        raise ctm.LaunchError(f"`out` is {c.shape} of {c.dtype}, but the result is {shape} of {out_dtype or c.dtype}")
-    factors = [view.with_layout(shape, (0, 0)) for x in (a, b) if (view := x.tensor_scale_view()) is not None]
-    extras = [*factors, *(broadcast_input(index, tensor, shape) for index, tensor in enumerate(inputs))]
-    function = scaled_first(epilogue, len(factors))
-    target, _ = ctm.placement(left, right, a.scale_chunks(), b.scale_chunks(), c, *extras, **options)
-    chosen = choose_blockscaled_gemm(target, *shape)
+    function, extras = with_tensor_scales((a, b), epilogue, inputs, shape)
+    out, c = host.output(out, "out", shape, left, out_dtype or (ctm.BFloat16 if out is None else None))
+    chunks = a.scale_chunks(), b.scale_chunks()
+    target, _ = ctm.placement(left, right, *chunks, c, *extras, **options)
+    library.require_target(blockscaled_gemm, target)
     if not c.size or not a.shape[1]:
-        of_sum = function or identity
-        elementwise(lambda _, *rest: of_sum(ctm.Float32(0), *rest), c, *extras, out=c, **options)
+        store_empty_products(c, function, 1, extras, options)
         return out
 
-    left, right = (loadable(view, options, rows_only=True) for view in (left, right))
-    operands = [left, transposed(right), _aligned_chunks(a, options), _aligned_chunks(b, options)]
-    read = [*operands, *(view for view in extras if view[:4] != c[:4])]
-    direct = has_tma_rows(c) and shape[1] * c.itemsize % TMA_BYTES == 0 and not any(map(c.may_overlap, read))
-    written = c if direct else padded_matrices(shape, c.dtype, like=c)
-    fusion = fusion_of(function, extras, written)
-    persistent_blockscaled_gemm.launch(
-        *operands, written, *extras, forms=(a.form, b.form), fusion=fusion, config=config or chosen, **options
-    )
-    if not direct:
-        copy_into(c, written.with_layout(shape, written.strides), options)
+    left, right = (host.loadable(view, options, rows_only=True) for view in (left, right))
+    operands = [left, host.transposed(right), *(_aligned(view, options) for view in chunks)]
+    config = config or choose_blockscaled_gemm(target, *shape)
+    with host.written_safely(c, options, in_place=extras, apart=operands, tma=True) as written:
+        fusion = fusion_of(function, extras, written)
+        persistent_blockscaled_gemm.launch(
+            *operands, written, *extras, forms=(a.form, b.form), fusion=fusion, config=config, **options
+        )
     return out

@@ -5,19 +5,22 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar, Unpack, cast
 
 import ctm_py as ctm
 import cute_py as cute
+from cute_py import host, library
+from cute_py.host import BlockFormat, BlockScaled
 
-from .tensor import BlockFormat, BlockScaled, block_format, byte_view, scale_bytes
+TensorT = TypeVar("TensorT", bound=cute.Tensor)
 
 THREADS = 128
 LARGEST_E4M3 = 448.0
 SMALLEST_NORMAL = 2.0**-126
 
 
-def _own_block(rows: Any, count: Any) -> tuple[Any, Any, Any]:
+def _own_block(rows: ctm.Scalar, count: ctm.Scalar) -> tuple[ctm.Condition, ctm.Index, ctm.Index]:
     """Launches a thread for each of so many blocks. Returns whether this one has any, its row and its place in it."""
     total = ctm.Int64(rows) * count
     ctm.launch_with(block=THREADS, grid=cute.ceil_div(total, THREADS))
@@ -26,16 +29,16 @@ def _own_block(rows: Any, count: Any) -> tuple[Any, Any, Any]:
     return index < total, row.to(rows.dtype), place.to(count.dtype)
 
 
-def _run(matrix: Any, row: Any, place: Any, length: int) -> Any:
+def _run(matrix: TensorT, row: ctm.Index, place: ctm.Index, length: int) -> TensorT:
     return matrix.local_tile((1, length), (row, place))
 
 
-def _magnitude_bits(values: cute.Fragment) -> Any:
+def _magnitude_bits(values: cute.Fragment) -> ctm.Scalar:
     """Of the largest. As integers, NaN is above infinity and that above all numbers."""
     return functools.reduce(max, [value.bitcast(ctm.Int32) & 0x7FFF_FFFF for value in values])
 
 
-def _packed(values: cute.Fragment, form: BlockFormat) -> Any:
+def _packed(values: cute.Fragment, form: BlockFormat) -> cute.Fragment | Sequence[ctm.Scalar]:
     if form.per_byte == 1:
         return values
     codes = [value.bitcast(ctm.Uint8) for value in values.to(ctm.Float4E2M1Unpacked)]
@@ -121,9 +124,11 @@ def scales_from_chunks(chunks: cute.Tensor, plain: cute.TensorMut) -> None:
         plain[row, place] = cute.scale_matrix(chunks)[row, place]
 
 
-def _as_array(tensor_scale: Any, like: ctm.ArrayView, options: dict[str, Any]) -> Any:
+def _as_array(
+    tensor_scale: ctm.Array | float | None, like: ctm.ArrayView, options: ctm.LaunchOptions
+) -> ctm.Array | None:
     if not isinstance(tensor_scale, numbers.Real):
-        return tensor_scale
+        return cast("ctm.Array | None", tensor_scale)
     if not 0 < float(tensor_scale) < math.inf:
         raise ctm.LaunchError(f"`tensor_scale` must be positive and finite, not {tensor_scale}")
     cell = ctm.empty((1,), ctm.Float32, like=like)
@@ -131,28 +136,33 @@ def _as_array(tensor_scale: Any, like: ctm.ArrayView, options: dict[str, Any]) -
     return cell
 
 
-def _with_new_scales(data: Any, name: str, tensor_scale: Any, options: dict[str, Any]) -> BlockScaled:
-    form = block_format(name)
-    view = byte_view(data, "data", form.stored)
+def _with_new_scales(
+    data: ctm.Array, name: str, tensor_scale: ctm.Array | float | None, options: ctm.LaunchOptions
+) -> BlockScaled:
+    form = host.block_format(name)
+    view = host.byte_view(data, "data", form.stored)
     if len(view.shape) != 2:
         raise ctm.LaunchError(f"`data` must be a matrix, but has the shape {view.shape}")
-    count = scale_bytes((view.shape[0], view.shape[1] * form.per_byte), form)
+    count = host.scale_bytes((view.shape[0], view.shape[1] * form.per_byte), form)
     scales = ctm.empty((count,), form.scaling.dtype, like=view)
     return BlockScaled(data, scales, name, _as_array(tensor_scale, view, options))
 
 
-def quantize(x: Any, format: str, *, tensor_scale: Any = None, **options: Any) -> BlockScaled:
+@library.function(replayed=False)
+def quantize(
+    x: ctm.Array, format: str, *, tensor_scale: ctm.Array | float | None = None, **options: Unpack[ctm.LaunchOptions]
+) -> BlockScaled:
     """A (rows, K) matrix in "mxfp8", "mxfp8_e5m2", "mxfp4" or "nvfp4", with blocks along K.
 
     A block's scale is its largest magnitude over the element type's: rounded up to a power of two in the MX formats,
     and to the nearest e4m3 in NVFP4. A block with an infinity or a NaN gets a NaN scale. NVFP4's `tensor_scale`
     defaults to the one that makes the largest block's scale 448. `options` are those of a launch.
     """
-    form, source = block_format(format), ctm.as_array_view(x, "x")
+    form, source = host.block_format(format), ctm.as_array_view(x, "x")
     if len(source.shape) != 2 or not source.dtype.is_float:
         raise ctm.LaunchError(f"quantize takes a matrix of floats, but `x` is {source.shape} of {source.dtype}")
     rows, depth = source.shape
-    scale_bytes((rows, depth), form)
+    host.scale_bytes((rows, depth), form)
     if tensor_scale is None and form.scaling.dtype is ctm.Float8E4M3:
         tensor_scale = _as_array(SMALLEST_NORMAL, source, options)
         raise_tensor_scale.launch(source, ctm.as_array_view(tensor_scale)._replace(dtype=ctm.Int32), form, **options)
@@ -162,7 +172,14 @@ def quantize(x: Any, format: str, *, tensor_scale: Any = None, **options: Any) -
     return result
 
 
-def dequantize(x: BlockScaled, dtype: Any = ctm.Float32, *, out: Any = None, **options: Any) -> Any:
+@library.function(replayed=False)
+def dequantize(
+    x: BlockScaled,
+    dtype: ctm.DTypeLike = ctm.Float32,
+    *,
+    out: ctm.ArrayT | None = None,
+    **options: Unpack[ctm.LaunchOptions],
+) -> ctm.ArrayT:
     """The matrix that `x` stands for, in the type of `out` or else in `dtype`."""
     if not isinstance(x, BlockScaled):
         raise ctm.LaunchError(f"dequantize takes a BlockScaled, not {type(x).__name__}")
@@ -175,20 +192,29 @@ def dequantize(x: BlockScaled, dtype: Any = ctm.Float32, *, out: Any = None, **o
     return out
 
 
-def from_row_scales(data: Any, scales: Any, format: str, *, tensor_scale: Any = None, **options: Any) -> BlockScaled:
+@library.function(replayed=False)
+def from_row_scales(
+    data: ctm.Array,
+    scales: ctm.Array,
+    format: str,
+    *,
+    tensor_scale: ctm.Array | float | None = None,
+    **options: Unpack[ctm.LaunchOptions],
+) -> BlockScaled:
     """A block-scaled matrix from its data and a plain (rows, K / block) matrix of scales, as checkpoints hold them."""
     result = _with_new_scales(data, format, tensor_scale, options)
     (rows, depth), (dtype, block) = result.shape, result.form.scaling
-    plain = byte_view(scales, "scales", dtype)
+    plain = host.byte_view(scales, "scales", dtype)
     if plain.shape != (rows, depth // block):
         raise ctm.LaunchError(f"`scales` must have the shape {(rows, depth // block)}, not {plain.shape}")
     scales_to_chunks.launch(plain, result.scale_chunks(), **options)
     return result
 
 
-def row_scales(x: BlockScaled, **options: Any) -> Any:
+@library.function(replayed=False)
+def row_scales(x: BlockScaled, **options: Unpack[ctm.LaunchOptions]) -> ctm.Array:
     """The scales of `x` as a plain (rows, K / block) matrix."""
     (rows, depth), (dtype, block) = x.shape, x.form.scaling
-    plain = ctm.empty((rows, depth // block), dtype, like=x.data_view())
+    plain: ctm.Array = ctm.empty((rows, depth // block), dtype, like=x.data_view())
     scales_from_chunks.launch(x.scale_chunks(), plain, **options)
     return plain

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctm_py as ctm
 import cute_py as cute
+from cute_py.host import BlockFormat
 
 from ..matmul.config import Fusion, GemmConfig
-from ..matmul.kernel import Index, configured_mainloop, fused_epilogue, require_product
-from .tensor import BlockFormat
+from ..matmul.kernel import configured_mainloop, fused_epilogue, require_product
 
 
 @ctm.kernel
@@ -38,7 +38,7 @@ def persistent_blockscaled_gemm(
     epilogue = fused_epilogue(mainloop, c, fusion, inputs, columns=b.shape[1])
     tiles = mainloop.tiles(c.shape, config.band)
 
-    def fetch(tile: tuple[Index, Index], k: Index) -> list[cute.Tensor]:
+    def fetch(tile: tuple[ctm.Index, ctm.Index], k: ctm.Index) -> list[cute.Tensor]:
         m, n = tile
         return [
             a.local_tile((tile_m, tile_k), (m, k)),

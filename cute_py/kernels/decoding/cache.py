@@ -12,28 +12,29 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from typing import Generic, TypeVar, Unpack
 
 import ctm_py as ctm
 import cute_py as cute
+from cute_py import host, library
 
-from ..rows.launch import VECTOR_BYTES, has_vectors, require_one_device
-from ..rows.row import require_same_shape
+TensorT = TypeVar("TensorT", bound=cute.Tensor)
 
-VECTOR = VECTOR_BYTES // 2
+VECTOR = cute.vector_size(ctm.Float16)
 _THREADS = 128
 
 
-class PagedCache:
+class PagedCache(Generic[TensorT]):
     """Within a kernel. `capacity` is the number of keys that one row of the table holds."""
 
-    def __init__(self, keys: Any, values: Any, table: cute.Tensor) -> None:
-        ctm.require_tensor(values, dtype=keys.dtype)
-        require_same_shape(keys, values)
+    def __init__(self, keys: TensorT, values: TensorT, table: cute.Tensor) -> None:
+        ctm.require_tensor(values, dtype=keys.dtype, shape=keys.shape)
         self.keys, self.values, self.table = keys, values, table
         self.capacity = ctm.on_host(ctm.Int64(table.shape[1]) * keys.shape[1])
 
-    def locate(self, batch: Any, position: Any, wanted: Any = True) -> tuple[Any, Any]:
+    def locate(
+        self, batch: ctm.Index, position: ctm.Index, wanted: ctm.Condition = True
+    ) -> tuple[ctm.Index, ctm.Index]:
         """The page and the slot. Unless it is `wanted`, the table is not read and the page is 0."""
         entry, slot = divmod(max(position, 0), max(self.keys.shape[1], 1))
         page = self.table.dtype(0)
@@ -53,13 +54,13 @@ def append_kernel(
     positions: cute.Tensor,
 ) -> None:
     """Each thread moves one vector of K and one of V."""
-    cache, (batches, tokens, heads, size) = PagedCache(k_cache, v_cache, page_table), k.shape
-    require_same_shape(k, v)
-    ctm.require_tensor(k_cache, shape=(None, None, heads, size))
+    cache, (batches, tokens, heads, head_dim) = PagedCache(k_cache, v_cache, page_table), k.shape
+    ctm.require_tensor(v, shape=k.shape)
+    ctm.require_tensor(k_cache, shape=(None, None, heads, head_dim))
     ctm.require_tensor(page_table, shape=(batches, None))
     ctm.require_tensor(positions, shape=(batches, tokens))
-    ctm.require(size % VECTOR == 0, f"the head size must be a multiple of {VECTOR}")
-    work = size // VECTOR, heads, tokens, batches
+    ctm.require(head_dim % VECTOR == 0, f"the head size must be a multiple of {VECTOR}")
+    work = head_dim // VECTOR, heads, tokens, batches
     count = ctm.on_host(math.prod(map(ctm.Int64, work)))
     ctm.launch_with(grid=cute.ceil_div(count, _THREADS))
     cute.follow_previous_kernel()
@@ -76,7 +77,7 @@ def append_kernel(
                 pages[page, slot, head, :].local_tile(VECTOR, vector).store(values)
 
 
-def index_view(array: Any, name: str, shape: tuple[int | None, ...], meaning: str) -> ctm.ArrayView:
+def index_view(array: ctm.Array, name: str, shape: tuple[int | None, ...], meaning: str) -> ctm.ArrayView:
     """None in `shape` is any extent."""
     view = ctm.as_array_view(array, name)
     if view.dtype not in (ctm.Int32, ctm.Int64):
@@ -92,7 +93,7 @@ def without_idle_strides(view: ctm.ArrayView) -> ctm.ArrayView:
     return view.with_layout(view.shape, tuple(s * (n > 1) for n, s in zip(view.shape, view.strides, strict=True)))
 
 
-def cache_views(k_cache: Any, v_cache: Any) -> tuple[ctm.ArrayView, ctm.ArrayView]:
+def cache_views(k_cache: ctm.Array, v_cache: ctm.Array) -> tuple[ctm.ArrayView, ctm.ArrayView]:
     """A cache is too large to copy on each call, so one that cannot be read in vectors is refused."""
     keys, values = ctm.as_array_view(k_cache, "k_cache"), ctm.as_array_view(v_cache, "v_cache")
     if len(keys.shape) != 4 or not all(keys.shape[1:]):
@@ -106,18 +107,24 @@ def cache_views(k_cache: Any, v_cache: Any) -> tuple[ctm.ArrayView, ctm.ArrayVie
         raise ctm.LaunchError(f"the head size of `k_cache` must be a multiple of {VECTOR}, not {keys.shape[3]}")
     keys, values = without_idle_strides(keys), without_idle_strides(values)
     for name, view in (("k_cache", keys), ("v_cache", values)):
-        if view.size and not has_vectors(view):
+        if view.size and not host.has_vectors(view):
             raise ctm.LaunchError(
-                f"each head of `{name}` must be contiguous and start on {VECTOR_BYTES} bytes, "
+                f"each head of `{name}` must be contiguous and start on {VECTOR * view.itemsize} bytes, "
                 f"but its strides are {view.strides} and its address is {view.address:#x}"
             )
     return keys, values
 
 
-@ctm.replayed
+@library.function(writes=["k_cache", "v_cache"])
 def append_to_cache(
-    k: Any, v: Any, k_cache: Any, v_cache: Any, page_table: Any, positions: Any, **options: Any
-) -> tuple[Any, Any]:
+    k: ctm.Array,
+    v: ctm.Array,
+    k_cache: ctm.ArrayT,
+    v_cache: ctm.ArrayT,
+    page_table: ctm.Array,
+    positions: ctm.Array,
+    **options: Unpack[ctm.LaunchOptions],
+) -> tuple[ctm.ArrayT, ctm.ArrayT]:
     """Writes `k` and `v`, which are (batch, tokens, KV heads, head size), into the caches, and returns those.
 
     `positions` is (batch, tokens), and a token with a negative one is skipped. `options` are those of a launch.
@@ -134,7 +141,7 @@ def append_to_cache(
     places = index_view(positions, "positions", new[0].shape[:2], "batch, tokens")
     read = {"k": new[0], "v": new[1], "page_table": table, "positions": places}
     written = {"k_cache": keys, "v_cache": values}
-    require_one_device(**read, **written)
+    host.require_one_device(**read, **written)
     for (name, view), (other, source) in itertools.product(written.items(), read.items()):
         if view.may_overlap(source):
             raise ctm.LaunchError(f"`{other}` overlaps `{name}`")

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import numbers
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import ctm_py as ctm
-from cute_py import ceil_div
+from cute_py import ceil_div, host, library
 
-from ..flash_attention.call import HEAD_DIMS, checked_scoring
-from ..rows.launch import output, require_one_device, written_safely
+from ..flash_attention.arguments import HEAD_DIMS, checked_scoring, results_of, tile_head_dim
+from ..flash_attention.softmax import ScoreMod
 from .cache import cache_views, index_view, without_idle_strides
 from .kernel import ROWS, STATE, DecodeConfig, decode_kernel, merge_kernel
 
-_RESIDENT_WARPS = 4  # of each multiprocessor, which fill its shared memory
+_RESIDENT_WARPS = 4  # of each SM, which fill its shared memory
 _ROUNDS = 3  # of resident warps, so that unequal lengths even out
 _CHEAP_SPLITS, _MOST_SPLITS = 64, 128
 _LARGE_SHARED_BYTES = 128 << 10
 
 
-def choose_splits(teams: int, keys: int, multiprocessors: int, config: DecodeConfig) -> int:
+def choose_splits(teams: int, keys: int, sms: int, config: DecodeConfig) -> int:
     """For so many warps per split, and sequences of up to so many keys."""
-    resident, teams = _RESIDENT_WARPS * multiprocessors, max(teams, 1)
+    resident, teams = _RESIDENT_WARPS * sms, max(teams, 1)
     wanted = _ROUNDS * resident // teams
     if wanted > _CHEAP_SPLITS:  # the merge would cost more than further rounds gain
         wanted = resident // teams
@@ -43,13 +41,6 @@ def _check_query(q: ctm.ArrayView, keys: ctm.ArrayView) -> None:
         raise ctm.LaunchError(f"the heads of `k_cache`, its axis 2, must divide those of `q`, but {shapes}")
 
 
-def _result(given: Any, name: str, shape: tuple[int, ...], dtype: Any, q: ctm.ArrayView) -> tuple[Any, ctm.ArrayView]:
-    array, view = output(given, name, shape, dtype, q)
-    if view.dtype is not dtype:
-        raise ctm.LaunchError(f"`{name}` must hold {dtype.short_name}, not {view.dtype.short_name}")
-    return array, view
-
-
 def _grouped(view: ctm.ArrayView, axis: int, kv_heads: int) -> ctm.ArrayView:
     """With the axis of the heads as (KV heads, group)."""
     shape, strides, group = list(view.shape), list(view.strides), view.shape[axis] // kv_heads
@@ -58,24 +49,24 @@ def _grouped(view: ctm.ArrayView, axis: int, kv_heads: int) -> ctm.ArrayView:
     return without_idle_strides(view.with_layout(tuple(shape), tuple(strides)))
 
 
-@ctm.replayed
+@library.function(writes=["out", "lse"], needs=["mma.sync"])
 def decode_attention(
-    q: Any,
-    k_cache: Any,
-    v_cache: Any,
-    page_table: Any,
-    lengths: Any,
+    q: ctm.Array,
+    k_cache: ctm.Array,
+    v_cache: ctm.Array,
+    page_table: ctm.Array,
+    lengths: ctm.Array,
     *,
     scale: float | None = None,
     window: int | None = None,
-    score_mod: Callable[..., Any] | None = None,
-    score_inputs: tuple[Any, ...] = (),
+    score_mod: ScoreMod | None = None,
+    score_inputs: tuple[ctm.Array, ...] = (),
     return_lse: bool = False,
-    out: Any = None,
-    lse: Any = None,
+    out: ctm.Array | None = None,
+    lse: ctm.Array | None = None,
     splits: int | None = None,
     config: DecodeConfig | None = None,
-    **options: Any,
+    **options: Unpack[ctm.LaunchOptions],
 ) -> Any:
     """Attention of one query per sequence and head, `q` of (batch, heads, head size), over a paged cache.
 
@@ -88,39 +79,33 @@ def decode_attention(
     (batches, heads, head_dim), (_, page_size, kv_heads, _) = query.shape, keys.shape
     table = index_view(page_table, "page_table", (batches, None), "batch, pages of a sequence")
     counts = index_view(lengths, "lengths", (batches,), "batch")
-    scoring = checked_scoring(head_dim, False, scale, window, score_mod, score_inputs)
+    scoring, inputs = checked_scoring(head_dim, False, scale, window, score_mod, score_inputs)
     if splits is not None and not (isinstance(splits, numbers.Integral) and 1 <= splits <= _MOST_SPLITS):
         raise ctm.LaunchError(f"`splits` is a whole number from 1 to {_MOST_SPLITS}, not {splits!r}")
     if not isinstance(config, DecodeConfig | None):
-        raise ctm.LaunchError(f"`config` must be a DecodeConfig, not {config!r}")
-    out, result = _result(out, "out", query.shape, query.dtype, query)
-    log_sums = None
-    if return_lse or lse is not None:
-        lse, log_sums = _result(lse, "lse", (batches, heads), ctm.Float32, query)
-        if log_sums.may_overlap(result):
-            raise ctm.LaunchError("`lse` overlaps `out`")
-    require_one_device(
+        raise ctm.LaunchError(f"`config` must be a {__package__}.DecodeConfig, not {config!r}")
+    returned, result, log_sums = results_of(query, out, lse, return_lse)
+    host.require_one_device(
         q=query, k_cache=keys, v_cache=values, page_table=table, lengths=counts, out=result, lse=log_sums
     )
-    target, multiprocessors = ctm.placement(query, **options)
-    if not target.supports("mma.sync"):
-        raise ctm.KernelError(f"there is no decode attention for {target}", remedy="Build it for sm_80 or newer.")
+    target, sms = ctm.placement(query, **options)
+    library.require_target(decode_attention, target)
 
     config = config or DecodeConfig(keys=32 if target.max_shared_bytes > _LARGE_SHARED_BYTES else 16)
     teams, capacity = batches * kv_heads * ceil_div(heads // kv_heads, ROWS), table.shape[1] * page_size
     visible = capacity if scoring.behind is None else min(capacity, int(scoring.behind) + 1)
-    splits = int(splits or choose_splits(teams, visible, multiprocessors, config))
-    tile_size = next(tile for tile in HEAD_DIMS if head_dim <= tile)
-    read: list[Any] = [query, keys, values, table, counts, *scoring.inputs]
-    with contextlib.ExitStack() as stack:
-        finals: list[Any] = [
-            view and stack.enter_context(written_safely(view, options, apart=read)) for view in (result, log_sums)
-        ]
+    splits = int(splits or choose_splits(teams, visible, sms, config))
+    tile_size, read = tile_head_dim(head_dim), [query, keys, values, table, counts, *inputs]
+    with (
+        host.written_safely(result, options, apart=read) as written,
+        host.written_safely(log_sums, options, apart=read) as written_lse,
+    ):
+        finals = written, written_lse
         if splits == 1:
             parts = [view and view.broadcast_to((1, *view.shape)) for view in finals]
         else:
             shapes = (splits, batches, heads, head_dim), (splits, batches, heads, STATE)
-            parts = [ctm.as_array_view(ctm.empty(shape, ctm.Float32, like=query)) for shape in shapes]
+            parts = [host.scratch(shape, ctm.Float32, like=query) for shape in shapes]
         decode_kernel.launch(
             _grouped(query, 1, kv_heads),
             *(keys, values, table, counts),
@@ -133,4 +118,4 @@ def decode_attention(
         )
         if splits > 1:
             merge_kernel.launch(*parts, counts, *finals, scoring, tile_size, config, **options)
-    return out if lse is None else (out, lse)
+    return returned

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import ctm_py as ctm
 import cute_py as cute
@@ -44,21 +43,26 @@ class DecodeConfig:
 class Splits:
     """Of one sequence. The first `used` splits have `each` tiles or, for the last, fewer."""
 
-    def __init__(self, length: Any, count: Any, scoring: Scoring, config: DecodeConfig) -> None:
+    def __init__(self, length: ctm.Index, count: ctm.Index, scoring: Scoring, config: DecodeConfig) -> None:
         self.mask = KeyMask(scoring, 1, ctm.Int32(length))
         self.first, self.last = self.mask.key_tiles(0, 1, config.keys)
         tiles = max(self.last + 1 - self.first, 1)
         self.each = max(cute.ceil_div(tiles, max(ctm.Int32(count), 1)), config.fewest_tiles)
         self.used = cute.ceil_div(tiles, self.each)
 
-    def tiles_of(self, split: Any) -> tuple[Any, Any]:
+    def tiles_of(self, split: ctm.Index) -> tuple[ctm.Index, ctm.Index]:
         """The first, and one past the last."""
         start = self.first + split * self.each
         return start, min(start + self.each, self.last + 1)
 
 
 def _start_loading(
-    cache: PagedCache, place: tuple[Any, Any], mask: KeyMask, first_key: Any, tiles: list[Any], page_multiple: int
+    cache: PagedCache[cute.Tensor],
+    place: tuple[ctm.Index, ctm.Index],
+    mask: KeyMask,
+    first_key: ctm.Index,
+    tiles: list[cute.TensorMut],
+    page_multiple: int,
 ) -> None:
     """Of a tile of K and one of V. Keys that the query does not see are not read, and arrive as zeros.
 
@@ -110,10 +114,10 @@ def decode_kernel(
     ctm.require(q.shape[3] <= head_dim, f"the head size is at most {head_dim}")
     ctm.require(k_cache.shape[1] % page_multiple == 0, f"the page size must be a multiple of {page_multiple}")
     ctm.require(cache.capacity <= MOST_TOKENS, f"a sequence's pages may hold up to {MOST_TOKENS} keys")
-    # Heads come first, since neighbouring blocks then read neighbouring memory.
+    # Heads come first, since neighbouring CTAs then read neighbouring memory.
     work = tuple(ctm.on_host(ctm.Int32(n)) for n in (cute.ceil_div(group, ROWS), kv_heads, batches, splits))
     ctm.launch_with(grid=math.prod(map(ctm.Int64, work)))
-    ctm.launch_with(min_resident_blocks=1)  # or ptxas may spill to fit more blocks than shared memory has room for
+    ctm.launch_with(min_resident_blocks=1)  # or ptxas may spill to fit more CTAs than shared memory has room for
 
     mma, shape = cute.TiledMma(cute.MmaSyncAtom(dtype)), (ROWS, config.keys)
     staged = cute.staged_layout(cute.operand_layout(dtype, (config.keys, head_dim)), stages)
@@ -130,7 +134,7 @@ def decode_kernel(
         return
     first, stop = plan.tiles_of(split)
 
-    def start_loading(step: Any) -> None:
+    def start_loading(step: ctm.Index) -> None:
         if first + step < stop:
             tiles = [ring[:, :, step % stages] for ring in (keys, values)]
             _start_loading(cache, (batch, kv_head), plan.mask, (first + step) * config.keys, tiles, page_multiple)
@@ -178,7 +182,7 @@ def decode_kernel(
                     lse[split, batch, kv_head, member] = RowMax(half, rest).log_sum(row_sum)
 
 
-def _higher(a: tuple[Any, Any], b: tuple[Any, Any]) -> RowMax:
+def _higher(a: tuple[ctm.Scalar, ...], b: tuple[ctm.Scalar, ...]) -> RowMax:
     return RowMax(*a).replaced(RowMax(*b).minus(RowMax(*a)) > 0, RowMax(*b))
 
 

@@ -1,1 +1,7 @@
-"""Attention over many queries, with a schedule for each MMA."""
+"""Prefill attention, and the pieces for an attention kernel of your own."""
+
+from .call import attention
+from .problem import AttentionConfig
+from .softmax import KeyMask, OnlineSoftmax, Scoring, correct
+
+__all__ = ["AttentionConfig", "KeyMask", "OnlineSoftmax", "Scoring", "attention", "correct"]

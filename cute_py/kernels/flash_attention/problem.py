@@ -8,10 +8,9 @@ from typing import NamedTuple, TypeVar
 import ctm_py as ctm
 import cute_py as cute
 
-from .softmax import MOST_SLACK, KeyMask, OnlineSoftmax, RowHolder, Scoring
+from .softmax import MOST_SLACK, KeyMask, OnlineSoftmax, Scoring, ThreadValueLayout
 
 TensorT = TypeVar("TensorT", bound=cute.Tensor)
-Index = int | ctm.Scalar
 
 MOST_TOKENS = 1 << 29  # so that a position plus a window fits 32 bits
 _MOST_TILES = 1 << 30
@@ -37,14 +36,14 @@ class AttentionConfig:
 
 
 class Work(NamedTuple):
-    """One block's tile of queries, and the tiles of keys that it goes through."""
+    """One CTA's tile of queries, and the tiles of keys that it goes through."""
 
-    batch: Index
-    head: Index
-    kv_head: Index
-    query_tile: Index
-    first_key_tile: Index
-    last_key_tile: Index
+    batch: ctm.Index
+    head: ctm.Index
+    kv_head: ctm.Index
+    query_tile: ctm.Index
+    first_key_tile: ctm.Index
+    last_key_tile: ctm.Index
 
     def key_tiles(self, skip: int = 0) -> ctm.Range:
         """From the last to the first, since scores near the diagonal tend to be the largest."""
@@ -59,20 +58,20 @@ class Rounds:
     for the last rounds form one such list, which is dealt back and forth, so that all end on short tiles.
     """
 
-    def __init__(self, heads: Index, tiles: Index, workers: Index, uneven: bool) -> None:
+    def __init__(self, heads: ctm.Index, tiles: ctm.Index, workers: ctm.Index, uneven: bool) -> None:
         self.heads, self.tiles, self.workers, self.uneven = heads, max(tiles, 1), workers, uneven
         self.whole, self.left_over = map(ctm.on_host, divmod(max(heads * tiles, 0), workers))
         self.paired = ctm.on_host(max(self.whole // 2 - 1, 0))
         self.last_list = ctm.on_host(max(self.paired * workers, 0) // self.tiles)
 
-    def _seat(self, worker: Index, number: Index) -> Index:
+    def _seat(self, worker: ctm.Index, number: ctm.Index) -> ctm.Index:
         return ctm.where(number % 2, self.workers - 1 - worker, worker) if self.uneven else worker
 
-    def count(self, worker: Index) -> Index:
-        count: Index = self.whole + (self._seat(worker, self.whole) < self.left_over)
+    def count(self, worker: ctm.Index) -> ctm.Index:
+        count: ctm.Index = self.whole + (self._seat(worker, self.whole) < self.left_over)
         return count
 
-    def item(self, worker: Index, number: Index) -> tuple[Index, Index]:
+    def item(self, worker: ctm.Index, number: ctm.Index) -> tuple[ctm.Index, ctm.Index]:
         """The head and the tile of a worker's round."""
         if not self.uneven:
             head, tile = divmod(max(number * self.workers + worker, 0), self.tiles)
@@ -92,7 +91,7 @@ class Rounds:
 
 
 class AttentionProblem:
-    """All are (batch, heads, tokens, head size), but `lse` has no head size. `for work in problem` is a block's.
+    """All are (batch, heads, tokens, head size), but `lse` has no head size. `for work in problem` is a CTA's.
 
     It sets the grid.
     """
@@ -149,8 +148,8 @@ class AttentionProblem:
         if self.lse is not None:
             ctm.require(self.lse.rank == 3 and same(self.lse, q), "`lse` must be (batch, heads, queries)")
 
-    def work_at(self, number: Index) -> Work:
-        """Of this block's round. Every block has the round 0."""
+    def work_at(self, number: ctm.Index) -> Work:
+        """Of this CTA's round. Every CTA has the round 0."""
         rows, columns = self.config.tile
         flat_head, tile = self.rounds.item(ctm.block.index(), number)
         batch, head = divmod(max(flat_head, 0), max(self.heads, 1))
@@ -159,7 +158,7 @@ class AttentionProblem:
     def __iter__(self) -> ctm.Range:
         return ctm.runtime_range(self.rounds.count(ctm.block.index()), unroll=1).map(self.work_at)
 
-    def _rows_of(self, tensor: TensorT, batch: Index, head: Index, rows: int, tile: Index) -> TensorT:
+    def _rows_of(self, tensor: TensorT, batch: ctm.Index, head: ctm.Index, rows: int, tile: ctm.Index) -> TensorT:
         return tensor.slice((batch, head, None, None)).local_tile((rows, self.head_dim), (tile, 0))
 
     def q_tile(self, work: Work) -> cute.Tensor:
@@ -168,23 +167,23 @@ class AttentionProblem:
     def out_tile(self, work: Work) -> cute.TensorMut:
         return self._rows_of(self.out, work.batch, work.head, self.config.tile[0], work.query_tile)
 
-    def k_tile(self, work: Work, key_tile: Index) -> cute.Tensor:
+    def k_tile(self, work: Work, key_tile: ctm.Index) -> cute.Tensor:
         return self._rows_of(self.k, work.batch, work.kv_head, self.config.tile[1], key_tile)
 
-    def v_tile(self, work: Work, key_tile: Index) -> cute.Tensor:
+    def v_tile(self, work: Work, key_tile: ctm.Index) -> cute.Tensor:
         return self._rows_of(self.v, work.batch, work.kv_head, self.config.tile[1], key_tile)
 
-    def softmax(self, holder: RowHolder) -> OnlineSoftmax:
+    def softmax(self, tv_layout: ThreadValueLayout) -> OnlineSoftmax:
         """For one tile of queries. A score function may add a mask, whose scores are large."""
-        return OnlineSoftmax(holder, self.config.tile[0], self.config.slack, self.scoring.modify is not None)
+        return OnlineSoftmax(tv_layout, self.config.tile[0], self.config.slack, self.scoring.modify is not None)
 
     def scores(
-        self, holder: RowHolder, qk: cute.Fragment, work: Work, key_tile: Index
-    ) -> tuple[cute.Fragment, ctm.Scalar | float]:
+        self, tv_layout: ThreadValueLayout, qk: cute.Fragment, work: Work, key_tile: ctm.Index
+    ) -> tuple[cute.Fragment, ctm.Number]:
         """What `OnlineSoftmax.weigh` takes, from a tile of q · k. Only a tile on an edge of the mask pays for that."""
         rows, columns = self.config.tile
         first_query, first_key = work.query_tile * rows, key_tile * columns
-        down, across = holder.coordinates((rows, columns))
+        down, across = tv_layout.coordinates((rows, columns))
         queries, keys = down + first_query, across + first_key
         # A function that looks its indices up in a table gets none beyond the ends.
         inside = ctm.math.minimum(queries, self.queries - 1), ctm.math.minimum(keys, self.keys - 1)
@@ -193,7 +192,7 @@ class AttentionProblem:
             scores = self.mask.apply(scores, queries, keys)
         return scores, factor
 
-    def finish(self, softmax: OnlineSoftmax, work: Work, leads_rows: bool | ctm.Scalar) -> cute.Fragment:
+    def finish(self, softmax: OnlineSoftmax, work: Work, leads_rows: ctm.Condition) -> cute.Fragment:
         """Writes the log-sum-exp if it is wanted, and returns what each row of the accumulator is multiplied by."""
         factors, log_sums = softmax.finish()
         if self.lse is not None:

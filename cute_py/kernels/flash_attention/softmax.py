@@ -11,15 +11,17 @@ The softmax is online: it takes one tile of keys at a time. Each row keeps `row_
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 import ctm_py as ctm
 import cute_py as cute
+
+ScoreMod = Callable[..., ctm.Number]
+PerRow: TypeAlias = Any  # a fragment with a value for each of a thread's rows, or one row's value
 
 LOG2_E = math.log2(math.e)
 MOST_SLACK = 14  # a probability of 2 to this power still fits f16
@@ -27,14 +29,16 @@ _LOWEST = float(np.finfo(np.float32).min)  # finite, so that a row of masked sco
 _LARGE = 2.0**15  # a `half` below this is rounded by so little that its score's probability is 1 in bf16
 
 
-class RowHolder(Protocol):
+class ThreadValueLayout(Protocol):
     """How threads hold a tile of scores. A `cute.TiledMma` is one."""
 
-    def per_row(self, rows: int, value: Any) -> cute.Fragment: ...
+    def per_row(self, rows: int, value: float) -> cute.Fragment: ...
 
     def coordinates(self, shape: tuple[int, int]) -> tuple[cute.Fragment, ...]: ...
 
-    def reduce_rows(self, values: cute.Fragment, function: Any = ..., *, partial: bool = ...) -> cute.Fragment: ...
+    def reduce_rows(
+        self, values: cute.Fragment, function: cute.Combine = ..., *, partial: bool = ...
+    ) -> cute.Fragment: ...
 
 
 class RowMax(NamedTuple):
@@ -44,25 +48,25 @@ class RowMax(NamedTuple):
     one goes into the exponent: 10¹⁰ × log₂e is rounded by up to 512. `rest` is that rounding, or 0 unless it is large.
     """
 
-    half: Any
-    rest: Any
+    half: PerRow
+    rest: PerRow
 
     @staticmethod
-    def to(score: Any, factor: Any) -> RowMax:
+    def to(score: PerRow, factor: ctm.Number) -> RowMax:
         half = score * (factor * 0.5)
         return RowMax(half, cute.where(abs(half) < _LARGE, 0.0, 2 * ctm.math.fma(score, factor * 0.5, -half)))
 
-    def taken_off(self, scores: Any, factor: Any) -> Any:
+    def taken_off(self, scores: PerRow, factor: ctm.Number) -> PerRow:
         """scores × factor - self. The product is never rounded on its own."""
         return ctm.math.fma(ctm.math.fma(scores, factor * 0.5, -self.half), 2.0, -self.rest)
 
-    def minus(self, other: RowMax) -> Any:
+    def minus(self, other: RowMax) -> PerRow:
         return ctm.math.fma(self.half - other.half, 2.0, self.rest - other.rest)
 
-    def replaced(self, condition: Any, other: RowMax) -> RowMax:
+    def replaced(self, condition: PerRow, other: RowMax) -> RowMax:
         return RowMax(cute.where(condition, other.half, self.half), cute.where(condition, other.rest, self.rest))
 
-    def log_sum(self, row_sum: Any) -> Any:
+    def log_sum(self, row_sum: PerRow) -> PerRow:
         """The natural log-sum-exp of scores whose probabilities have this sum."""
         return ctm.math.fma(self.half, 2 * math.log(2), (self.rest + ctm.math.fast.log2(row_sum)) * math.log(2))
 
@@ -77,17 +81,17 @@ class OnlineSoftmax:
     With `often_large` it is not, but takes a second fma for each score. The results are the same.
     """
 
-    def __init__(self, holder: RowHolder, rows: int, slack: float = 0, often_large: bool = False) -> None:
+    def __init__(self, holder: ThreadValueLayout, rows: int, slack: float = 0, often_large: bool = False) -> None:
         self.holder, self.slack, self.often_large = holder, slack, often_large
         self.row_max = RowMax(holder.per_row(rows, NO_MAX.half), holder.per_row(rows, NO_MAX.rest))
         self.row_sum = holder.per_row(rows, 0.0)
         # `row_max` as one f32. If it is too large for that, -∞ makes a tile take the slow way with no further test.
         self._small_max = holder.per_row(rows, -math.inf)
 
-    shift = property(operator.attrgetter("row_max"), lambda self, value: setattr(self, "row_max", value))
-    total = property(operator.attrgetter("row_sum"), lambda self, value: setattr(self, "row_sum", value))
+    shift = property(lambda self: self.row_max, lambda self, value: setattr(self, "row_max", value))
+    total = property(lambda self: self.row_sum, lambda self, value: setattr(self, "row_sum", value))
 
-    def _move(self, largest: cute.Fragment, factor: Any) -> cute.Fragment:
+    def _move(self, largest: cute.Fragment, factor: ctm.Number) -> cute.Fragment:
         """Brings `row_max` up to each row's largest score, and returns the correction."""
         moves, moved = self.row_max.taken_off(largest, factor) > self.slack, RowMax.to(largest, factor)
         row_max = self.row_max.replaced(moves, moved)
@@ -101,7 +105,7 @@ class OnlineSoftmax:
         self.row_sum = ctm.math.fma(self.row_sum, correction, self.holder.reduce_rows(probabilities, partial=True))
         return probabilities, correction
 
-    def weigh(self, scores: cute.Fragment, factor: Any = 1) -> tuple[cute.Fragment, cute.Fragment]:
+    def weigh(self, scores: cute.Fragment, factor: ctm.Number = 1) -> tuple[cute.Fragment, cute.Fragment]:
         """The probabilities of scores that a positive `factor` brings to base 2, and each row's correction."""
         largest = self.holder.reduce_rows(scores, ctm.math.fmax)
         if ctm.warp.any(not all(ctm.math.fma(largest, factor, -self._small_max) <= self.slack)):
@@ -111,12 +115,12 @@ class OnlineSoftmax:
             exponents, correction = ctm.math.fma(scores, factor, -self._small_max), cute.full(largest.shape, 1.0)
         return self._add(exponents, correction)
 
-    def weigh_first(self, scores: cute.Fragment, factor: Any = 1) -> tuple[cute.Fragment, cute.Fragment]:
+    def weigh_first(self, scores: cute.Fragment, factor: ctm.Number = 1) -> tuple[cute.Fragment, cute.Fragment]:
         """The same with no branch, for a tile in which `row_max` is likely to move."""
         correction = self._move(self.holder.reduce_rows(scores, ctm.math.fmax), factor)
         return self._add(self.row_max.taken_off(scores, factor), correction)
 
-    def weigh_settled(self, scores: cute.Fragment, factor: Any = 1) -> tuple[cute.Fragment, cute.Fragment]:
+    def weigh_settled(self, scores: cute.Fragment, factor: ctm.Number = 1) -> tuple[cute.Fragment, cute.Fragment]:
         """The same, for a later tile. It is faster, but holds scores and probabilities in registers at once.
 
         By now `row_max` seldom moves, so it looks for the largest scores only if some probability comes out too large.
@@ -138,7 +142,7 @@ class OnlineSoftmax:
         return normalizer(row_sum), self.row_max.log_sum(row_sum)
 
 
-def normalizer(row_sum: Any) -> Any:
+def normalizer(row_sum: PerRow) -> PerRow:
     """What a row of the accumulator is multiplied by."""
     return cute.where(row_sum == 0, 0.0, ctm.math.fast.reciprocal(row_sum))
 
@@ -160,10 +164,12 @@ class Scoring:
     scale: ctm.Float32
     behind: ctm.Int32 | None = None
     ahead: ctm.Int32 | None = None
-    modify: Callable[..., Any] | None = None
+    modify: ScoreMod | None = None
     inputs: tuple[cute.Tensor, ...] = ()
 
-    def in_base_two(self, products: cute.Fragment, *place: Any) -> tuple[cute.Fragment, Any]:
+    def in_base_two(
+        self, products: cute.Fragment, *place: cute.Fragment | ctm.Index
+    ) -> tuple[cute.Fragment, ctm.Number]:
         """Scores and their factor, for `OnlineSoftmax.weigh`. `place` is (batch, head, queries, keys)."""
         if self.modify is None:
             return products, self.scale * LOG2_E
@@ -174,23 +180,23 @@ class Scoring:
 class KeyMask:
     """Which keys each query sees. The last query has the position of the last key, and the others come before it."""
 
-    def __init__(self, scoring: Scoring, queries: Any, keys: Any) -> None:
+    def __init__(self, scoring: Scoring, queries: ctm.Index, keys: ctm.Index) -> None:
         self.behind, self.ahead, self.keys, self.offset = scoring.behind, scoring.ahead, keys, keys - queries
 
-    def start(self, query: Any) -> Any:
+    def start(self, query: PerRow) -> PerRow:
         """The first key that it sees."""
         return 0 if self.behind is None else ctm.math.maximum(query + (self.offset - self.behind), 0)
 
-    def stop(self, query: Any) -> Any:
+    def stop(self, query: PerRow) -> PerRow:
         """One past the last."""
         return self.keys if self.ahead is None else ctm.math.minimum(query + (self.offset + self.ahead + 1), self.keys)
 
-    def key_tiles(self, first_query: Any, queries: int, width: int) -> tuple[Any, Any]:
+    def key_tiles(self, first_query: ctm.Index, queries: int, width: int) -> tuple[ctm.Index, ctm.Index]:
         """The first and the last tile of `width` keys that a run of queries sees. There is always one."""
         last = max(self.stop(first_query + queries - 1) - 1, 0) // width
         return min(self.start(first_query) // width, last), last
 
-    def hides_any(self, first_query: Any, queries: int, first_key: Any, keys: int) -> Any:
+    def hides_any(self, first_query: ctm.Index, queries: int, first_key: ctm.Index, keys: int) -> ctm.Condition:
         hides_late = self.stop(first_query) < first_key + keys
         return hides_late if self.behind is None else hides_late | (self.start(first_query + queries - 1) > first_key)
 

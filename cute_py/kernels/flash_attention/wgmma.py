@@ -11,10 +11,10 @@ from collections.abc import Callable
 import ctm_py as ctm
 import cute_py as cute
 
-from .problem import AttentionConfig, AttentionProblem, Index, Work
+from .problem import AttentionConfig, AttentionProblem, Work
 from .softmax import OnlineSoftmax, Scoring, correct
 
-Weigh = Callable[[cute.Fragment, ctm.Scalar | float], tuple[cute.Fragment, cute.Fragment]]
+Weigh = Callable[[cute.Fragment, ctm.Number], tuple[cute.Fragment, cute.Fragment]]
 
 
 @ctm.kernel
@@ -46,9 +46,9 @@ def hopper_attention(
 
     def produce() -> None:
         """V runs one step behind K. The steps before the first and after the last get tiles that do not count."""
-        behind: tuple[Work, Index] = problem.work_at(0), 0
+        behind: tuple[Work, ctm.Index] = problem.work_at(0), 0
 
-        def load(place: tuple[Work, Index]) -> None:
+        def load(place: tuple[Work, ctm.Index]) -> None:
             with keys.fill() as stage:
                 keys.load(problem.k_tile(*place), stage.k)
             with values.fill() as stage:
@@ -76,7 +76,7 @@ def hopper_attention(
         probabilities = pv.as_a(qk.accumulator(config.tile, initial=0).load())
         key = keys.wait().k
 
-        def step(query: cute.Tensor, weigh: Weigh, work: Work, key_tile: Index) -> cute.Fragment:
+        def step(query: cute.Tensor, weigh: Weigh, work: Work, key_tile: ctm.Index) -> cute.Fragment:
             """Adds the last step's probabilities times V to `acc`, and returns the correction that this one needs."""
             nonlocal key
             scores = qk.accumulator(config.tile)

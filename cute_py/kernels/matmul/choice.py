@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import ctm_py as ctm
-from cute_py import ceil_div, default_tile
+from cute_py import ceil_div, default_tile, host
 
 from .config import GemmConfig, GemmShape
 from .hopper_model import ranked_on_hopper
@@ -52,10 +51,8 @@ def _choose_mma_sync(target: ctm.Target, shape: GemmShape) -> Choice:
     return Choice(GemmConfig((*tile, depth), (1, 1), split_k=splits > 1, promote=promote), splits)
 
 
-@functools.lru_cache(maxsize=4096)
+@host.cached
 def choose_gemm(target: ctm.Target, shape: GemmShape) -> Choice:
-    if not target.supports("mma.sync"):
-        raise ctm.KernelError(f"there is no gemm for {target}", remedy="Build it for sm_80 or newer.")
     if target.supports("wgmma"):
         return _choose_wgmma(shape)
     return _choose_tcgen05(target, shape) if target.supports("tcgen05") else _choose_mma_sync(target, shape)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+
+import ctm_py as ctm
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class GemmConfig:
     tile: tuple[int, int, int] = (128, 256, 64)
     cluster: tuple[int, int] = (2, 1)
     stages: int | None = None
-    band: int = 16
+    band: int = 16  # the rows of tiles in a rasterisation group
     split_k: bool = False
     promote: bool = False  # add up the k-tiles' products outside the tensor cores, whose fp8 adder has few bits
     pair: bool = True  # on sm_100a, a cluster with an even number of rows uses 2-CTA MMAs
@@ -45,6 +46,6 @@ class GemmShape:
 class Fusion:
     """c = function(a @ b, [a @ gate,] *inputs). Each input has c's axes, and `varies` says along which it differs."""
 
-    function: Callable[..., Any] | None = None
+    function: Callable[..., ctm.Number] | None = None
     varies: tuple[tuple[bool, ...], ...] = ()
     in_place: bool = False  # whether c itself is among the inputs

@@ -10,8 +10,7 @@ import cute_py as cute
 
 from .config import Fusion, GemmConfig
 
-Index = int | ctm.Scalar
-Coord = tuple[Index, Index, Index]  # a tile's row, column and batch
+Coord = tuple[ctm.Index, ctm.Index, ctm.Index]  # a tile's row, column and batch
 
 _NEARLY_CACHED_MIB = (20, 80)
 
@@ -38,7 +37,7 @@ def persistent_gemm(
         k_tiles = ctm.on_host(cute.ceil_div(k_tiles, max(batches, 1)))
     strips = config.strips if mainloop.kind == "wgmma" else (1, 1)
 
-    def fetch(tile: Coord, k: Index) -> list[list[cute.Tensor]]:
+    def fetch(tile: Coord, k: ctm.Index) -> list[list[cute.Tensor]]:
         m, n, batch = tile
         tile_m, tile_n, tile_k = config.tile
         k = batch * k_tiles + k if config.split_k else k
@@ -89,7 +88,7 @@ def configured_mainloop(
 
 
 def fused_epilogue(
-    mainloop: cute.Mainloop, c: cute.TensorMut, fusion: Fusion, inputs: Sequence[cute.Tensor], columns: Index
+    mainloop: cute.Mainloop, c: cute.TensorMut, fusion: Fusion, inputs: Sequence[cute.Tensor], columns: ctm.Index
 ) -> cute.Epilogue:
     """An input's strides of 0 are built in, so that it is read once for each row or column."""
     broadcast = []
@@ -101,12 +100,14 @@ def fused_epilogue(
     return mainloop.epilogue(c, fusion.function, *broadcast, columns=columns, in_place=fusion.in_place)
 
 
-def _matrix(tensor: cute.Tensor, batch: Index) -> cute.Tensor:
+def _matrix(tensor: cute.Tensor, batch: ctm.Index) -> cute.Tensor:
     """A tensor of rank 2 serves every batch."""
     return tensor.slice((batch, None, None)) if tensor.rank == 3 else tensor
 
 
-def _strips(matrix: cute.Tensor, shape: tuple[int, int], index: tuple[Index, Index], count: int) -> list[cute.Tensor]:
+def _strips(
+    matrix: cute.Tensor, shape: tuple[int, int], index: tuple[ctm.Index, ctm.Index], count: int
+) -> list[cute.Tensor]:
     """A tile in so many strips of rows.
 
     TMA fills a row with zeros more slowly than it loads one. So a strip that lies past the edge, whose products are
@@ -122,8 +123,8 @@ def _strips(matrix: cute.Tensor, shape: tuple[int, int], index: tuple[Index, Ind
 
 
 def _needs_cached_operands(operands: Sequence[cute.Tensor], tiles: cute.PersistentTiles) -> ctm.Bool:
-    """Whether the next kernel had better not start early: it would take the idle SMs, and so find operands that just
-    fit L2 in the other half of it.
+    """Whether PDL would hurt: the next kernel would take the idle SMs, and so find operands that just fit L2 in the
+    other half of it.
     """
     elements = sum(ctm.Int64(tensor.size) for tensor in operands)
     least, most = ((size << 23) // operands[0].dtype.bits for size in _NEARLY_CACHED_MIB)

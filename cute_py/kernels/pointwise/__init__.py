@@ -1,5 +1,8 @@
 """Kernels in which each result depends on one element of each input."""
 
+from .activations import gelu, silu
 from .call import elementwise
+from .gating import swiglu
+from .transposition import transpose
 
-__all__ = ["elementwise"]
+__all__ = ["elementwise", "gelu", "silu", "swiglu", "transpose"]

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import ctm_py as ctm
 
 
-def gelu(value: Any) -> Any:
+def gelu(value: ctm.Number) -> ctm.Scalar:
     """The tanh form, as torch's `approximate="tanh"`."""
     x, scale = ctm.Float32(value), math.sqrt(2 / math.pi)
     half = 0.5 * x
     return ctm.math.fma(half, ctm.math.fast.tanh(x * ctm.math.fma(x * x, 0.044715 * scale, scale)), half)
 
 
-def silu(value: Any) -> Any:
+def silu(value: ctm.Number) -> ctm.Scalar:
     x = ctm.Float32(value)
     return x * ctm.math.fast.reciprocal(1 + ctm.math.fast.exp(-x))

@@ -1,22 +1,18 @@
-"""The host's side of the row kernels: their arguments, and the choice of a `RowConfig`."""
+"""The host's side of the row kernels: the choice of a `RowConfig`."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import ctm_py as ctm
 import cute_py as cute
+from cute_py import host
 
-from ..pointwise.call import copy_into, fewest_axes
 from .row import RowConfig
 
-VECTOR_BYTES = 16
-_FLOATS = (ctm.Float32, ctm.Float16, ctm.BFloat16)
 _LARGEST_CLUSTER = 8
 _THREADS = 256
 _VECTORS = 4
@@ -28,95 +24,16 @@ _MANY_ROWS = 1024
 _FEWEST_ROWS_ACROSS = 4096
 
 
-def float_view(array: Any, name: str, shape: tuple[int, ...] | None = None) -> ctm.ArrayView:
-    view = ctm.as_array_view(array, name)
-    if view.dtype not in _FLOATS:
-        raise ctm.LaunchError(f"`{name}` holds {view.dtype.short_name}, but must hold f32, f16 or bf16")
-    if shape is not None and view.shape != shape:
-        raise ctm.LaunchError(f"`{name}` has the shape {view.shape}, but must have {shape}")
-    if not view.shape:
-        raise ctm.LaunchError(f"`{name}` must have at least one axis")
-    return view
+def float_output(array: ctm.ArrayT | None, name: str, like: ctm.ArrayView) -> tuple[ctm.ArrayT, ctm.ArrayView]:
+    result, view = host.output(array, name, like.shape, like)
+    return result, host.float_view(view, name)
 
 
-def output(array: Any, name: str, shape: tuple[int, ...], dtype: Any, like: ctm.ArrayView) -> tuple[Any, ctm.ArrayView]:
-    """The array to return, which is new if none was given, and its view."""
-    array = ctm.empty(shape, dtype, like=like) if array is None else array
-    view = ctm.as_array_view(array, name)
-    if view.shape != shape:
-        raise ctm.LaunchError(f"`{name}` has the shape {view.shape}, but the result has {shape}")
-    if not view.writable:
-        raise ctm.LaunchError(f"`{name}` is read-only")
-    if view.overlaps_itself():
-        raise ctm.LaunchError(f"`{name}` overlaps itself (shape {view.shape}, strides {view.strides})")
-    return array, view
-
-
-def float_output(array: Any, name: str, like: ctm.ArrayView) -> tuple[Any, ctm.ArrayView]:
-    array, view = output(array, name, like.shape, like.dtype, like)
-    return array, float_view(view, name)
-
-
-def require_one_device(**views: ctm.ArrayView | None) -> None:
-    (first, lead), *others = ((name, view) for name, view in views.items() if view is not None)
-    for name, view in others:
-        if view.device != lead.device:
-            here, there = ("the host" if v.device is None else f"GPU {v.device}" for v in (lead, view))
-            raise ctm.LaunchError(f"the tensors are on different devices: `{first}` is on {here}, `{name}` on {there}")
-
-
-def with_axis_last(view: ctm.ArrayView, axis: Any) -> ctm.ArrayView:
+def with_axis_last(view: ctm.ArrayView, axis: int) -> ctm.ArrayView:
     rank = len(view.shape)
     if not hasattr(axis, "__index__") or not -rank <= operator.index(axis) < rank:
         raise ctm.LaunchError(f"`axis` is {axis!r}, but `x` has the shape {view.shape}")
     return view.permute(*(other for other in range(rank) if other != axis % rank), axis % rank)
-
-
-def columns(view: ctm.ArrayView, start: int, stop: int) -> ctm.ArrayView:
-    """`view[..., start:stop]`."""
-    address = view.address + start * view.strides[-1] * view.itemsize
-    return view._replace(address=address, shape=(*view.shape[:-1], stop - start))
-
-
-@contextlib.contextmanager
-def written_safely(
-    result: ctm.ArrayView,
-    options: dict[str, Any],
-    in_place: Sequence[ctm.ArrayView | None] = (),
-    apart: Sequence[ctm.ArrayView | None] = (),
-) -> Iterator[ctm.ArrayView]:
-    """Where a kernel should write: `result`, or if that would spoil an input, a new array that is then copied there.
-
-    The kernel allows `result` to be the very same view as one of `in_place`, and no overlap with those `apart`.
-    """
-    others = [*(view for view in in_place if view is None or view[:4] != result[:4]), *apart]
-    if not any(view is not None and view.may_overlap(result) for view in others):
-        yield result
-        return
-    scratch = ctm.as_array_view(ctm.empty(result.shape, result.dtype, like=result))
-    yield scratch
-    copy_into(result, scratch, options)
-
-
-def with_fewest_axes(*views: Any, whole: int = 1) -> list[Any]:
-    """Merges the axes before the last `whole` into as few as all allow, in the first view's order. None stays None."""
-    given = [view for view in reversed(views) if view is not None]
-    leading, strides = fewest_axes(views[0].shape[:-whole], tuple(view.strides[:-whole] for view in given))
-    steps = iter([(0,)] * len(given) if leading == (1,) else strides[::-1])  # a lone row's stride hides no alignment
-    return [
-        view and view.with_layout((*leading, *view.shape[-whole:]), (*next(steps), *view.strides[-whole:]))
-        for view in views
-    ]
-
-
-def _misalignment(view: ctm.ArrayView) -> tuple[int, ...]:
-    """The bytes past a whole vector of the first row's start, and of each step between rows."""
-    starts = (view.address, *(stride * view.itemsize for stride in view.strides[:-1]))
-    return tuple(start % VECTOR_BYTES for start in starts)
-
-
-def has_vectors(view: ctm.ArrayView) -> bool:
-    return view.strides[-1] == 1 and not any(_misalignment(view))
 
 
 def lies_across(x: ctm.ArrayView) -> bool:
@@ -133,7 +50,7 @@ def choose_streamed(x: ctm.ArrayView, length: int | None = None) -> RowConfig:
     length, width = x.shape[-1] if length is None else length, cute.vector_size(x.dtype)
     if lies_across(x) and math.prod(x.shape[:-1]) >= _FEWEST_ROWS_ACROSS:
         return RowConfig(1, _SCALARS, threads=1)
-    return _spread(length, width if has_vectors(x) and length % width == 0 else 1)
+    return _spread(length, width if host.has_vectors(x) and length % width == 0 else 1)
 
 
 def _spread(length: int, width: int) -> RowConfig:
@@ -143,12 +60,12 @@ def _spread(length: int, width: int) -> RowConfig:
 
 
 def _can_peel(views: Sequence[ctm.ArrayView]) -> bool:
-    alike = len({(view.itemsize, _misalignment(view)) for view in views}) == 1
+    alike = len({(view.itemsize, host.misalignment(view)) for view in views}) == 1
     return alike and views[0].shape[-1] >= _SHORTEST_PEELED and all(view.strides[-1] == 1 for view in views)
 
 
 def choose_kept(
-    kept: Sequence[ctm.ArrayView], written: Sequence[ctm.ArrayView], options: dict[str, Any], reductions: int = 1
+    kept: Sequence[ctm.ArrayView], written: Sequence[ctm.ArrayView], options: ctm.LaunchOptions, reductions: int = 1
 ) -> RowConfig:
     """For a kernel that reads the rows of the `kept` tensors again after each of its reductions."""
     x, width = kept[0], cute.vector_size(kept[0].dtype)

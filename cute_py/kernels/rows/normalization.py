@@ -5,29 +5,23 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 import ctm_py as ctm
 import cute_py as cute
+from cute_py import host, library
 
-from .launch import (
-    choose_kept,
-    float_output,
-    float_view,
-    require_one_device,
-    with_axis_last,
-    with_fewest_axes,
-    written_safely,
-)
+from .launch import choose_kept, float_output, with_axis_last
 from .row import Piece, Row, RowConfig, require_same_shape
 
 _LOWEST = float(np.finfo(np.float32).min)  # as a row's maximum it stands in for -inf, which would give exp(-inf + inf)
+Pair = tuple[ctm.Scalar, ctm.Scalar]
 exp, fmax = ctm.math.fast.exp, ctm.math.fmax
 
 
-def _merge_exponentials(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
+def _merge_exponentials(a: Pair, b: Pair) -> Pair:
     """Each is a maximum, and the sum of exp(x - maximum)."""
     row_max = fmax(a[0], b[0])
     return row_max, a[1] * exp(a[0] - row_max) + b[1] * exp(b[0] - row_max)
@@ -57,15 +51,15 @@ def _require_one_per_column(x: cute.Tensor, *lines: cute.Tensor | None) -> None:
             ctm.require(line.rank == 1 and line.size == x.shape[-1], f"`{line.name}` must be as long as a row of `x`")
 
 
-def _sum_of_squares(values: cute.Fragment) -> Any:
+def _sum_of_squares(values: cute.Fragment) -> ctm.Scalar:
     return (values * values).reduce(operator.add)
 
 
-def _inverse_deviation(squares: Any, length: Any, eps: Any) -> Any:
+def _inverse_deviation(squares: ctm.Scalar, length: ctm.Index, eps: ctm.Scalar) -> ctm.Scalar:
     return ctm.math.fast.rsqrt(ctm.math.fast.divide(squares, ctm.Float32(length)) + eps)
 
 
-def _affine(values: cute.Fragment, piece: Piece, weight: cute.Tensor | None, bias: cute.Tensor | None) -> Any:
+def _affine(values: cute.Fragment, piece: Piece, weight: cute.Tensor | None, bias: cute.Tensor | None) -> cute.Fragment:
     values = values if weight is None else values * piece.load(weight)
     return values if bias is None else values + piece.load(bias)
 
@@ -133,86 +127,105 @@ def layernorm_kernel(
         piece.store(row.of(out), _affine((values(piece) - mean) * scale, piece, weight, bias))
 
 
-def _per_column(array: Any, name: str, x: ctm.ArrayView) -> ctm.ArrayView | None:
-    return None if array is None else float_view(array, name, x.shape[-1:])
+def _per_column(array: ctm.Array | None, name: str, x: ctm.ArrayView) -> ctm.ArrayView | None:
+    return None if array is None else host.float_view(array, name, x.shape[-1:])
 
 
-def _checked_eps(eps: Any) -> float:
+def _checked_eps(eps: float) -> float:
     if not isinstance(eps, numbers.Real) or not float(eps) >= 0:
         raise ctm.LaunchError(f"`eps` must be a number that is not negative, not {eps!r}")
     return float(eps)
 
 
-@ctm.replayed
-def softmax(x: Any, axis: int = -1, *, out: Any = None, **options: Any) -> Any:
+@library.function(ops=[library.Op("softmax(Tensor x, SymInt axis=-1) -> Tensor")])
+def softmax(
+    x: ctm.ArrayT, axis: int = -1, *, out: ctm.ArrayT | None = None, **options: Unpack[ctm.LaunchOptions]
+) -> ctm.ArrayT:
     """exp(x) / sum(exp(x)) along an axis. As in torch, -inf gives 0, and a row of nothing else gives NaN.
 
     `options` are those of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
     """
-    source = float_view(x, "x")
+    source = host.float_view(x, "x")
     out, result = float_output(out, "out", source)
-    require_one_device(x=source, out=result)
-    with written_safely(result, options, in_place=[source]) as written:
-        source, written = with_fewest_axes(with_axis_last(source, axis), with_axis_last(written, axis))
+    host.require_one_device(x=source, out=result)
+    with host.written_safely(result, options, in_place=[source]) as written:
+        source, written = host.with_fewest_axes(with_axis_last(source, axis), with_axis_last(written, axis))
         softmax_kernel.launch(source, written, choose_kept([source], [written], options), **options)
     return out
 
 
-@ctm.replayed
+@library.function(
+    writes=["out", "residual_out"],
+    ops=[
+        library.Op("rmsnorm(Tensor x, Tensor? weight=None, float eps=1e-6) -> Tensor"),
+        library.Op(
+            "add_rmsnorm(Tensor x, Tensor residual, Tensor? weight=None, float eps=1e-6) -> (Tensor, Tensor)",
+            lambda x, residual, *rest: (x.new_empty(x.shape), residual.new_empty(residual.shape)),
+        ),
+    ],
+)
 def rmsnorm(
-    x: Any,
-    weight: Any = None,
+    x: ctm.ArrayT,
+    weight: ctm.Array | None = None,
     eps: float = 1e-6,
     *,
-    residual: Any = None,
-    out: Any = None,
-    residual_out: Any = None,
-    **options: Any,
+    residual: ctm.Array | None = None,
+    out: ctm.ArrayT | None = None,
+    residual_out: ctm.ArrayT | None = None,
+    **options: Unpack[ctm.LaunchOptions],
 ) -> Any:
     """x / sqrt(mean(x²) + eps) * weight, along the last axis.
 
     With `residual`, it normalises x + residual and returns (result, that sum). The sum has the type of `residual`, or
     goes to `residual_out`, which may be `residual` itself. `options` are those of a launch.
     """
-    source, eps = float_view(x, "x"), _checked_eps(eps)
+    source, eps = host.float_view(x, "x"), _checked_eps(eps)
     scales = _per_column(weight, "weight", source)
     out, result = float_output(out, "out", source)
     if residual is None:
         if residual_out is not None:
             raise ctm.LaunchError("`residual_out` takes the sum of `x` and `residual`, but there is no `residual`")
-        require_one_device(x=source, weight=scales, out=result)
-        with written_safely(result, options, in_place=[source], apart=[scales]) as written:
-            source, written = with_fewest_axes(source, written)
+        host.require_one_device(x=source, weight=scales, out=result)
+        with host.written_safely(result, options, in_place=[source], apart=[scales]) as written:
+            source, written = host.with_fewest_axes(source, written)
             config = choose_kept([source], [written], options)
             rmsnorm_kernel.launch(source, scales, written, eps, None, None, config, **options)
         return out
 
-    added = float_view(residual, "residual", source.shape)
+    added = host.float_view(residual, "residual", source.shape)
     residual_out, sums = float_output(residual_out, "residual_out", added)
-    require_one_device(x=source, weight=scales, residual=added, out=result, residual_out=sums)
+    host.require_one_device(x=source, weight=scales, residual=added, out=result, residual_out=sums)
     if sums.address == result.address and sums.size:
         raise ctm.LaunchError("`out` and `residual_out` are the same memory")
     with (
-        written_safely(result, options, in_place=[source, added], apart=[scales, sums]) as written,
-        written_safely(sums, options, in_place=[source, added], apart=[scales]) as summed,
+        host.written_safely(result, options, in_place=[source, added], apart=[scales, sums]) as written,
+        host.written_safely(sums, options, in_place=[source, added], apart=[scales]) as summed,
     ):
-        source, added, written, summed = with_fewest_axes(source, added, written, summed)
+        source, added, written, summed = host.with_fewest_axes(source, added, written, summed)
         config = choose_kept([source, added], [written, summed], options)
         rmsnorm_kernel.launch(source, scales, written, eps, added, summed, config, **options)
     return out, residual_out
 
 
-@ctm.replayed
+@library.function(
+    ops=[library.Op("layernorm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor")]
+)
 def layernorm(
-    x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None, **options: Any
-) -> Any:
+    x: ctm.ArrayT,
+    weight: ctm.Array | None = None,
+    bias: ctm.Array | None = None,
+    eps: float = 1e-5,
+    *,
+    out: ctm.ArrayT | None = None,
+    **options: Unpack[ctm.LaunchOptions],
+) -> ctm.ArrayT:
     """(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias, along the last axis. `options` are those of a launch."""
-    source, eps = float_view(x, "x"), _checked_eps(eps)
+    source, eps = host.float_view(x, "x"), _checked_eps(eps)
     scales, shifts = _per_column(weight, "weight", source), _per_column(bias, "bias", source)
     out, result = float_output(out, "out", source)
-    require_one_device(x=source, weight=scales, bias=shifts, out=result)
-    with written_safely(result, options, in_place=[source], apart=[scales, shifts]) as written:
-        source, written = with_fewest_axes(source, written)
+    host.require_one_device(x=source, weight=scales, bias=shifts, out=result)
+    with host.written_safely(result, options, in_place=[source], apart=[scales, shifts]) as written:
+        source, written = host.with_fewest_axes(source, written)
         config = choose_kept([source], [written], options, reductions=2)
         layernorm_kernel.launch(source, scales, shifts, written, eps, config, **options)
     return out

@@ -4,34 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
 import ctm_py as ctm
 import cute_py as cute
+from cute_py import host, library
 
-from ..pointwise.call import elementwise
-from .launch import (
-    choose_streamed,
-    columns,
-    lies_across,
-    output,
-    require_one_device,
-    with_axis_last,
-    with_fewest_axes,
-    written_safely,
-)
+from .launch import choose_streamed, lies_across, with_axis_last
 from .row import Row, RowConfig
 
-Function = Callable[[Any, Any], Any]
+Function = Callable[[ctm.Scalar, ctm.Scalar], ctm.Number]
+Partial = tuple[ctm.Scalar, ctm.Scalar]  # whether it exists, and its value
 
 _BUSY_THREADS = 2048  # of each SM
 _PART = 1 << 15  # elements of a long row that one block takes
 _PART_ACROSS = 128  # and that one thread takes, where rows lie across memory
 
 
-def _accumulated_in(dtype: Any) -> Any:
+def _accumulated_in(dtype: ctm.DType) -> ctm.DType:
     return ctm.Float32 if dtype.is_float and dtype.bits < 32 else dtype
 
 
@@ -40,7 +32,7 @@ def reduce_kernel(
     function: ctm.Const[Function],
     x: cute.Tensor,
     out: cute.TensorMut,
-    initial: ctm.Const[Any],
+    initial: ctm.Const[float | None],
     config: ctm.Const[RowConfig],
 ) -> None:
     """`out` has one column. The function needs no identity, since each partial result says whether it exists."""
@@ -49,13 +41,13 @@ def reduce_kernel(
     ctm.require(x.shape[-1] > 0, "the rows of `x` must not be empty")
     row, dtype = Row(config, x.shape), _accumulated_in(out.dtype)
 
-    def combine(a: Any, b: Any) -> Any:
+    def combine(a: ctm.Scalar, b: ctm.Scalar) -> ctm.Scalar:
         return dtype(function(a, b))
 
-    def merge(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
+    def merge(a: Partial, b: Partial) -> Partial:
         return a[0] | b[0], combine(a[1], b[1]) if a[0] & b[0] else cute.where(a[0], a[1], b[1])
 
-    partial = ctm.Bool(False), dtype(0)
+    partial: Partial = ctm.Bool(False), dtype(0)
     for piece in row:
         values = piece.load(row.of(x)).to(dtype)
         for vector in ctm.static_range(config.vectors):
@@ -70,15 +62,11 @@ def _with_column(view: ctm.ArrayView) -> ctm.ArrayView:
     return view.with_layout((*view.shape, 1), (*view.strides, 1))
 
 
-def _partials(x: ctm.ArrayView, shape: tuple[int, ...], result: ctm.ArrayView) -> ctm.ArrayView:
-    return ctm.as_array_view(ctm.empty(shape, _accumulated_in(result.dtype), like=x))
-
-
 def _reduce_rows(
-    function: Function, x: ctm.ArrayView, result: ctm.ArrayView, initial: Any, options: dict[str, Any]
+    function: Function, x: ctm.ArrayView, result: ctm.ArrayView, initial: float | None, options: ctm.LaunchOptions
 ) -> None:
     """Into one column. Rows too few to fill the GPU are cut into parts, whose results are then reduced."""
-    x, result = with_fewest_axes(x, result)
+    x, result = host.with_fewest_axes(x, result)
     (*leading, length), config = x.shape, choose_streamed(x)
     part = _PART_ACROSS if lies_across(x) else _PART
     busy = math.prod(leading) * config.threads >= _BUSY_THREADS * ctm.placement(x, **options).multiprocessors
@@ -86,26 +74,30 @@ def _reduce_rows(
         reduce_kernel.launch(function, x, result, initial, config, **options)
         return
     parts, rest = divmod(length, part)
-    partials = _partials(x, (*leading, parts + bool(rest)), result)
+    partials = host.scratch((*leading, parts + bool(rest)), _accumulated_in(result.dtype), like=x)
     cut = x.with_layout((*leading, parts, part), (*x.strides[:-1], part * x.strides[-1], x.strides[-1]))
-    _reduce_rows(function, cut, _with_column(columns(partials, 0, parts)), None, options)
+    _reduce_rows(function, cut, _with_column(host.columns(partials, 0, parts)), None, options)
     if rest:
-        _reduce_rows(function, columns(x, length - rest, length), columns(partials, parts, parts + 1), None, options)
+        _reduce_rows(
+            function, host.columns(x, length - rest, length), host.columns(partials, parts, parts + 1), None, options
+        )
     _reduce_rows(function, partials, result, initial, options)
 
 
-def _as_one_row(function: Function, x: ctm.ArrayView, result: ctm.ArrayView, options: dict[str, Any]) -> ctm.ArrayView:
+def _as_one_row(
+    function: Function, x: ctm.ArrayView, result: ctm.ArrayView, options: ctm.LaunchOptions
+) -> ctm.ArrayView:
     """All of `x` if its axes merge into one, and else the results of its rows."""
-    merged: ctm.ArrayView = with_fewest_axes(_with_column(x))[0]
+    (merged,) = host.with_fewest_axes(_with_column(x))
     x = merged.with_layout(merged.shape[:-1], merged.strides[:-1])
     if len(x.shape) == 1:
         return x
-    partials = _partials(x, x.shape[:-1], result)
+    partials = host.scratch(x.shape[:-1], _accumulated_in(result.dtype), like=x)
     _reduce_rows(function, x, _with_column(partials), None, options)
     return partials.with_layout((partials.size,), (1,))
 
 
-def _check_types(x: ctm.ArrayView, result: ctm.ArrayView, initial: Any) -> None:
+def _check_types(x: ctm.ArrayView, result: ctm.ArrayView, initial: float | None) -> None:
     dtype, whole = result.dtype, isinstance(initial, int | np.integer | np.bool_)
     if not isinstance(initial, int | float | np.generic | None):
         raise ctm.LaunchError(f"`initial` must be a number, not {type(initial).__name__}")
@@ -117,10 +109,16 @@ def _check_types(x: ctm.ArrayView, result: ctm.ArrayView, initial: Any) -> None:
         raise ctm.LaunchError(f"`initial` is {initial}, which the result's {dtype.short_name} cannot hold")
 
 
-@ctm.replayed
+@library.function()
 def reduce(
-    function: Function, x: Any, axis: int | None = -1, *, initial: Any = None, out: Any = None, **options: Any
-) -> Any:
+    function: Function,
+    x: ctm.ArrayT,
+    axis: int | None = -1,
+    *,
+    initial: float | None = None,
+    out: ctm.ArrayT | None = None,
+    **options: Unpack[ctm.LaunchOptions],
+) -> ctm.ArrayT:
     """Combines the elements along an axis, or with `axis=None` all of them, in an order that every run repeats.
 
     It computes in the result's type, which is that of `out` or else of `x`, but in f32 for narrower floats. `initial`
@@ -130,16 +128,15 @@ def reduce(
         raise ctm.LaunchError("`function` must be a function of two numbers: reduce takes it first, and then `x`")
     source = ctm.as_array_view(x, "x")
     rows = source if axis is None else with_axis_last(source, axis)
-    out, result = output(out, "out", () if axis is None else rows.shape[:-1], source.dtype, source)
-    require_one_device(x=source, out=result)
+    out, result = host.output(out, "out", () if axis is None else rows.shape[:-1], source)
+    host.require_one_device(x=source, out=result)
     _check_types(source, result, initial)
     if not source.size:
-        dtype = result.dtype
         if result.size and initial is None:
             raise ctm.LaunchError(f"`x` has the shape {source.shape}, and an empty row needs `initial` as its result")
-        elementwise(lambda _: dtype(0 if initial is None else initial), result, out=result, **options)
+        host.fill(result, 0 if initial is None else initial, options)
         return out
-    with written_safely(result, options, apart=[source]) as written:
+    with host.written_safely(result, options, apart=[source]) as written:
         rows = _as_one_row(function, source, result, options) if axis is None else rows
         _reduce_rows(function, rows, _with_column(written), initial, options)
     return out

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Unpack
 
 import ctm_py as ctm
 import cute_py as cute
+from cute_py import host, library
 
-from ..pointwise.call import copy_into
-from .launch import (
-    choose_streamed,
-    columns,
-    float_output,
-    float_view,
-    require_one_device,
-    with_fewest_axes,
-    written_safely,
-)
+from .launch import choose_streamed, float_output
 from .row import Row, RowConfig, require_same_shape
 
 
@@ -75,21 +67,30 @@ def _for_each_row(view: ctm.ArrayView, name: str, x: ctm.ArrayView, own_axes: in
         ) from None
 
 
-@ctm.replayed
+@library.function(
+    ops=[library.Op("rope(Tensor x, Tensor cos, Tensor sin, Tensor? positions=None, bool interleaved=False) -> Tensor")]
+)
 def rope(
-    x: Any, cos: Any, sin: Any, positions: Any = None, *, interleaved: bool = False, out: Any = None, **options: Any
-) -> Any:
+    x: ctm.ArrayT,
+    cos: ctm.Array,
+    sin: ctm.Array,
+    positions: ctm.Array | None = None,
+    *,
+    interleaved: bool = False,
+    out: ctm.ArrayT | None = None,
+    **options: Unpack[ctm.LaunchOptions],
+) -> ctm.ArrayT:
     """Turns each pair (a, b) of the last axis into (a cos - b sin, b cos + a sin).
 
     `cos` and `sin` have a column for each of n pairs. Pair i is the elements (i, n + i), or if `interleaved`
     (2i, 2i + 1), and elements from 2n on are copied. `positions` broadcasts to `x.shape[:-1]` and picks each row's
     row of the tables. Without it the tables themselves broadcast over the rows. `options` are those of a launch.
     """
-    source, cosines = float_view(x, "x"), float_view(cos, "cos")
-    sines, pairs, size = float_view(sin, "sin", cosines.shape), cosines.shape[-1], source.shape[-1]
+    source, cosines = host.float_view(x, "x"), host.float_view(cos, "cos")
+    sines, pairs, size = host.float_view(sin, "sin", cosines.shape), cosines.shape[-1], source.shape[-1]
     if 2 * pairs > size:
         raise ctm.LaunchError(
-            f"`cos` has {pairs} columns, one for each pair, but a row of `x` holds only {size // 2} pairs. "
+            f"`cos` has {pairs} host.columns, one for each pair, but a row of `x` holds only {size // 2} pairs. "
             "If the table repeats itself, as in transformers, pass its first half."
         )
     places = None if positions is None else ctm.as_array_view(positions, "positions")
@@ -102,16 +103,16 @@ def rope(
     else:
         places = _for_each_row(places, "positions", source, 0)
     out, result = float_output(out, "out", source)
-    require_one_device(x=source, cos=cosines, sin=sines, positions=places, out=result)
+    host.require_one_device(x=source, cos=cosines, sin=sines, positions=places, out=result)
 
-    with written_safely(result, options, in_place=[source], apart=[cosines, sines, places]) as written:
-        if 2 * pairs < size and written[:4] != source[:4]:
-            copy_into(columns(written, 2 * pairs, size), columns(source, 2 * pairs, size), options)
-        turned = columns(source, 0, 2 * pairs), columns(written, 0, 2 * pairs)
+    with host.written_safely(result, options, in_place=[source], apart=[cosines, sines, places]) as written:
+        if 2 * pairs < size and not host.is_same_view(written, source):
+            host.copy_into(host.columns(written, 2 * pairs, size), host.columns(source, 2 * pairs, size), options)
+        turned = host.columns(source, 0, 2 * pairs), host.columns(written, 0, 2 * pairs)
         if places is None:
-            source, written, cosines, sines = with_fewest_axes(*turned, cosines, sines)
+            source, written, cosines, sines = host.with_fewest_axes(*turned, cosines, sines)
         else:
-            source, written, places = with_fewest_axes(*turned, places)
+            source, written, places = host.with_fewest_axes(*turned, places)
         config = choose_streamed(source, pairs)
         rope_kernel.launch(source, cosines, sines, places, written, bool(interleaved), config, **options)
     return out

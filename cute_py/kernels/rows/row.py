@@ -17,12 +17,15 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import ctm_py as ctm
 import cute_py as cute
+
+TensorT = TypeVar("TensorT", bound=cute.Tensor)
+ValueT = TypeVar("ValueT")
 
 SMALLEST_BLOCK = 128
 _MOST_UNROLLED = 2  # pieces; more would cost registers, and so resident rows
@@ -61,25 +64,25 @@ class RowConfig:
 class Piece:
     """A thread's share of one piece, as (width, vectors). `inside` says which vectors lie within the row."""
 
-    number: Any
-    first: Any
+    number: ctm.Index | None
+    first: ctm.Index
     columns: cute.Layout
     inside: cute.Fragment
     lead: cute.Tensor | None = None  # a peeled row, from whose body `first` then counts
 
-    def tile(self, line: Any) -> Any:
+    def tile(self, line: TensorT) -> TensorT:
         """Of a line that is aligned as the row is."""
         if self.lead is not None:
             line = cute.peel(line, like=self.lead, width=self.columns.shape[0]).body
         return line.domain_offset(self.first).compose(self.columns)
 
-    def load(self, line: cute.Tensor, outside: Any = 0) -> cute.Fragment:
+    def load(self, line: cute.Tensor, outside: ctm.Number = 0) -> cute.Fragment:
         """Of any line, such as a weight for each column."""
         head = 0 if self.lead is None else cute.peel(self.lead, width=self.columns.shape[0]).head.size
         values: cute.Fragment = line.domain_offset(self.first + head).compose(self.columns).load(self.inside, outside)
         return values
 
-    def store(self, line: cute.TensorMut, values: Any) -> None:
+    def store(self, line: cute.TensorMut, values: cute.Fragment) -> None:
         self.tile(line).store(values, self.inside)
 
     def doubled(self) -> Piece:
@@ -101,7 +104,7 @@ class Row:
     It sets the kernel's block, cluster and grid, and waits for the kernel before. A peeled row is aligned as `lead`'s.
     """
 
-    def __init__(self, config: RowConfig, shape: tuple[Any, ...], lead: cute.Tensor | None = None) -> None:
+    def __init__(self, config: RowConfig, shape: tuple[ctm.Scalar, ...], lead: cute.Tensor | None = None) -> None:
         *leading, self.length = shape
         self.config, count, teams = config, math.prod(leading), config.block // config.threads
         ctm.launch_with(block=config.block, cluster=config.blocks, grid=cute.ceil_div(count, teams) * config.blocks)
@@ -135,39 +138,39 @@ class Row:
         self._end = min(self._end, body.size)
 
     @property
-    def is_leader(self) -> Any:
+    def is_leader(self) -> ctm.Condition:
         """True in one thread of each row that is not empty."""
         return (self._first == 0) & (self._end > 0)
 
-    def of(self, tensor: Any) -> Any:
+    def of(self, tensor: TensorT) -> TensorT:
         """This row of a tensor, as a line."""
         return tensor[(*self._place, None)]
 
-    def _piece(self, number: Any) -> Piece:
+    def _piece(self, number: ctm.Index) -> Piece:
         config = self.config
         first = self._first + number * config.piece
         inside = [first + vector * config.step < self._end for vector in ctm.static_range(config.vectors)]
         columns = cute.Layout((config.width, config.vectors), (1, config.step))
         return Piece(number, first, columns, cute.Fragment(inside, (1, config.vectors)), self._lead)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Piece]:
         if self.config.kept > 1:
             cute.cp_async_wait_group()
         return iter([*self._pieces(), self._ends]) if self._ends else self._pieces()
 
-    def _pieces(self) -> Any:
+    def _pieces(self) -> Iterator[Piece]:
         if self.config.peeled or 0 < self.config.kept <= _MOST_UNROLLED:
             return iter([self._piece(number) for number in ctm.static_range(self.config.kept)])
         return ctm.runtime_range(cute.ceil_div(self.length, self.config.piece), unroll=1).map(self._piece)
 
-    def keep(self, tensor: cute.Tensor, outside: Any = 0) -> Callable[[Piece], cute.Fragment]:
+    def keep(self, tensor: cute.Tensor, outside: ctm.Number = 0) -> Callable[[Piece], cute.Fragment]:
         """For a tensor that several passes read: a function that gives a piece's values in f32."""
         line = self.of(tensor)
         values = self._keep_vectors(line, outside)
         ends: Any = self._ends.load(line, outside) if self._ends else None
         return lambda piece: (ends if piece.number is None else values(piece)).to(ctm.Float32)
 
-    def _keep_vectors(self, line: cute.Tensor, outside: Any) -> Callable[[Piece], Any]:
+    def _keep_vectors(self, line: cute.Tensor, outside: ctm.Number) -> Callable[[Piece], cute.Fragment]:
         config = self.config
         if not config.kept:
             return lambda piece: piece.load(line, outside)
@@ -187,8 +190,8 @@ class Row:
         if self.config.peeled or self.config.width == 1 or not 0 < self.config.kept <= _MOST_UNROLLED:
             return lambda piece: piece.load(line)
         values = [piece.load(line) for piece in self._pieces()]
-        return lambda piece: values[piece.number]
+        return lambda piece: values[cast(int, piece.number)]
 
-    def reduce(self, value: Any, function: Callable[[Any, Any], Any] = operator.add) -> Any:
+    def reduce(self, value: ValueT, function: cute.Combine = operator.add) -> ValueT:
         """Combines one value from each of the row's threads. All of them get the result."""
         return cute.cluster_reduce(value, function, self.config.threads)

@@ -1,34 +1,30 @@
-"""The recipe of `cute-build attention`, and the plain attention that results are compared with."""
+"""Random inputs and references, for `cute-build`."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 import ctm_py as ctm
+from cute_py.jobs import HostArray, Job, RandomInput, configured, wide
 
-from .. import kernels
-from ..kernels.flash_attention.call import choose_attention
-from .jobs import Array, Job, RandomInput, UsageError
+from .call import attention, choose_attention
 
 
 def exact_attention(
-    q: Array,
-    k: Array,
-    v: Array,
+    q: HostArray,
+    k: HostArray,
+    v: HostArray,
     behind: int | None = None,
     ahead: int | None = None,
     scale: float | None = None,
-    modify: Callable[..., Any] | None = None,
-) -> tuple[Array, Array]:
+    modify: Callable[..., HostArray] | None = None,
+) -> tuple[HostArray, HostArray]:
     """The output and the log-sum-exp in f64. `modify` takes arrays of (scores, batches, heads, queries, keys)."""
-    k, v = (np.repeat(array.astype(np.float64), q.shape[1] // k.shape[1], axis=1) for array in (k, v))
-    scores = q.astype(np.float64) @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
-    places: list[Any] = list(np.indices(scores.shape, sparse=True))
+    k, v = (np.repeat(wide(array), q.shape[1] // k.shape[1], axis=1) for array in (k, v))
+    scores = wide(q) @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
+    places = np.indices(scores.shape, sparse=True)
     scores = modify(scores, *places) if modify else scores
     distance = places[3] - (places[2] + k.shape[2] - q.shape[2])
     hidden = (distance < (-np.inf if behind is None else -behind)) | (distance > (np.inf if ahead is None else ahead))
@@ -37,7 +33,7 @@ def exact_attention(
     return np.exp(scores - np.where(np.isneginf(log_sums), 0, log_sums)[..., None]) @ v, log_sums
 
 
-def attention(
+def attention_recipe(
     target: ctm.Target,
     *,
     dtype: str = "bf16",
@@ -55,16 +51,10 @@ def attention(
     stages: int = 0,
 ) -> Job:
     """out = softmax(q @ k.T / sqrt(head_size)) @ v; mma is wgmma, tcgen05 or mma.sync, and tile is queries x keys"""
-    if len(tile) not in (0, 2):
-        raise UsageError("-D tile has two extents, as 128x128.")
-    given: dict[str, Any] = {"tile": tile, "stages": stages}
-    default = choose_attention(target, head_size, mma or None)[1]
-    config = dataclasses.replace(default, **{name: value for name, value in given.items() if value})
+    config = configured(choose_attention(target, head_size, mma or None)[1], tile=tile, stages=stages)
     random = RandomInput()
     q = random((batch, heads, queries, head_size), dtype)
     k, v = (random((batch, kv_heads, keys, head_size), dtype) for _ in "kv")
-    call = functools.partial(
-        kernels.attention, q, k, v, causal, window=window or None, return_lse=lse, mma=mma or None, config=config
-    )
+    job = Job.calling(attention, q, k, v, causal, window=window or None, return_lse=lse, mma=mma or None, config=config)
     reach = window - 1 if window else None
-    return Job("attention", call, lambda: exact_attention(q, k, v, reach, 0 if causal else reach)[: 1 + lse], 8)
+    return job.expecting(lambda: exact_attention(q, k, v, reach, 0 if causal else reach)[: 1 + lse], roundings=8)

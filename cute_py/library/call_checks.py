@@ -20,7 +20,7 @@ _NO_MASK = "For a mask, pass `causal=True`, `window=`, or a `score_mod` that rea
 _RENAMED = {"is_causal": "causal", "dim": "axis", "softmax_scale": "scale", "window_size": "window", "epsilon": "eps"}
 
 
-def _unknown_keyword(function: str, keyword: str, own: list[str]) -> ctm.LaunchError:
+def _unknown_keyword(function: str, keyword: str, own: tuple[str, ...]) -> ctm.LaunchError:
     known = [*own, *_LAUNCH_OPTIONS]
     similar = [_RENAMED[keyword]] if _RENAMED.get(keyword) in own else difflib.get_close_matches(keyword, known, 1, 0.7)
     if "score_mod" in own and ("mask" in keyword or "bias" in keyword):
@@ -38,15 +38,16 @@ def _check_flag(function: str, name: str, value: object) -> None:
 
 def checked(function: Callable[P, R]) -> Callable[P, R]:
     name, parameters = function.__name__, inspect.signature(function).parameters.values()
-    own = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    # Tuples, since a replay checks at every call that a list in a closure has not changed.
+    own = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
     keywords = frozenset((*own, *_LAUNCH_OPTIONS, "grid", "block"))
-    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    positional = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
     takes_more = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-    flags = [
+    flags = tuple(
         (p.name, positional.index(p.name) if p.name in positional else None)
         for p in parameters
         if type(p.default) is bool
-    ]
+    )
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

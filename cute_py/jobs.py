@@ -1,18 +1,22 @@
-"""A job: one call that launches kernels on random input, and the check of its result."""
+"""A job: one call that launches kernels on random input, and the check of its result. `cute-build` runs jobs."""
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
+import numpy.typing as npt
 
 import ctm_py as ctm
 
-Array = np.ndarray[Any, Any]
+__all__ = ["HostArray", "Job", "RandomInput", "UsageError", "aligned", "aligned_zeros", "chosen", "configured", "wide"]
+
+HostArray = np.ndarray[Any, Any]
+T = TypeVar("T")
 
 
 class UsageError(Exception):
@@ -28,8 +32,15 @@ class Job:
 
     name: str
     call: Callable[..., Any]
-    expected: Callable[[], Any] | None
+    expected: Callable[[], Any] | None = None
     roundings: float = 2
+
+    @staticmethod
+    def calling(function: Callable[..., object], /, *args: object, **kwargs: object) -> Job:
+        return Job(function.__name__, functools.partial(function, *args, **kwargs))
+
+    def expecting(self, expected: Callable[[], object], roundings: float = 2) -> Job:
+        return replace(self, expected=expected, roundings=roundings)
 
     def check(self, results: Any) -> tuple[bool, str]:
         if self.expected is None:
@@ -51,7 +62,7 @@ class Job:
         return True, f"matches the reference (largest error {worst:.2g})"
 
 
-def _compare(got: Array, wanted: Array, roundings: float) -> tuple[Array, float]:
+def _compare(got: HostArray, wanted: HostArray, roundings: float) -> tuple[HostArray, float]:
     if got.dtype.kind in "biu":
         return got != wanted, 0.0
     ours, exact = got.astype(np.float64), wanted.astype(np.float64)
@@ -64,36 +75,49 @@ def _compare(got: Array, wanted: Array, roundings: float) -> tuple[Array, float]
     return ~right, float(np.abs(ours[finite] - exact[finite]).max(initial=0))
 
 
-def parse_defines(texts: Sequence[str]) -> dict[str, Any]:
-    """A value is a Python literal, a shape such as 128x64, or else plain text."""
-    defines = {}
-    for text in texts:
-        name, equals, value = (part.strip() for part in text.partition("="))
-        if not equals or not name.isidentifier():
-            raise UsageError(f"-D takes NAME=VALUE, not {text!r}.")
-        try:
-            defines[name] = tuple(map(int, value.split("x"))) if "x" in value else ast.literal_eval(value)
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            defines[name] = {"true": True, "false": False}.get(value, value)
-    return defines
+def wide(array: npt.ArrayLike) -> HostArray:
+    """In f64, for a reference."""
+    return np.asarray(array).astype(np.float64)
+
+
+def chosen(option: str, value: str, choices: Mapping[str, T]) -> T:
+    """What the value of a -D option stands for."""
+    if value not in choices:
+        raise UsageError(f"-D {option} is one of {', '.join(choices)}, not {value!r}.")
+    return choices[value]
+
+
+def configured(config: T, **options: int | tuple[int, ...]) -> T:
+    """A dataclass with the -D options that were given, being neither 0 nor ()."""
+    given = {name: value for name, value in options.items() if value}
+    for name, value in given.items():
+        if isinstance(value, tuple) and len(value) != len(default := getattr(config, name)):
+            raise UsageError(f"-D {name} has {len(default)} extents, as {'x'.join(map(str, default))}.")
+    return replace(config, **given)  # type: ignore[type-var]
 
 
 class RandomInput:
     def __init__(self) -> None:
         self._generator = np.random.default_rng(0)
 
-    def __call__(self, shape: Any, dtype: Any) -> Array:
+    def __call__(self, shape: int | tuple[int, ...], dtype: ctm.DTypeLike) -> HostArray:
         element = ctm.as_dtype(dtype)
+        values: HostArray
         if element.is_float:
             values = self._generator.standard_normal(shape, np.float32)
         else:
             values = self._generator.integers(max(element.min, -100), min(element.max, 100), shape, endpoint=True)
-        array = aligned_zeros(values.shape, element.numpy)
-        array[...] = values.astype(element.numpy)
-        return array
+        return aligned(values.astype(element.numpy))
 
 
-def aligned_zeros(shape: Any, dtype: Any) -> Array:
+def aligned(values: HostArray) -> HostArray:
+    """A row-major copy in `aligned_zeros`."""
+    array = aligned_zeros(values.shape, values.dtype)
+    array[...] = values
+    return array
+
+
+def aligned_zeros(shape: int | tuple[int, ...], dtype: npt.DTypeLike) -> HostArray:
     """A kernel is specialised on alignment, so a build must not depend on where NumPy puts an array."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 256, np.uint8)

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ctm_py as ctm
-import cute_py as cute
-from cute_py.mma.scales import CHUNK, CHUNK_BYTES
+from ctm_py.interop.dynamo import opaque_to_dynamo
+from cute_ir.atoms.tcgen05 import Scaling
+from cute_layout import ceil_div
+
+from ..mma.scales import CHUNK, CHUNK_BYTES
 
 
 class BlockFormat(NamedTuple):
-    element: Any
-    scaling: cute.Scaling
+    element: ctm.DType
+    scaling: Scaling
     largest: float
 
     @property
@@ -21,15 +24,15 @@ class BlockFormat(NamedTuple):
         return int(8 // self.element.bits)
 
     @property
-    def stored(self) -> Any:
+    def stored(self) -> ctm.DType:
         return ctm.Uint8 if self.per_byte == 2 else self.element
 
 
 BLOCK_FORMATS = {
-    "mxfp8": BlockFormat(ctm.Float8E4M3, cute.Scaling(ctm.Float8E8M0, 32), 448.0),
-    "mxfp8_e5m2": BlockFormat(ctm.Float8E5M2, cute.Scaling(ctm.Float8E8M0, 32), 57344.0),
-    "mxfp4": BlockFormat(ctm.Float4E2M1, cute.Scaling(ctm.Float8E8M0, 32), 6.0),
-    "nvfp4": BlockFormat(ctm.Float4E2M1, cute.Scaling(ctm.Float8E4M3, 16), 6.0),
+    "mxfp8": BlockFormat(ctm.Float8E4M3, Scaling(ctm.Float8E8M0, 32), 448.0),
+    "mxfp8_e5m2": BlockFormat(ctm.Float8E5M2, Scaling(ctm.Float8E8M0, 32), 57344.0),
+    "mxfp4": BlockFormat(ctm.Float4E2M1, Scaling(ctm.Float8E8M0, 32), 6.0),
+    "nvfp4": BlockFormat(ctm.Float4E2M1, Scaling(ctm.Float8E4M3, 16), 6.0),
 }
 
 
@@ -39,7 +42,7 @@ def block_format(name: str) -> BlockFormat:
     return BLOCK_FORMATS[name]
 
 
-def byte_view(array: Any, name: str, dtype: Any) -> ctm.ArrayView:
+def byte_view(array: Any, name: str, dtype: ctm.DType) -> ctm.ArrayView:
     """An array of `dtype`, or of its bytes, as one of `dtype`."""
     if str(getattr(array, "dtype", "")) == "torch.float4_e2m1fn_x2":
         array = array.view(sys.modules["torch"].uint8)
@@ -50,15 +53,15 @@ def byte_view(array: Any, name: str, dtype: Any) -> ctm.ArrayView:
     return view._replace(dtype=dtype)
 
 
-def chunk_counts(shape: tuple[int, int], form: BlockFormat) -> tuple[int, int]:
+def _chunk_counts(shape: tuple[int, int], form: BlockFormat) -> tuple[int, int]:
     """How many chunks the scales of a (rows, K) matrix take, down and across."""
     if shape[1] % form.scaling.block:
         raise ctm.LaunchError(f"a row of {shape[1]} elements is not made of whole blocks of {form.scaling.block}")
-    return cute.ceil_div(shape[0], CHUNK[0]), cute.ceil_div(shape[1] // form.scaling.block, CHUNK[1])
+    return ceil_div(shape[0], CHUNK[0]), ceil_div(shape[1] // form.scaling.block, CHUNK[1])
 
 
 def scale_bytes(shape: tuple[int, int], form: BlockFormat) -> int:
-    down, across = chunk_counts(shape, form)
+    down, across = _chunk_counts(shape, form)
     return down * across * CHUNK[0] * CHUNK[1]
 
 
@@ -76,6 +79,7 @@ class BlockScaled:
     format: str
     tensor_scale: Any = None
 
+    @opaque_to_dynamo
     def __post_init__(self) -> None:
         self.scale_chunks()
         self.tensor_scale_view()
@@ -89,12 +93,14 @@ class BlockScaled:
         rows, stored = self.data_view().shape
         return rows, stored * self.form.per_byte
 
+    @opaque_to_dynamo
     def data_view(self) -> ctm.ArrayView:
         view = byte_view(self.data, "data", self.form.stored)
         if len(view.shape) != 2:
             raise ctm.LaunchError(f"`data` must be a matrix, but has the shape {view.shape}")
         return view
 
+    @opaque_to_dynamo
     def scale_chunks(self) -> ctm.ArrayView:
         """The scales as kernels take them: (chunks down, chunks across, 2, 256). See `cute.scale_tile`."""
         view, needed = byte_view(self.scales, "scales", self.form.scaling.dtype), scale_bytes(self.shape, self.form)
@@ -106,10 +112,11 @@ class BlockScaled:
                 f"a {self.shape} matrix in {self.format} needs {needed} contiguous scales, but `scales` has the shape "
                 f"{view.shape} and the strides {view.strides}. For a plain matrix of scales, call `from_row_scales`."
             )
-        down, across = chunk_counts(self.shape, self.form)
+        down, across = _chunk_counts(self.shape, self.form)
         chunk = CHUNK_BYTES[0] * CHUNK_BYTES[1]
         return view.with_layout((down, across, *CHUNK_BYTES), (max(across, 1) * chunk, chunk, CHUNK_BYTES[1], 1))
 
+    @opaque_to_dynamo
     def tensor_scale_view(self) -> ctm.ArrayView | None:
         if self.tensor_scale is None:
             return None

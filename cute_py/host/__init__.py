@@ -1,0 +1,35 @@
+"""The host's side of a kernel: it checks a call's arrays, and brings them into a form that the kernel takes."""
+
+from .arguments import broadcast_view, float_view, output, require_one_device
+from .block_scaled import BLOCK_FORMATS, BlockFormat, BlockScaled, block_format, byte_view, scale_bytes
+from .caching import cached
+from .copying import copy_into, fill
+from .staging import loadable, padded_matrices, scratch, written_safely
+from .views import columns, has_vectors, is_same_view, misalignment, transposed, with_fewest_axes, with_tidy_strides
+
+__all__ = [
+    "BLOCK_FORMATS",
+    "BlockFormat",
+    "BlockScaled",
+    "block_format",
+    "broadcast_view",
+    "byte_view",
+    "cached",
+    "columns",
+    "copy_into",
+    "fill",
+    "float_view",
+    "has_vectors",
+    "is_same_view",
+    "loadable",
+    "misalignment",
+    "output",
+    "padded_matrices",
+    "require_one_device",
+    "scale_bytes",
+    "scratch",
+    "transposed",
+    "with_fewest_axes",
+    "with_tidy_strides",
+    "written_safely",
+]

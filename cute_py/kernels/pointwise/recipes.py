@@ -1,0 +1,54 @@
+"""Random inputs and references, for `cute-build`."""
+
+from __future__ import annotations
+
+import operator
+
+import numpy as np
+
+import ctm_py as ctm
+from cute_py.jobs import HostArray, Job, RandomInput, chosen, wide
+
+from .activations import gelu, silu
+from .call import elementwise
+from .gating import swiglu
+from .transposition import transpose
+
+
+def exact_silu(x: HostArray) -> HostArray:
+    return wide(wide(x) / (1 + np.exp(-wide(x))))
+
+
+def elementwise_recipe(target: ctm.Target, *, op: str = "add", dtype: str = "f32", n: int = 100_003) -> Job:
+    """out = a op b"""
+    function = chosen("op", op, {"add": operator.add, "sub": operator.sub, "mul": operator.mul})
+    random = RandomInput()
+    a, b = random(n, dtype), random(n, dtype)
+    return Job.calling(elementwise, function, a, b).expecting(lambda: function(a, b), roundings=0)
+
+
+def silu_recipe(target: ctm.Target, *, dtype: str = "bf16", n: int = 4099) -> Job:
+    """elementwise(silu, x)"""
+    x = RandomInput()(n, dtype)
+    return Job.calling(elementwise, silu, x).expecting(lambda: exact_silu(x), roundings=16)
+
+
+def gelu_recipe(target: ctm.Target, *, dtype: str = "bf16", n: int = 4099) -> Job:
+    """elementwise(gelu, x)"""
+    x = RandomInput()(n, dtype)
+    exact = wide(x) / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (wide(x) + 0.044715 * wide(x) ** 3)))
+    return Job.calling(elementwise, gelu, x).expecting(
+        lambda: exact, roundings=2**13
+    )  # the hardware's tanh has 11 bits
+
+
+def swiglu_recipe(target: ctm.Target, *, dtype: str = "bf16", rows: int = 5, n: int = 4096) -> Job:
+    """silu(gate) * up, which are the halves of rows of 2n"""
+    x, roundings = RandomInput()((rows, 2 * n), dtype), 16 if ctm.as_dtype(dtype).bits >= 32 else 1
+    return Job.calling(swiglu, x).expecting(lambda: exact_silu(x[:, :n]) * wide(x[:, n:]), roundings)
+
+
+def transpose_recipe(target: ctm.Target, *, dtype: str = "bf16", m: int = 200, n: int = 328) -> Job:
+    """a row-major copy of the transpose of an m by n matrix"""
+    x = RandomInput()((m, n), dtype)
+    return Job.calling(transpose, x).expecting(lambda: x.T, roundings=0)
