@@ -17,6 +17,7 @@ from ctm_py.interop import arrays, driver
 from ctm_py.runtime.launch import replay, replay_keys
 from ctm_py.runtime.launch.simulated import simulate
 from cute_ir import Target
+from cute_py import kernels
 from cute_py.kernels import elementwise, gelu, gemm
 
 torch = pytest.importorskip("torch")
@@ -171,6 +172,24 @@ def test_common_calls_are_replayed(pretend):
         elementwise(operator.add, a, a, out=out)
         counts.append(pretend.full_launches)
     assert counts == [3] * 3
+
+
+LIBRARY_CALLS = {
+    "gemm": lambda x: gemm(x, x),
+    "softmax": kernels.softmax,
+    "rmsnorm": lambda x: kernels.rmsnorm(x, x[0]),
+    "transpose": kernels.transpose,
+    "attention": lambda x: kernels.attention(*[x[None, None]] * 3, causal=True),
+}
+
+
+@pytest.mark.parametrize("call", LIBRARY_CALLS.values(), ids=LIBRARY_CALLS)
+def test_a_replay_of_library_code_alone_checks_none_of_it(call, pretend, monkeypatch):
+    pretend.simulates, recorded, record = False, [], replay._Replay
+    monkeypatch.setattr(replay, "_Replay", lambda *given: recorded.append(record(*given)) or recorded[-1])
+    call(torch.ones(64, 64).half())
+    forward_mode = torch.autograd.forward_ad, "_current_level"  # which any call must notice, and is read in C
+    assert [[getattr(read, "args", read) for read, _ in one.checks] for one in recorded] == [[forward_mode]]
 
 
 def test_a_tensor_that_is_a_constant_is_read_at_each_launch_with_one_warning(pretend):

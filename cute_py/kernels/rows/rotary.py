@@ -90,7 +90,7 @@ def rope(
     sines, pairs, size = host.float_view(sin, "sin", cosines.shape), cosines.shape[-1], source.shape[-1]
     if 2 * pairs > size:
         raise ctm.LaunchError(
-            f"`cos` has {pairs} host.columns, one for each pair, but a row of `x` holds only {size // 2} pairs. "
+            f"`cos` has {pairs} columns, one for each pair, but a row of `x` holds only {size // 2} pairs. "
             "If the table repeats itself, as in transformers, pass its first half."
         )
     places = None if positions is None else ctm.as_array_view(positions, "positions")
