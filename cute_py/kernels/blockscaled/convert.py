@@ -35,7 +35,8 @@ def _run(matrix: TensorT, row: ctm.Index, place: ctm.Index, length: int) -> Tens
 
 def _magnitude_bits(values: cute.Fragment) -> ctm.Scalar:
     """Of the largest. As integers, NaN is above infinity and that above all numbers."""
-    return functools.reduce(max, [value.bitcast(ctm.Int32) & 0x7FFF_FFFF for value in values])
+    bits: ctm.Scalar = functools.reduce(max, [value.bitcast(ctm.Int32) & 0x7FFF_FFFF for value in values])
+    return bits
 
 
 def _packed(values: cute.Fragment, form: BlockFormat) -> cute.Fragment | Sequence[ctm.Scalar]:

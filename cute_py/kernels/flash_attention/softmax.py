@@ -198,7 +198,10 @@ class KeyMask:
 
     def hides_any(self, first_query: ctm.Index, queries: int, first_key: ctm.Index, keys: int) -> ctm.Condition:
         hides_late = self.stop(first_query) < first_key + keys
-        return hides_late if self.behind is None else hides_late | (self.start(first_query + queries - 1) > first_key)
+        hides: ctm.Condition = (
+            hides_late if self.behind is None else hides_late | (self.start(first_query + queries - 1) > first_key)
+        )
+        return hides
 
     def apply(self, scores: cute.Fragment, queries: cute.Fragment, keys: cute.Fragment) -> cute.Fragment:
         """-∞ for each score that is hidden."""

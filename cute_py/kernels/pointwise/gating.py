@@ -12,7 +12,8 @@ from .call import map_into
 
 
 def _gated(gate: ctm.Scalar, up: ctm.Scalar) -> ctm.Scalar:
-    return silu(gate) * up
+    y: ctm.Scalar = silu(gate) * up
+    return y
 
 
 def _fake(gate: Any, up: object = None) -> object:

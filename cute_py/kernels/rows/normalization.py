@@ -52,11 +52,13 @@ def _require_one_per_column(x: cute.Tensor, *lines: cute.Tensor | None) -> None:
 
 
 def _sum_of_squares(values: cute.Fragment) -> ctm.Scalar:
-    return (values * values).reduce(operator.add)
+    squares: ctm.Scalar = (values * values).reduce(operator.add)
+    return squares
 
 
 def _inverse_deviation(squares: ctm.Scalar, length: ctm.Index, eps: ctm.Scalar) -> ctm.Scalar:
-    return ctm.math.fast.rsqrt(ctm.math.fast.divide(squares, ctm.Float32(length)) + eps)
+    inverse: ctm.Scalar = ctm.math.fast.rsqrt(ctm.math.fast.divide(squares, ctm.Float32(length)) + eps)
+    return inverse
 
 
 def _affine(values: cute.Fragment, piece: Piece, weight: cute.Tensor | None, bias: cute.Tensor | None) -> cute.Fragment:

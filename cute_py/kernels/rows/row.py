@@ -140,11 +140,13 @@ class Row:
     @property
     def is_leader(self) -> ctm.Condition:
         """True in one thread of each row that is not empty."""
-        return (self._first == 0) & (self._end > 0)
+        leads: ctm.Condition = (self._first == 0) & (self._end > 0)
+        return leads
 
     def of(self, tensor: TensorT) -> TensorT:
         """This row of a tensor, as a line."""
-        return tensor[(*self._place, None)]
+        line: TensorT = tensor[(*self._place, None)]
+        return line
 
     def _piece(self, number: ctm.Index) -> Piece:
         config = self.config
@@ -194,4 +196,5 @@ class Row:
 
     def reduce(self, value: ValueT, function: cute.Combine = operator.add) -> ValueT:
         """Combines one value from each of the row's threads. All of them get the result."""
-        return cute.cluster_reduce(value, function, self.config.threads)
+        result: ValueT = cute.cluster_reduce(value, function, self.config.threads)
+        return result
