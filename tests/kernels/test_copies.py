@@ -18,7 +18,13 @@ from cute_py.cli import main
 from cute_py.cli.library import LIBRARY
 from cute_py.cli.recipes import recipes_of
 
-SMALL_GEMM = ["-D", "m=40", "-D", "n=72", "-D", "k=80"]
+SMALL = {
+    "attention": "heads=2 queries=9 keys=20 head_size=64",
+    "blockscaled_gemm": "m=40 n=72 k=96",
+    "decode_attention": "keys=70 head_size=64",
+    "gemm": "m=40 n=72 k=80",
+    "gemv": "n=24 k=320",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -57,20 +63,20 @@ def test_a_copy_is_whole_and_uses_only_public_names(name, folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "arch"),
+    ("name", "arch"),
     [
-        *(("gemm", SMALL_GEMM, arch) for arch in ("sm_90a", "sm_100a", "sm_120a")),
-        ("attention", "-D heads=2 -D queries=9 -D keys=20 -D head_size=64".split(), "sm_120a"),
+        *((name, "sm_120a") for name in LIBRARY),
+        *(
+            pytest.param(name, arch, marks=pytest.mark.slow)
+            for name in ("gemm", "attention")
+            for arch in ("sm_90a", "sm_100a")
+        ),
     ],
 )
-def test_a_copy_matches_its_reference(name, options, arch, folder, capsys):
+def test_a_copy_matches_its_reference(name, arch, folder, capsys):
+    options = [f"-D{define}" for define in SMALL.get(name, "").split()]
     assert main([name, "--copy", "mine", "--arch", arch, "--run", *options]) == 0
     assert "matches the reference" in capsys.readouterr().out and os.listdir(folder) == ["mine"]
-
-
-@pytest.mark.parametrize("name", ["append_to_cache", "dequantize", "from_row_scales", "gelu", "row_scales", "silu"])
-def test_the_smaller_recipes_match(name):
-    assert main([name, "--run"]) == 0
 
 
 @pytest.mark.parametrize("format", cute.host.BLOCK_FORMATS)
@@ -78,6 +84,7 @@ def test_quantize_matches(format):
     assert main(["quantize", "--run", "-D", f"format={format}"]) == 0
 
 
+@pytest.mark.slow
 def test_an_edit_changes_what_runs_and_the_library_is_never_imported(folder):
     assert main(["softmax", "--copy", "mine"]) == 0
     program = "import runpy, sys; sys.modules['cute_py.kernels'] = None; runpy.run_module('mine', run_name='__main__')"
@@ -89,6 +96,7 @@ def test_an_edit_changes_what_runs_and_the_library_is_never_imported(folder):
     assert edited.returncode == 1 and "WRONG" in edited.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["my kernel-1.0", "json"])
 def test_a_folder_that_cannot_be_imported_still_runs(name, folder, capsys):
     path = folder / "parent" / name

@@ -9,7 +9,12 @@ from arrays import assert_same, normal
 
 import ctm_py as ctm
 import cute_py as cute
+from ctm_py.runtime.cache.tuning_key import tuning_key
 from cute_ir import Target
+from cute_py import kernels
+from cute_py.kernels.attention_softmax import KeyMask, OnlineSoftmax, Scoring, correct
+from cute_py.kernels.overlap import follow_previous_kernel
+from cute_py.kernels.row import Row, RowConfig
 
 
 @pytest.fixture(autouse=True)
@@ -147,3 +152,10 @@ def test_a_record_that_the_first_release_wrote_is_found(cache, monkeypatch):
     monkeypatch.setitem(sys.modules, "tuned", module)
     exec(compile(TUNED_BY_THE_FIRST_RELEASE, "tuned.py", "exec"), vars(module))
     assert module.scale.tune(*module.ARGUMENTS) == ctm.Tuning({"block": 64, "each": 1})
+
+
+def test_the_librarys_parts_have_the_key_that_the_first_release_gave_them():
+    named = kernels.gelu, kernels.silu, Row, KeyMask, OnlineSoftmax, Scoring, correct, follow_previous_kernel
+    configs = [kernels.GemmConfig(), kernels.AttentionConfig((64, 64)), kernels.DecodeConfig(), RowConfig(4, 2, 32)]
+    released = "5fbd4649f54ec0b9259ac95bc96d9fba71402a8964f9b3f6679c20ca18f91e13"
+    assert tuning_key(named, configs, None, [], [], []) == released

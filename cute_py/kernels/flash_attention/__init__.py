@@ -1,4 +1,4 @@
-"""Prefill attention, and the pieces for an attention kernel of your own."""
+"""Prefill attention, and the parts for an attention kernel of your own."""
 
 from .call import attention
 from .problem import AttentionConfig

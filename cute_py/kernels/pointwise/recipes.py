@@ -37,9 +37,8 @@ def gelu_recipe(target: ctm.Target, *, dtype: str = "bf16", n: int = 4099) -> Jo
     """elementwise(gelu, x)"""
     x = RandomInput()(n, dtype)
     exact = wide(x) / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (wide(x) + 0.044715 * wide(x) ** 3)))
-    return Job.calling(elementwise, gelu, x).expecting(
-        lambda: exact, roundings=2**13
-    )  # the hardware's tanh has 11 bits
+    job = Job.calling(elementwise, gelu, x)
+    return job.expecting(lambda: exact, roundings=2**13)  # the result is f32, and the hardware's tanh has 11 bits
 
 
 def swiglu_recipe(target: ctm.Target, *, dtype: str = "bf16", rows: int = 5, n: int = 4096) -> Job:

@@ -195,13 +195,13 @@ def rmsnorm(
         return out
 
     added = host.float_view(residual, "residual", source.shape)
-    residual_out, sums = float_output(residual_out, "residual_out", added)
-    host.require_one_device(x=source, weight=scales, residual=added, out=result, residual_out=sums)
-    if sums.address == result.address and sums.size:
+    residual_out, hidden = float_output(residual_out, "residual_out", added)
+    host.require_one_device(x=source, weight=scales, residual=added, out=result, residual_out=hidden)
+    if hidden.address == result.address and hidden.size:
         raise ctm.LaunchError("`out` and `residual_out` are the same memory")
     with (
-        host.written_safely(result, options, in_place=[source, added], apart=[scales, sums]) as written,
-        host.written_safely(sums, options, in_place=[source, added], apart=[scales]) as summed,
+        host.written_safely(result, options, in_place=[source, added], apart=[scales, hidden]) as written,
+        host.written_safely(hidden, options, in_place=[source, added], apart=[scales]) as summed,
     ):
         source, added, written, summed = host.with_fewest_axes(source, added, written, summed)
         config = choose_kept([source, added], [written, summed], options)

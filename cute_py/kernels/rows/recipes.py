@@ -38,7 +38,7 @@ def exact_rope(x: HostArray, cos: HostArray, sin: HostArray, interleaved: bool =
 
 
 def _roundings(dtype: str) -> int:
-    """Those of long sums and of the hardware's approximations show only in f32."""
+    """Those of long reductions and of the hardware's approximations show only in f32."""
     return 16 if ctm.as_dtype(dtype).bits >= 32 else 1
 
 
