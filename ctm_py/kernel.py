@@ -35,7 +35,7 @@ from .runtime.launch.placement import choose_device, choose_target, note_default
 from .runtime.launch.plan import dimensions
 from .runtime.launch.replay import replayed
 from .runtime.manifest import Manifest
-from .signature import Bound, Signature, enclosing_names
+from .signature import Bound, Signature, enclosing_names, option_hint
 from .tracing.entry import trace_function
 from .tracing.state import Immutable
 
@@ -265,8 +265,16 @@ def kernel(
     *, block: Any = None, cluster: Any = None, min_resident_blocks: int | None = None
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 def kernel(
-    function: Any = None, /, *, block: Any = None, cluster: Any = None, min_resident_blocks: int | None = None
+    function: Any = None,
+    /,
+    *,
+    block: Any = None,
+    cluster: Any = None,
+    min_resident_blocks: int | None = None,
+    **unknown: object,
 ) -> Any:
     """Makes a function a kernel. The options are those of `launch_with`, which the kernel may call instead."""
     shape = {"block": block, "cluster": cluster, "min_resident_blocks": min_resident_blocks}
+    for name in unknown:
+        raise KernelError(f"@ctm.kernel has no option `{name}`. It takes {', '.join(shape)}.", remedy=option_hint(name))
     return functools.partial(Kernel, shape=shape) if function is None else Kernel(function, shape)

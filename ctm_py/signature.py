@@ -47,6 +47,13 @@ _FOREIGN_OPTIONS = {
 }
 
 
+def option_hint(name: str) -> str:
+    """For an option that `@kernel` does not take."""
+    if name == "grid":
+        return "Give `grid=` to `launch`, or to ctm.launch_with."
+    return _FOREIGN_OPTIONS.get(name, "Options such as `arch` go to `launch`.")
+
+
 @dataclass(frozen=True)
 class _Declared:
     """`type` is a scalar type, a class with `__from_view__`, a tuple or dataclass type, or None for a constant.

@@ -205,6 +205,14 @@ def test_a_wrong_call_says_what_to_pass(call, advice):
         call()
 
 
+@pytest.mark.parametrize(
+    ("option", "advice"), [("num_warps", "Pass `block=`"), ("grid", "ctm.launch_with"), ("arch", "go to `launch`")]
+)
+def test_the_decorator_names_an_unknown_option(option, advice):
+    with pytest.raises(ctm.KernelError, match=f"(?s)no option `{option}`. It takes block, cluster.*{advice}"):
+        ctm.kernel(**{option: 4})
+
+
 @pytest.mark.parametrize("name", sorted({name for name in kernels.__all__ if name.islower()} - {"gelu", "silu"}))
 def test_every_library_function_names_an_unknown_keyword(name):
     with pytest.raises(ctm.LaunchError, match=f"{name} has no argument `bogus`. It takes .*arch"):

@@ -41,6 +41,9 @@ class ThreadValueLayout(Protocol):
     ) -> cute.Fragment: ...
 
 
+RowHolder = ThreadValueLayout  # its name in the first release
+
+
 class RowMax(NamedTuple):
     """The number 2 × half + rest, in base 2, that is taken off a row's scores.
 
