@@ -20,6 +20,8 @@ from .branches import choose, is_harmless, truth
 from .calls import callee, stands_in_for
 from .comparisons import compare
 from .foreign import checked_callee, consumed
+from .generators import Generator
+from .iteration import enumerated, filtered, is_traced_source, iterator_of, mapped, source_of
 from .ranges import Range, builtin_range
 from .state import UNSET
 from .trace import current_trace
@@ -101,9 +103,18 @@ _quantifier(all, False)
 
 @stands_in_for(map)
 def _map(function: Callable[..., Any], *iterables: Any, **options: Any) -> Any:
-    if len(iterables) == 1 and isinstance(iterables[0], Range):
-        return iterables[0].__iter__().map(function)
-    return map(checked_callee(function), *iterables, **options)
+    sources = list(map(source_of, iterables))
+    if len(sources) == 1 and isinstance(sources[0], Range):
+        return sources[0].map(function)
+    if len(sources) == 1 and isinstance(sources[0], Generator):
+        return mapped(checked_callee(function), sources[0])
+    return map(checked_callee(function), *sources, **options)
+
+
+@stands_in_for(filter)
+def _filter(function: Callable[[Any], Any] | None, iterable: Any) -> Any:
+    items, test = source_of(iterable), truth if function is None else checked_callee(function)
+    return filtered(test, items) if is_traced_source(items) else filter(test, items)
 
 
 @stands_in_for(functools.reduce)
@@ -113,13 +124,15 @@ def _reduce(function: Callable[..., Any], iterable: Any, *initial: Any) -> Any:
 
 @stands_in_for(iter)
 def _iter(*args: Any) -> Any:
-    items = iter(*args)
-    return items.__iter__() if isinstance(items, Range) else items
+    return iterator_of(args[0]) if len(args) == 1 else iter(*args)
 
 
 @stands_in_for(enumerate)
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
-    return iterable.enumerated(start) if isinstance(iterable, Range) else enumerate(iterable, start)
+    items = source_of(iterable)
+    if isinstance(items, Generator):
+        return enumerated(items, start if isinstance(start, Scalar) else operator.index(start))
+    return items.enumerated(start) if isinstance(items, Range) else enumerate(items, start)
 
 
 @stands_in_for(len)

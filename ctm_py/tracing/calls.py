@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar, cast
@@ -17,7 +18,7 @@ from .sourceless import with_resolved_calls
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
-_GENERATOR_FLAGS = 0x20 | 0x80 | 0x200  # generators and coroutines cannot be traced twice, so they run as they are
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _runtime = CellType()
 _stand_ins: dict[int, Callable[..., Any]] = {}
 _rewritten: dict[int, tuple[CodeType, CodeType | None]] = {}  # by id: equal code can come from different files
@@ -80,9 +81,10 @@ def set_runtime(module: ModuleType) -> None:
     _runtime.cell_contents = module
 
 
-def _rewrite(function: FunctionType) -> FunctionType:
+def _rewrite(function: FunctionType) -> Callable[..., Any]:
     original = function.__code__
-    if RUNTIME in original.co_freevars or original.co_flags & _GENERATOR_FLAGS:
+    yields = original.co_flags & inspect.CO_GENERATOR
+    if RUNTIME in original.co_freevars or original.co_flags & _ASYNC or (yields and original.co_name == "<lambda>"):
         return function
     module = function.__globals__.get("__name__", "")
     if id(original) not in _rewritten:
@@ -90,15 +92,15 @@ def _rewrite(function: FunctionType) -> FunctionType:
         _rewritten[id(original)] = original, rewritten_code(definition, original, module) if definition else None
     code = _rewritten[id(original)][1]
     if code is None:
-        return with_resolved_calls(function, callee) if is_user_module(module) else function
+        return with_resolved_calls(function, callee) if is_user_module(module) and not yields else function
     cells = {RUNTIME: _runtime, **dict(zip(original.co_freevars, function.__closure__ or (), strict=True))}
     closure = tuple(cells[name] for name in code.co_freevars)
     result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
-    return result
+    return _runtime.cell_contents.generator_function(result) if yields else result
 
 
-def _resolved(function: FunctionType) -> FunctionType:
+def _resolved(function: FunctionType) -> Callable[..., Any]:
     """The user's functions are rewritten, and those of a library that are `traced`."""
     if function.__code__ is _TRACED_CODE:
         return _rewrite(undecorated(function))

@@ -16,6 +16,7 @@ from ..errors import BrokenContract
 from . import runtime
 from .advice import advice_on
 from .calls import callee, set_runtime
+from .generators import closing_generators
 from .merging import DifferentMemory
 from .refusals import user_line
 from .snapshots import Snapshot
@@ -65,7 +66,7 @@ def trace_function(
     """Fills the module. `arguments` adds the kernel's parameters to it, and returns what `function` takes."""
     trace, outside = Trace(module), Snapshot(())
     try:
-        with trace.active(), contextlib.suppress(PathEnded):
+        with trace.active(), closing_generators(trace), contextlib.suppress(PathEnded):
             args, kwargs = arguments()
             outside = trace.kept(Snapshot((function, args, kwargs)))
             if callee(function)(*args, **kwargs) is not None:

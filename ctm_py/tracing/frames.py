@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from inspect import isgeneratorfunction
 from types import CellType, FunctionType
 from typing import Any
 
@@ -17,13 +18,13 @@ from .trace import Construct, Join, PathEnded, current_trace
 _DEEPEST_NESTING = 100
 
 
-def _leave(target: Construct, join: Join, value: Any = None) -> None:
+def _leave(target: Construct, join: Join, value: Any = None, staying: int = 0) -> None:
     """Returns if Python's own jump does the job. Otherwise it records a run-time jump and ends the path."""
     trace = current_trace()
     crossed = trace.open[trace.open.index(target) :]
     if not any(construct.is_conditional() for construct in crossed):
         return
-    for construct in reversed(crossed):
+    for construct in reversed(crossed[staying:]):
         construct.unwind()
     join.arrive_and_jump(value)
     raise PathEnded
@@ -71,22 +72,21 @@ class Frame(Construct):
                 self.result = self.returns.meet()
         finally:
             current_trace().close(self, error)
+            self.returns.leaving = None  # without the cycle, its variables die when Python's would
         return isinstance(error, PathEnded)
 
     def returning(self, value: Any) -> Any:
+        trace = current_trace()
+        if trace.unread_frame is not None and trace.open[trace.unread_frame] is self:
+            value = None
         _leave(self, self.returns, value)
         return value
 
-    def _innermost_loop(self) -> Loop:
-        return next(part for part in reversed(current_trace().open) if isinstance(part, Loop) and part.in_body)
-
-    def breaking(self) -> None:
-        loop = self._innermost_loop()
+    def breaking(self, loop: Loop) -> None:
         _leave(loop, loop.breaks)
 
-    def continuing(self) -> None:
-        loop = self._innermost_loop()
-        _leave(loop, loop.continues)
+    def continuing(self, loop: Loop) -> None:
+        _leave(loop, loop.continues, staying=loop.constructs_around_body())
 
 
 def _names_refusals(handled: Any) -> bool:
@@ -107,7 +107,12 @@ class Managed(Construct):
     def __init__(self, manager: Any) -> None:
         if not hasattr(type(manager), "__enter__") or not hasattr(type(manager), "__exit__"):
             raise TypeError(f"{type(manager).__name__!r} object does not support the context manager protocol")
+        if type(manager) is contextlib._GeneratorContextManager and isgeneratorfunction(getattr(manager, "func", None)):
+            manager.gen = callee(manager.func)(*manager.args, **manager.kwds)  # contextlib has called it as it was
         self.manager = manager
+
+    def cleans_up(self) -> bool:
+        return True
 
     def roots(self) -> Iterator[Any]:
         yield self.manager
@@ -140,6 +145,9 @@ class Managed(Construct):
 
 
 class Finally(Construct):
+    def cleans_up(self) -> bool:
+        return True
+
     def unwind(self) -> None:
         raise KernelError(
             "a run-time jump cannot leave a `try` that has a `finally`", remedy="Jump after the statement."
@@ -160,6 +168,9 @@ class Try(Construct):
 
     def catches(self, error: type[Exception]) -> bool:
         return issubclass(error, self.handled())
+
+    def cleans_up(self) -> bool:
+        return issubclass(GeneratorExit, self.handled())
 
     def __enter__(self) -> None:
         current_trace().open.append(self)

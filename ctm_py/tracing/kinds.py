@@ -73,6 +73,15 @@ class Immutable:
     __slots__ = ()
 
 
+class Holder:
+    """A library object that leads to more state than is in its slots."""
+
+    __slots__ = ()
+
+    def held(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+
 def _name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__name__}"
 

@@ -21,7 +21,8 @@ LIMITS = {OPS: 1 << 18, BRANCHES: 10_000, TURNS: 1 << 19, CALLS: 1 << 18, ITEMS:
 def exceeded(what: str) -> NoReturn:
     refuse(
         f"this unrolls to more than {LIMITS[what]:,} {what}, the limit for a kernel",
-        "Loop over `range`, which is not unrolled, and compute large tables outside the kernel.",
+        "Loop over `range` (in a generator, `ctm.runtime_range`), which is not unrolled, and compute large tables "
+        "outside the kernel.",
     )
 
 

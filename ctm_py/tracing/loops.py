@@ -15,14 +15,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from cute_ir.errors import KernelError
-from cute_ir.ir.core import emit
+from cute_ir.ir.core import emit, refuse
 from cute_ir.ir.memory import Variable
 from cute_ir.types import arithmetic
 from cute_ir.types.dtypes import NUMBERS, Bool, Scalar
 
 from . import chosen, limits
 from .branches import truth
-from .calls import callee
 from .merging import Carrier, Dropped, common_scalar, put_back, slot_carrier
 from .ranges import Range
 from .snapshots import Snapshot
@@ -31,6 +30,7 @@ from .trace import Construct, Join, PathEnded, current_trace
 
 MOST_UNROLLED_WHILE_ITERATIONS = 1024
 _MOST_COMPILE_TIME_ITERATIONS = 1 << 17  # of a `while` that emits no op
+_MOST_ENDLESS_ITERATIONS = 32  # of a generator's `while True` that its consumer leaves at run time
 _MOST_TRACES = 32
 _EXACT_LEVELS = 2  # of loops inside a draft, which are not sketched
 _DEEPEST_NESTING = 32
@@ -72,6 +72,10 @@ class Loop(Construct):
 
     def joins(self) -> tuple[Join, ...]:
         return self.breaks, self.continues
+
+    def constructs_around_body(self) -> int:
+        """From itself on."""
+        return 1
 
     def iteration(self) -> _Iteration:
         return _Iteration(self)
@@ -241,7 +245,7 @@ class _RuntimeLoop(Loop):
         return super().__exit__(kind, error, traceback)
 
 
-class _RangeLoop(_RuntimeLoop):
+class RangeLoop(_RuntimeLoop):
     def __init__(self, steps: Range) -> None:
         super().__init__()
         steps.begin()
@@ -290,10 +294,10 @@ class _RangeLoop(_RuntimeLoop):
 class WhileLoop(_RuntimeLoop):
     """Unrolled for as long as compile-time values alone decide when it ends, and otherwise a run-time loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_endless: bool) -> None:
         super().__init__()
-        self.iterations = 0
-        self.ended = self.needs_runtime = False
+        self.iterations, self.is_endless = 0, is_endless
+        self.ended = self.needs_runtime = self.is_paused = False
         self.place = sys._getframe(1).f_code, sys._getframe(1).f_lasti
 
     def require(self, condition: Any) -> None:
@@ -322,16 +326,36 @@ class WhileLoop(_RuntimeLoop):
         self.begin_trace()
         return True
 
+    def _begin_unrolled(self) -> None:
+        trace = self.trace
+        self.mark_start()
+        self.was_runtime = trace.runtime_whiles.get(self.place, False)
+        self.is_draft = self.was_runtime and any(loop.is_runtime for loop in self.around)
+        self.in_generator = trace.generator_base is not None
+        self.consumers_joins = sum(len(construct.joins()) for construct in trace.open[: trace.generator_base or 0])
+
+    def _must_be_runtime(self) -> bool:
+        jumped = [len(join.edges) > count for join, count in self.edge_counts]
+        if self.needs_runtime or any(jumped[self.consumers_joins :]):
+            return True
+        if not self.in_generator:
+            emits = len(self.outer) > self.first_op
+            return self.iterations > (MOST_UNROLLED_WHILE_ITERATIONS if emits else _MOST_COMPILE_TIME_ITERATIONS)
+        # Its consumer may need the items to be Python's, so it stays unrolled unless only that consumer can end it.
+        limit = _MOST_ENDLESS_ITERATIONS if self.is_endless else MOST_UNROLLED_WHILE_ITERATIONS
+        return any(jumped) and not self.is_paused and (self.was_runtime or self.iterations > limit)
+
     def _goes_on_unrolled(self) -> bool:
         if not self.iterations:
-            self.mark_start()
-            self.is_draft = self.trace.runtime_whiles.get(self.place, False) and any(x.is_runtime for x in self.around)
+            self._begin_unrolled()
         self.iterations += 1
-        jumped = any(len(join.edges) > count for join, count in self.edge_counts)
-        emits = len(self.outer) > self.first_op
-        limit = MOST_UNROLLED_WHILE_ITERATIONS if emits else _MOST_COMPILE_TIME_ITERATIONS
-        if self.needs_runtime or jumped or self.iterations > limit:
-            return False
+        if self._must_be_runtime():
+            if not self.is_paused:
+                return False
+            refuse(
+                "this `while` turns out to be a run-time loop, but its generator has been advanced by hand",
+                "Give the generator to one `for` statement, from its start.",
+            )
         if not self.reached_end:
             raise PathEnded
         limits.spend(limits.TURNS)
@@ -352,20 +376,16 @@ class WhileLoop(_RuntimeLoop):
             return False
         raise PathEnded
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        if self.has_sketches and not self.traces:  # it stayed unrolled after all, so a loop around it must trace again
-            self.trace.runtime_whiles[self.place] = False
+    def _stay_unrolled(self) -> None:
+        if self.has_sketches and not self.traces:  # it was taken for a draft, so a loop around it must trace again
+            self.trace.runtime_whiles[self.place] = self.has_sketches = False
             next(loop for loop in self.around if loop.is_runtime).has_sketches = True
+
+    def pause(self) -> None:
+        if not self.is_runtime:
+            self._stay_unrolled()
+            self.is_paused, self.is_draft, self.entry = True, False, None
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        self._stay_unrolled()
         return super().__exit__(kind, error, traceback)
-
-
-def for_loop(iterable: Any) -> Loop:
-    if isinstance(iterable, range):
-        return _RangeLoop(Range(iterable.start, iterable.stop, iterable.step)) if iterable else Loop(iter(()))
-    current_trace().hand_over(iterable)
-    items = (
-        callee(iterable.__iter__)()
-        if hasattr(type(iterable), "__iter__") and not isinstance(iterable, type)
-        else iter(iterable)
-    )
-    return _RangeLoop(items) if isinstance(items, Range) else Loop(items, iterable)

@@ -17,9 +17,8 @@ import __future__
 
 import ast
 import itertools
-import pickle
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 from cute_ir.errors import KernelError
 from cute_ir.source import SourceLine, is_user_module
@@ -29,6 +28,7 @@ from .state import can_change
 from .syntax import (
     cannot_be_deferred,
     case_test,
+    copied,
     load,
     mentions,
     method_call,
@@ -36,10 +36,12 @@ from .syntax import (
     tests_parts,
     thunk,
     with_block,
+    yields,
 )
 
 RUNTIME = "_ctm"
 _FRAME = "_ctm_frame"
+_ITEM = "_ctm_item"
 _OPERATORS = {
     **{name: name.lower() for name in ("Add", "Sub", "Mod", "Pow", "LShift", "RShift", "FloorDiv", "Invert")},
     **{"Mult": "mul", "MatMult": "matmul", "Div": "truediv", "USub": "neg", "UAdd": "pos"},
@@ -61,6 +63,7 @@ class _Rewriter(ast.NodeTransformer):
         self._is_users, self._checks = is_user_module(module), can_change(module)
         self._numbers = itertools.count()
         self._first_argument: str | None = None
+        self._loops: list[str] = []
 
     def _temporary(self) -> str:
         return f"{RUNTIME}_{next(self._numbers)}"
@@ -86,8 +89,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
         parts = own_nodes(node)
-        if {ast.Yield, ast.YieldFrom} & set(map(type, parts)):
-            return node
+        if yields(parts):
+            node.decorator_list.append(ast.Attribute(load(RUNTIME), "generator_function", ast.Load()))
         captured = thunk(mentions(node))
         parameters = node.args.posonlyargs + node.args.args
         outer, self._first_argument = self._first_argument, parameters[0].arg if parameters else None
@@ -96,6 +99,20 @@ class _Rewriter(ast.NodeTransformer):
         self._first_argument = outer
         result = ast.Return(ast.Attribute(load(_FRAME), "result", ast.Load()))
         node.body = [*declarations, with_block(method_call(RUNTIME, "Frame", captured), body, _FRAME), result]
+        return node
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
+        return node if yields(own_nodes(node)) else self.generic_visit(node)
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        is_delegation = isinstance(node.value, ast.YieldFrom)
+        node.value = (
+            self.visit_YieldFrom(cast(ast.YieldFrom, node.value), False) if is_delegation else self.visit(node.value)
+        )
+        return node
+
+    def visit_YieldFrom(self, node: ast.YieldFrom, reads_result: bool = True) -> ast.expr:
+        node.value = method_call(RUNTIME, "delegated", self.visit(node.value), ast.Constant(reads_result))
         return node
 
     def visit_Global(self, node: ast.Global | ast.Nonlocal) -> ast.stmt:
@@ -116,10 +133,10 @@ class _Rewriter(ast.NodeTransformer):
         )
 
     def visit_Break(self, node: ast.Break) -> list[ast.stmt]:
-        return [ast.Expr(method_call(_FRAME, "breaking")), node]
+        return [ast.Expr(method_call(_FRAME, "breaking", load(self._loops[-1]))), node]
 
     def visit_Continue(self, node: ast.Continue) -> list[ast.stmt]:
-        return [ast.Expr(method_call(_FRAME, "continuing")), node]
+        return [ast.Expr(method_call(_FRAME, "continuing", load(self._loops[-1]))), node]
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         branch = self._temporary()
@@ -135,7 +152,9 @@ class _Rewriter(ast.NodeTransformer):
         return [start, *arms, ast.Expr(method_call(branch, "finish"))]
 
     def _loop(self, node: ast.For | ast.While, start: ast.expr, loop: str, header: ast.stmt) -> ast.stmt:
+        self._loops.append(loop)
         iteration = with_block(method_call(loop, "iteration"), [header, *self._block(node.body)])
+        self._loops.pop()
         return with_block(start, [ast.While(method_call(loop, "advance"), [iteration], self._block(node.orelse))], loop)
 
     def visit_For(self, node: ast.For) -> ast.stmt:
@@ -145,8 +164,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_While(self, node: ast.While) -> ast.stmt:
         loop = self._temporary()
+        is_endless = ast.Constant(isinstance(node.test, ast.Constant))
         header = ast.Expr(method_call(loop, "require", self._test(node.test)))
-        return self._loop(node, method_call(RUNTIME, "WhileLoop"), loop, header)
+        return self._loop(node, method_call(RUNTIME, "WhileLoop", is_endless), loop, header)
 
     def visit_With(self, node: ast.With) -> ast.stmt:
         self.generic_visit(node)
@@ -212,6 +232,22 @@ class _Rewriter(ast.NodeTransformer):
         if self._checks:
             node.iter = self._through("consumed", node.iter)
         return node
+
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
+        """It is written twice, since only its first iterable tells which is wanted: see `generator_expression`."""
+        if not self._checks or cannot_be_deferred(node) or any(clause.is_async for clause in node.generators):
+            return self.generic_visit(node)
+        source, node.generators[0].iter = self.visit(node.generators[0].iter), load(_ITEM)
+        twin = copied(node)
+        rest = self.visit(twin.elt)
+        for clause in reversed(twin.generators):
+            passes = ast.copy_location(ast.BoolOp(ast.And(), [*clause.ifs, ast.Constant(True)]), node)
+            pair = ast.Tuple([thunk(self._test(passes)), thunk(rest)], ast.Load())
+            binding = ast.comprehension(self.visit(clause.target), ast.Tuple([load(_ITEM)], ast.Load()), [], 0)
+            bind = thunk(ast.Subscript(ast.ListComp(pair, [binding]), ast.Constant(0), ast.Load()), _ITEM)
+            rest = ast.Tuple([self.visit(clause.iter), bind], ast.Load())
+        plain, later = thunk(cast(ast.expr, self.generic_visit(node)), _ITEM), ast.Constant(len(twin.generators) - 1)
+        return method_call(RUNTIME, "generator_expression", source, plain, bind, later)
 
     def visit_Starred(self, node: ast.Starred) -> ast.AST:
         self.generic_visit(node)
@@ -301,7 +337,7 @@ def _only_code(code: CodeType) -> CodeType:
 
 def rewritten_code(definition: Definition, original: CodeType, module_name: str) -> CodeType:
     """Its free variables are the original's and `RUNTIME`."""
-    node = pickle.loads(pickle.dumps(definition))  # a deep copy, at a fraction of copy.deepcopy's cost
+    node: Any = copied(definition)
     if isinstance(node, ast.FunctionDef):
         node.decorator_list, node.name, node.type_params = [], "_ctm_function", []  # type: ignore[attr-defined,unused-ignore]
     node = _Rewriter(module_name).visit(node)

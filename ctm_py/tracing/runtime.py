@@ -7,7 +7,9 @@ from .comparisons import compare, compare_chain, static_subject
 from .foreign import checked_callee, consumed, imported
 from .formatting import formatted, joined
 from .frames import Finally, Frame, Managed, Try
-from .loops import WhileLoop, for_loop
+from .generators import generator_function
+from .iteration import delegated, for_loop, generator_expression
+from .loops import WhileLoop
 from .methods import operate, receiver
 from .reporting import assertion
 from .trace import PathEnded
@@ -30,8 +32,11 @@ __all__ = [
     "compare",
     "compare_chain",
     "consumed",
+    "delegated",
     "for_loop",
     "formatted",
+    "generator_expression",
+    "generator_function",
     "imported",
     "joined",
     "negation",

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, MappingView
 from types import BuiltinMethodType, CellType, FunctionType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
-from .kinds import is_opaque
+from .kinds import Holder, is_opaque
 from .state import (
     CONTENTS,
     ORDER,
@@ -38,6 +38,7 @@ _HELD: dict[Any, Callable[[Any], Iterable[Any]]] = {
     MethodWrapperType: lambda method: (method.__self__,),
     BuiltinMethodType: lambda method: () if isinstance(method.__self__, ModuleType) else (method.__self__,),
     dict | list: hidden_contents,
+    Holder: lambda holder: holder.held(),
 }
 
 

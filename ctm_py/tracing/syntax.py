@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import ast
+import pickle
+from typing import TypeVar, cast
+
+NodeT = TypeVar("NodeT", bound=ast.AST)
 
 _SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
 
@@ -19,8 +23,13 @@ def _arguments(*names: str) -> ast.arguments:
     return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
 
 
-def thunk(body: ast.expr) -> ast.expr:
-    return ast.Lambda(_arguments(), body)
+def thunk(body: ast.expr, *parameters: str) -> ast.expr:
+    return ast.Lambda(_arguments(*parameters), body)
+
+
+def copied(node: NodeT) -> NodeT:
+    """A deep copy, at a fraction of copy.deepcopy's cost."""
+    return cast(NodeT, pickle.loads(pickle.dumps(node)))
 
 
 def with_block(manager: ast.expr, body: list[ast.stmt], alias: str | None = None) -> ast.stmt:
@@ -35,6 +44,10 @@ def own_nodes(node: ast.AST) -> list[ast.AST]:
         if not isinstance(child, _SCOPES):
             found += own_nodes(child)
     return found
+
+
+def yields(parts: list[ast.AST]) -> bool:
+    return not {ast.Yield, ast.YieldFrom}.isdisjoint(map(type, parts))
 
 
 def mentions(function: ast.FunctionDef) -> ast.expr:
@@ -96,5 +109,5 @@ def tests_parts(pattern: ast.pattern) -> bool:
 
 
 def cannot_be_deferred(node: ast.expr) -> bool:
-    """Inside a lambda, `:=` would bind another variable."""
-    return any(isinstance(part, ast.NamedExpr) for part in ast.walk(node))
+    """Inside a lambda, `:=` would bind another variable, and `yield` would suspend another function."""
+    return any(isinstance(part, ast.NamedExpr | ast.Yield | ast.YieldFrom) for part in ast.walk(node))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import re
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CellType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cute_ir.errors import KernelError
 from cute_ir.ir.core import Block, Label, Module, Op, builder, emit, refuse
@@ -21,6 +22,9 @@ from .merging import CannotCarry, Carrier, Dropped, carrier, put_back, slot_carr
 from .records import Records
 from .snapshots import Snapshot
 from .state import assign, can_change, sealed_parts
+
+if TYPE_CHECKING:
+    from .generators import Run
 
 _NAMELESS = ""  # in `Trace.dropped`, for the variables of functions that have returned
 
@@ -49,6 +53,13 @@ class Construct:
     def unwind(self) -> None:
         """Does what Python does when a jump leaves it."""
 
+    def pause(self) -> None:
+        """Its generator has yielded to code that cannot be traced again."""
+
+    def cleans_up(self) -> bool:
+        """Whether closing its generator would run code."""
+        return False
+
     def is_conditional(self) -> bool:
         """Whether some paths through it skip the code that is being traced."""
         return self.is_runtime or any(join.edges for join in self.joins())
@@ -70,6 +81,12 @@ class Trace(Records):
         self.ops = 0
         self.filled_caches: list[Any] = []
         self.runtime_whiles: dict[Any, bool] = {}  # by its place: whether a `while` has always become a run-time loop
+        self.runs: list[Run] = []  # of the generators that have been started
+        self.positions: dict[int, Run] = {}
+        self.new_positions = itertools.count(1)
+        self.watched: set[int] = set()  # by id, the generators that a snapshot keeps alive
+        self.generator_base: int | None = None  # while a user's generator runs, where its constructs start in `open`
+        self.unread_frame: int | None = None  # where in `open` a running generator is whose result nothing reads
         self._adopted: dict[int, Any] = {}
         self._snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
 
@@ -86,9 +103,10 @@ class Trace(Records):
         self._snapshots.add(snapshot)
         return snapshot
 
-    def snapshot(self, *extra: Any, earlier: Snapshot | None = None) -> Snapshot:
-        earlier = earlier or next((construct.entry for construct in reversed(self.open) if construct.entry), None)
-        return self.kept(Snapshot([*extra, *(root for construct in self.open for root in construct.roots())], earlier))
+    def snapshot(self, *extra: Any, earlier: Snapshot | None = None, outside: Construct | None = None) -> Snapshot:
+        constructs = self.open[: self.open.index(outside)] if outside else self.open
+        earlier = earlier or next((construct.entry for construct in reversed(constructs) if construct.entry), None)
+        return self.kept(Snapshot([*extra, *(root for construct in constructs for root in construct.roots())], earlier))
 
     def snapshot_after(self, frame: Construct, result: Any) -> Snapshot:
         """Of what outlives a function. Its own variables do not, so they need no carrying and are no other name."""
@@ -181,16 +199,21 @@ class Edge:
 
 
 class Join:
-    """A place where paths meet."""
+    """A place where paths meet: after the function that they are `leaving`, or `outside` a loop over a generator."""
 
-    def __init__(self, subject: str = "the result", leaving: Construct | None = None) -> None:
+    def __init__(
+        self, subject: str = "the result", leaving: Construct | None = None, outside: Construct | None = None
+    ) -> None:
         self.edges: list[Edge] = []
-        self.subject, self.leaving = subject, leaving
+        self.subject, self.leaving, self.outside = subject, leaving, outside
 
     def arrive(self, value: Any = None) -> None:
         trace = current_trace()
-        earlier = self.edges[0].snapshot if self.edges else None
-        snapshot = trace.snapshot_after(self.leaving, value) if self.leaving else trace.snapshot(value, earlier=earlier)
+        if self.leaving:
+            snapshot = trace.snapshot_after(self.leaving, value)
+        else:
+            earlier = self.edges[0].snapshot if self.edges else None
+            snapshot = trace.snapshot(value, earlier=earlier, outside=self.outside)
         self.edges.append(Edge(trace.block, snapshot, value))
 
     def arrive_and_jump(self, value: Any = None) -> None:

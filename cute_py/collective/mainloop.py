@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import ctm_py as ctm
 import cute_layout as cl
+from ctm_py.tracing.iteration import is_traced_source
 
 from ..copies.tma import Multicast
 from ..mma.choice import WGMMA_ROWS, MmaKind, mma_kind
@@ -238,10 +239,10 @@ class Mainloop:
         Every role goes through the scheduler, and must find the same items. `roles` gives the functions of
         `extra_roles`, or of a `producer` or a `consumer` that calls `load` or `multiply` itself.
         """
-        if isinstance(scheduler, Iterator) and not isinstance(scheduler, ctm.Range):
+        if isinstance(scheduler, Iterator) and not is_traced_source(scheduler):
             raise ctm.KernelError(
                 "each role goes through the scheduler, so it cannot be an iterator that is used up",
-                remedy="Pass the generator function itself, or an object whose __iter__ is one.",
+                remedy="Pass a new generator, a list, or a function that makes the iterator.",
             )
         self.start()
 

@@ -69,7 +69,9 @@ class _Writer:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.helpers = []
+        self.generators = []
         self.calls_left = self.counters = 0
+        self.yields = False
 
     def fill(self, templates, **makers):
         """One of the templates, with a new piece of text for each `{name}` in it."""
@@ -122,6 +124,13 @@ class _Writer:
         jumps = ("return {v}", *("break", "continue") * 2 * in_loop)
         templates = ["{p} = {v}", "{p} = {v}", "{p}, {p} = {v}, {a}", "z += {a}\nz %= 19", "x, y = pair(y, z)"]
         templates += [f"if {{c}}:\n    {self.random.choice(jumps)}", self.random.choice((jumps[-1], *["y = z"] * 4))]
+        if self.yields:
+            templates += ["yield {v}"] * 4 + ["yield from range({a} % 3)", "yield from ({a}, {a})"]
+            templates += ["yield from {g}"] * bool(self.generators)
+        if depth and self.generators:
+            templates += ["for {i} in {g}:\n{l}", "for {i} in {g}:\n{l}\nelse:\n{b}"] * 4
+            templates += ["for {i}, {i} in enumerate({g}):\n{l}", "for {i} in map(count, {g}):\n{l}"] * 2
+            templates += ["for {i} in (t - {a} % 3 for t in {g} if t != {a}):\n{l}"] * 2
         if depth:
             templates += [
                 "if {c}:\n{b}",
@@ -143,6 +152,7 @@ class _Writer:
             a=self.atom,
             v=self.bounded,
             c=self.condition,
+            g=lambda: f"{self.random.choice(self.generators)}(x, y, box, items, table, count)",
             p=lambda: self.random.choice(_PLACES),
             i=lambda: self.random.choice(_VARIABLES),
             b=lambda: self.block(depth - 1, in_loop),
@@ -155,6 +165,19 @@ class _Writer:
         body = "\n".join(self.block(depth, False) for _ in range(2))
         self.helpers.append(name)
         return f"{head}{body}\n    return (x + 2 * y + 3 * z + 5 * i) % 31\n"
+
+    def generator(self, name, depth):
+        self.yields = True
+        *lines, result = self.function(name, depth).splitlines()
+        self.yields = False
+        self.generators.append(self.helpers.pop())
+        return "\n".join([*lines, result.replace("return", "yield"), ""])
+
+
+def program_with_generators(seed):
+    writer = _Writer(seed)
+    parts = [writer.generator("first", 1 + seed % 2), *([] if seed % 2 else [writer.generator("second", 1)])]
+    return "\n".join([_PRELUDE, *parts, writer.function("outer", 1), _MAIN.format(last="outer")])
 
 
 def program(seed):
@@ -169,6 +192,9 @@ _STATE = [
     ("itertools.islice(itertools.repeat(1), 9)", "next(it, 0)", "sum(it)"),
     ("zip(itertools.count(), itertools.repeat(0))", "next(it)", "next(it)[0]"),
     ("itertools.accumulate(itertools.repeat(2))", "next(it)", "next(it)"),
+    ("counting(9)", "next(it)", "next(it)"),
+    ("counting(y % 5)", "for _ in it: break", "total(it)"),
+    ("counting(9)", "x += total(it)", "x"),
     ("iter(range(y % 5))", "for _ in it: break", "sum(1 for _ in it)"),
     ("dict(a=1, b=2)", "it['a'] = it.pop('a')", "next(iter(it.values()))"),
     ("dict(a=1, b=2)", "it['a'] += 1", "next(iter(it.values()))"),
@@ -201,6 +227,16 @@ def guarded(read):
         return read()
     except NameError:
         return -1
+
+def counting(stop):
+    for k in range(stop):
+        yield k
+
+def total(items):
+    result = 0
+    for item in items:
+        result += item
+    return result
 """
 
 
