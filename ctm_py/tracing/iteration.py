@@ -16,7 +16,7 @@ from .calls import callee, traced
 from .generators import Generator
 from .loops import Loop, RangeLoop
 from .ranges import Range
-from .trace import Join, PathEnded, current_trace
+from .trace import Construct, Join, PathEnded, current_trace
 
 
 class _GeneratorLoop(Loop):
@@ -46,6 +46,11 @@ class _GeneratorLoop(Loop):
             self.result = stop.value
             return False
         return True
+
+    def suspended(self) -> Iterator[Construct]:
+        for construct in () if self.run.on_stack else self.run.constructs:
+            yield construct
+            yield from construct.suspended()
 
     def pause(self) -> None:
         self.run.pause()

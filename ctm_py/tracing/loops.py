@@ -6,6 +6,8 @@ it changed are given variables, and it is traced again from the same state, unti
 That would double the work with each level of nesting. So a trace that is expected to be thrown away is a *draft*, and
 the loops that lie deep inside one are only *sketched*: traced once, with what they changed taken as carried. A draft
 with sketches in it never stands.
+
+A `while` is first unrolled, to see whether it must be a run-time loop. Its `Visit` remembers that for later traces.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ from .ranges import Range
 from .snapshots import Snapshot
 from .state import UNSET
 from .trace import Construct, Join, PathEnded, current_trace
+from .visits import Visit
 
 MOST_UNROLLED_WHILE_ITERATIONS = 1024
 _MOST_COMPILE_TIME_ITERATIONS = 1 << 17  # of a `while` that emits no op
@@ -34,6 +37,7 @@ _MOST_ENDLESS_ITERATIONS = 32  # of a generator's `while True` that its consumer
 _MOST_TRACES = 32
 _EXACT_LEVELS = 2  # of loops inside a draft, which are not sketched
 _DEEPEST_NESTING = 32
+_DEEPEST_LATE_NESTING = 5  # of `while` loops that unroll several turns in vain, which multiplies the work
 
 
 class _Iteration:
@@ -116,6 +120,8 @@ class _RuntimeLoop(Loop):
         self.at_header: Snapshot | None = None
         self.traces = 0
         self.is_draft = self.has_sketches = self.wants_exact = False
+        loops = [loop for loop in self.trace.all_open() if isinstance(loop, _RuntimeLoop)]
+        self.visit: Visit = loops[-1].visit.inner() if loops else Visit()
 
     def joins(self) -> tuple[Join, ...]:
         return self.breaks, self.continues, self.exits
@@ -139,6 +145,7 @@ class _RuntimeLoop(Loop):
         if self.traces > _MOST_TRACES:
             raise KernelError("what this loop carries changes its type or shape with every iteration")
         put_back(self.start)
+        self.visit.begin_turn(1)
         trace.ops, trace.spent[limits.BRANCHES] = self.spent_before
         limits.spend(limits.BRANCHES)
         self.is_draft, self.has_sketches = not self.wants_exact, False
@@ -169,9 +176,9 @@ class _RuntimeLoop(Loop):
             draft.has_sketches = True
         return draft is not None
 
-    def sketch(self, carried: dict[tuple[int, Any], tuple[Any, Carrier]], header: Snapshot) -> None:
+    def sketch(self, header: Snapshot) -> None:
         """Gives the paths that leave the loop what a second trace would give them. Its ops are never used."""
-        for (owner_id, key), (_, carrier) in carried.items():
+        for (owner_id, key), (_, carrier) in self.carried.items():
             value, before = carrier.read(), header.slots[owner_id].get(key, UNSET)
             for edge in (edge for join, count in self.edge_counts for edge in join.edges[count:]):
                 slots = edge.snapshot.slots.get(owner_id)
@@ -184,10 +191,11 @@ class _RuntimeLoop(Loop):
             self.wants_exact = self.has_sketches
             return not self.has_sketches
         self.wants_exact = False
-        if not self.may_sketch():
+        has_way_out = any(len(join.edges) > count for join, count in self.edge_counts)
+        if not has_way_out or not self.may_sketch():
             return False
         assert self.at_header is not None
-        self.sketch(self.carried, self.at_header)
+        self.sketch(self.at_header)
         for slot, value in self.set_first.items():
             self._keep_last_value(slot, value)
         return True
@@ -303,7 +311,7 @@ class WhileLoop(_RuntimeLoop):
     def require(self, condition: Any) -> None:
         """The loop's test, which starts each iteration."""
         test = truth(condition)
-        if test is True:
+        if test is True and not (self.is_runtime and self.visit.has_runtime_test):  # a sketch needs the exit
             return
         if not self.is_runtime:
             self.ended, self.needs_runtime = test is False, test is not False
@@ -318,19 +326,28 @@ class WhileLoop(_RuntimeLoop):
         elif self.ended:
             self.entry = None
             return False
+        elif self.visit.is_runtime:
+            self.mark_start()
         elif self._goes_on_unrolled():
             return True
-        elif self.iterations > 1 and not self.needs_runtime and self.may_sketch():
-            return self._sketch_unrolled()
-        self.trace.runtime_whiles.setdefault(self.place, True)
+        else:
+            self._give_up_unrolling()
         self.begin_trace()
         return True
+
+    def _give_up_unrolling(self) -> None:
+        self.visit.is_runtime, self.visit.has_runtime_test = True, self.needs_runtime
+        self.trace.runtime_whiles.add(self.place)
+        if self.iterations - self.needs_runtime > 2 and self.visit.count_late_loop() > _DEEPEST_LATE_NESTING:
+            refuse(
+                f"`while` loops that depend on a run-time value only after their first turn nest more than "
+                f"{_DEEPEST_LATE_NESTING} deep here, the limit for a kernel",
+                "Start their counters from a run-time value, or loop over `range`.",
+            )
 
     def _begin_unrolled(self) -> None:
         trace = self.trace
         self.mark_start()
-        self.was_runtime = trace.runtime_whiles.get(self.place, False)
-        self.is_draft = self.was_runtime and any(loop.is_runtime for loop in self.around)
         self.in_generator = trace.generator_base is not None
         self.consumers_joins = sum(len(construct.joins()) for construct in trace.open[: trace.generator_base or 0])
 
@@ -343,7 +360,8 @@ class WhileLoop(_RuntimeLoop):
             return self.iterations > (MOST_UNROLLED_WHILE_ITERATIONS if emits else _MOST_COMPILE_TIME_ITERATIONS)
         # Its consumer may need the items to be Python's, so it stays unrolled unless only that consumer can end it.
         limit = _MOST_ENDLESS_ITERATIONS if self.is_endless else MOST_UNROLLED_WHILE_ITERATIONS
-        return any(jumped) and not self.is_paused and (self.was_runtime or self.iterations > limit)
+        was_runtime = self.place in self.trace.runtime_whiles
+        return any(jumped) and not self.is_paused and (was_runtime or self.iterations > limit)
 
     def _goes_on_unrolled(self) -> bool:
         if not self.iterations:
@@ -359,33 +377,8 @@ class WhileLoop(_RuntimeLoop):
         if not self.reached_end:
             raise PathEnded
         limits.spend(limits.TURNS)
+        self.visit.begin_turn(self.iterations)
         return True
 
-    def _sketch_unrolled(self) -> bool:
-        """The turns that were unrolled serve as the one trace of a sketch."""
-        self.entry, self.has_sketches = None, False
-        if not self.reached_end:
-            raise PathEnded
-        snapshots = [self.start, self.trace.snapshot(earlier=self.start)]
-        carried = {
-            (id(owner), key): (owner, slot_carrier(owner, key, values, snapshots, in_loop=True))
-            for owner, key, values in self.start.differences(snapshots[1:])
-        }
-        self.sketch(carried, self.start)
-        if not any(len(join.edges) > count for join, count in self.edge_counts):
-            return False
-        raise PathEnded
-
-    def _stay_unrolled(self) -> None:
-        if self.has_sketches and not self.traces:  # it was taken for a draft, so a loop around it must trace again
-            self.trace.runtime_whiles[self.place] = self.has_sketches = False
-            next(loop for loop in self.around if loop.is_runtime).has_sketches = True
-
     def pause(self) -> None:
-        if not self.is_runtime:
-            self._stay_unrolled()
-            self.is_paused, self.is_draft, self.entry = True, False, None
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        self._stay_unrolled()
-        return super().__exit__(kind, error, traceback)
+        self.is_paused, self.entry = True, None

@@ -53,6 +53,10 @@ class Construct:
     def unwind(self) -> None:
         """Does what Python does when a jump leaves it."""
 
+    def suspended(self) -> Iterator[Construct]:
+        """The constructs of the generator that it loops over, if they are not on the stack."""
+        return iter(())
+
     def pause(self) -> None:
         """Its generator has yielded to code that cannot be traced again."""
 
@@ -80,7 +84,7 @@ class Trace(Records):
         self.carried_slots: set[tuple[int, Any]] = set()
         self.ops = 0
         self.filled_caches: list[Any] = []
-        self.runtime_whiles: dict[Any, bool] = {}  # by its place: whether a `while` has always become a run-time loop
+        self.runtime_whiles: set[Any] = set()  # the places of those that have become run-time loops
         self.runs: list[Run] = []  # of the generators that have been started
         self.positions: dict[int, Run] = {}
         self.new_positions = itertools.count(1)
@@ -95,6 +99,9 @@ class Trace(Records):
         if self.ops > limits.LIMITS[limits.OPS]:
             limits.exceeded(limits.OPS)
         self.block.append(op)
+
+    def all_open(self) -> list[Construct]:
+        return [part for construct in self.open for part in (construct, *construct.suspended())]
 
     def kept(self, snapshot: Snapshot) -> Snapshot:
         """Gives it the objects that have been adopted, and those that will be."""

@@ -37,6 +37,46 @@ def nested_while(depth, turns, total, visit):
     total[0] += count
 
 
+def nested_doubling(depth, turns, total, visit):
+    if not depth:
+        visit()
+        total[0] += 0.5
+        return
+    count = 1
+    while count < 3:
+        nested_doubling(depth - 1, turns, total, visit)
+        count += turns + 1
+
+
+def upto(stop):
+    count = 0
+    while True:
+        yield count
+        count += 1
+        if count >= stop:
+            break
+
+
+def nested_generator(depth, turns, total, visit):
+    if not depth:
+        visit()
+        total[0] += 0.5
+        return
+    for count in upto(turns):
+        nested_generator(depth - 1, turns, total, visit)
+        total[0] += count
+
+
+def nested_late(depth, turns, total, visit):
+    count = 0
+    while depth:
+        nested_late(depth - 1, turns, total, visit)
+        count += 1
+        if count > 1 and count >= turns:
+            break
+    total[0] += count
+
+
 def nest(loops, depth, visit=lambda: None):
     def function(a, b):
         total = [0]
@@ -46,12 +86,15 @@ def nest(loops, depth, visit=lambda: None):
     return function
 
 
-@pytest.mark.parametrize("loops", [nested_for, nested_while])
+@pytest.mark.parametrize("loops", [nested_for, nested_while, nested_doubling, nested_generator, nested_late])
 def test_deep_loops_mean_what_python_means(run, loops):
     assert_as_python(run, nest(loops, 4))
 
 
-@pytest.mark.parametrize(("loops", "depth", "most"), [(nested_for, 10, 2**10 // 10), (nested_while, 7, 3**7 // 5)])
+@pytest.mark.parametrize(
+    ("loops", "depth", "most"),
+    [(nested_for, 10, 2**10 // 10), *((loops, 7, 200) for loops in (nested_while, nested_doubling, nested_generator))],
+)
 def test_tracing_does_not_multiply_with_each_loop(capsys, loops, depth, most):
     traced(nest(loops, depth, lambda: ctm.static_print("body")))
     assert capsys.readouterr().out.count("body") < most
@@ -59,6 +102,25 @@ def test_tracing_does_not_multiply_with_each_loop(capsys, loops, depth, most):
 
 def test_nesting_has_a_limit():
     assert_refused(nest(nested_for, 40), "nest more than 32 deep", "for _ in")
+    assert_refused(nest(nested_late, 20), "after their first turn nest more than 5 deep", "while depth")
+
+
+def bit_length(n):
+    bits = 0
+    while n > 0:
+        n, bits = n >> 1, bits + 1
+    return bits
+
+
+def test_one_while_is_unrolled_in_some_calls_and_not_in_others(run):
+    def function(a, b):
+        total = 0
+        for _ in range(b):
+            first, known, last = [bit_length(n) for n in (a, 5, total)]
+            total += first + last + (1, 2, 4, 8)[known]
+        return total
+
+    assert_as_python(run, function)
 
 
 def endless():
