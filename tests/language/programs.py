@@ -180,6 +180,47 @@ def program_with_generators(seed):
     return "\n".join([_PRELUDE, *parts, writer.function("outer", 1), _MAIN.format(last="outer")])
 
 
+_LOOPS = (
+    "for {i} in range({a} % 3):\n{l}",
+    "for {i} in upto({a} % 3):\n{l}",
+    "for {i} in ({a},):\n{l}",
+    "{t} = 0\nwhile {t} < {a} % 3:\n    {t} += 1\n{l}",
+    "{t} = 0\nwhile {t} < 1:\n    {t} += {a} % 2 + 1\n{l}",
+    "{t} = 0\nwhile {t} < 1:\n    {t} += 1\n{l}",
+    "{t} = 0\nwhile True:\n    {t} += 1\n    if {t} > {a} % 3:\n        break\n{l}",
+)
+_UPTO = """
+def upto(stop):
+    k = 0
+    while True:
+        yield k
+        k += 1
+        if k >= stop:
+            break
+"""
+
+
+def deep_program(seed):
+    """Five loops inside one another, whose variables start as constants and become run-time values trace by trace."""
+    writer = _Writer(seed)
+    choose = writer.random.choice
+
+    def step():
+        simple = ("{i} = ({i} + {a}) % 7", "{i} = {a} % 5", "{i} = 2", "items[1] = ({a} + 1) % 9")
+        jumps = [f"if {{a}} > {{i}}:\n    {jump}" for jump in ("break", "continue", "return {a}")]
+        return writer.fill([*simple * 3, *jumps], **pieces)
+
+    pieces = {"i": lambda: choose("zijk"), "a": lambda: choose((*"xyzijk12", "items[1]"))}
+    text = "pass"
+    for level in range(5):
+        body = textwrap.indent(f"{step()}\n{text}\n{step()}", "    ")
+        text = writer.fill([choose(_LOOPS).replace("{t}", f"turns{level}").replace("{l}", "LOOP")], **pieces)
+        text = text.replace("LOOP", body)
+    body = textwrap.indent(f"z, i, j, k = 1, 2, 1, 2\n{text}\nreturn z + 10 * i + 100 * j + 1000 * k", "    ")
+    outer = f"def outer(x, y, box, items, table, count):\n{body}\n"
+    return "\n".join([_PRELUDE, _UPTO, outer, _MAIN.format(last="outer")])
+
+
 def program(seed):
     """The text of a module whose `main(x, y)` returns nine integers."""
     writer = _Writer(seed)

@@ -6,7 +6,7 @@ import pytest
 
 import ctm_py as ctm
 from language.helpers import assert_as_python, run_cell
-from language.programs import program, program_with_generators, risky_program
+from language.programs import deep_program, program, program_with_generators, risky_program
 
 PROGRAMS = int(os.environ.get("CUTE_PY_PROGRAMS", "16"))
 
@@ -23,6 +23,13 @@ def test_generated_program_with_generators(run_llvm, seed):
     text = program_with_generators(seed)
     print(text)
     assert_as_python(run_llvm, run_cell(text, f"<generators {seed}>")["main"])
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS // 2))
+def test_generated_program_with_deep_loops(run_llvm, seed):
+    text = deep_program(seed)
+    print(text)
+    assert_as_python(run_llvm, run_cell(text, f"<deep {seed}>")["main"])
 
 
 @pytest.mark.parametrize("seed", range(3 * PROGRAMS))

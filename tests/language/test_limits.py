@@ -100,6 +100,7 @@ def test_tracing_does_not_multiply_with_each_loop(capsys, loops, depth, most):
     assert capsys.readouterr().out.count("body") < most
 
 
+@pytest.mark.slow
 def test_nesting_has_a_limit():
     assert_refused(nest(nested_for, 40), "nest more than 32 deep", "for _ in")
     assert_refused(nest(nested_late, 20), "after their first turn nest more than 5 deep", "while depth")

@@ -1,0 +1,64 @@
+"""A user's generator, with run-time loops and branches, schedules a mainloop on every target."""
+
+import numpy as np
+import pytest
+
+import ctm_py as ctm
+import cute_py as cute
+
+M, N, K = TILE = 128, 128, 64
+
+
+def grouped_tiles(rows, columns):
+    """Deals the tiles of all groups to the CTAs in turn. A CTA's position carries over from one group to the next."""
+    position = ctm.block.index()
+    for group in range(rows.size):
+        if rows[group] < 0:
+            return
+        count = cute.ceil_div(rows[group], M) * columns
+        if count == 0:
+            continue
+        while position < count:
+            yield *divmod(position, columns), group
+            position += ctm.grid.size()
+        position -= count
+
+
+class GroupedTiles:
+    def __init__(self, *args):
+        self.args = args
+
+    def __iter__(self):
+        yield from grouped_tiles(*self.args)
+
+
+@ctm.kernel
+def grouped(a: cute.Tensor, w: cute.Tensor, rows: cute.Tensor, c: cute.TensorMut, scheduler: ctm.Const):
+    mainloop = cute.Mainloop(a[0, :, :], w[0, :, :], tile=TILE)
+
+    def fetch(work, k):
+        m, n, group = work
+        return a[group, :, :].local_tile((M, K), (m, k)), w[group, :, :].local_tile((N, K), (n, k))
+
+    tiles = scheduler(rows, cute.ceil_div(c.shape[2], N))
+    mainloop.run(tiles, cute.ceil_div(a.shape[2], K), fetch, mainloop.epilogue(c))
+
+
+def check(run, arch, scheduler):
+    random = np.random.default_rng(0)
+    a, w = (random.integers(-2, 3, (5, size, 96)).astype(np.float16) for size in (200, 136))
+    c = np.full((5, 200, 136), np.nan, np.float32)
+    run(grouped, a, w, np.int32([200, 0, 128, -1, 200]), c, scheduler, grid=4, arch=arch)
+    expected = a.astype(np.float32) @ w.astype(np.float32).swapaxes(1, 2)
+    expected[1] = expected[2, 128:] = expected[3:] = np.nan
+    np.testing.assert_array_equal(c, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_120a"])
+def test_a_generator_schedules_groups_of_run_time_sizes(run, arch):
+    check(run, arch, grouped_tiles)
+
+
+def test_an_object_whose_iter_is_a_generator_schedules_too(run_llvm):
+    check(run_llvm, "sm_90a", GroupedTiles)
