@@ -114,7 +114,7 @@ def _map(function: Callable[..., Any], *iterables: Any, **options: Any) -> Any:
 @stands_in_for(filter)
 def _filter(function: Callable[[Any], Any] | None, iterable: Any) -> Any:
     items, test = source_of(iterable), truth if function is None else checked_callee(function)
-    return filtered(test, items) if is_traced_source(items) else filter(test, items)
+    return filtered(test, items) if is_traced_source(items) else filter(test, consumed(items))
 
 
 @stands_in_for(functools.reduce)

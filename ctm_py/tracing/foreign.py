@@ -52,7 +52,7 @@ _CONSUMERS = frozenset(
     """list tuple set frozenset dict sum sorted bytes bytearray deque Counter OrderedDict prod fsum fromiter array join
     extend update union fromkeys product permutations combinations nlargest nsmallest mean fmean""".split()
 )
-_SKIPPERS = {"filter", "filterfalse", "dropwhile", "compress", "islice"}  # one `next` of these may never end
+_SKIPPERS = {"filterfalse", "dropwhile", "compress", "islice"}  # one `next` of these may never end
 _CARRY_TEXT = frozenset(
     """str repr ascii format str.format str.format_map str.join dict SimpleNamespace partial next copy deepcopy replace
     list.append list.insert deque.append dict.get dict.setdefault dict.update""".split()

@@ -15,73 +15,15 @@ import collections.abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from types import FunctionType, GeneratorType
+from types import FunctionType
 from typing import Any
 
-from cute_ir.errors import KernelError
-from cute_ir.ir.core import Op, refuse
-from cute_ir.source import SourceLine, is_user_module
+from cute_ir.ir.core import refuse
+from cute_ir.source import is_user_module
 
 from .kinds import Holder
 from .records import records
-from .snapshots import Snapshot
-from .trace import Construct, Trace, current_trace
-
-
-class Run:
-    """A generator that has been started. Its constructs are on the stack while it runs, or if they are conditional."""
-
-    def __init__(self, steps: GeneratorType[Any, Any, Any], is_users: bool) -> None:
-        self.trace, self.steps, self.is_users = current_trace(), steps, is_users
-        self.constructs: list[Construct] = []
-        self.on_stack = self.is_looped_over = False
-        self.trace.runs.append(self)
-
-    def step(self, method: str, *args: Any, reads_result: bool = True) -> Any:
-        """Calls `send`, `throw` or `close`. What the generator returns need not be carried unless it is read."""
-        trace = self.trace
-        if not self.on_stack:
-            trace.open += self.constructs
-        base = len(trace.open) - len(self.constructs)
-        self.constructs, self.on_stack = [], False
-        outer = trace.generator_base, trace.unread_frame
-        trace.generator_base, trace.unread_frame = base if self.is_users else None, None if reads_result else base
-        try:
-            return getattr(self.steps, method)(*args)
-        finally:
-            trace.generator_base, trace.unread_frame = outer
-            self.constructs, self.on_stack = trace.open[base:], True
-            if not any(construct.is_conditional() for construct in self.constructs):
-                self.shelve()
-
-    def shelve(self) -> None:
-        del self.trace.open[len(self.trace.open) - len(self.constructs) :]
-        self.on_stack = False
-
-    def pause(self) -> None:
-        for construct in self.constructs:
-            construct.pause()
-
-    def cleans_up(self) -> bool:
-        return any(construct.cleans_up() for construct in self.constructs)
-
-    def roots(self) -> Iterator[Any]:
-        return (root for construct in self.constructs if not self.on_stack for root in construct.roots())
-
-    def close_late(self) -> None:
-        """Python would have closed it when its last name went, which snapshots hide. That must make no difference."""
-        frame, ops = self.steps.gi_frame, list[Op]()
-        assert frame is not None
-        source = SourceLine(frame.f_code.co_filename, frame.f_lineno)
-        before = Snapshot(self.constructs[0].given() if self.cleans_up() else ())
-        with self.trace.inside(ops):
-            self.step("close")
-        if ops or any(before.differences([Snapshot((), before)])):
-            raise KernelError(
-                "this generator is left unfinished in a `try` or a `with`, and a kernel cannot tell when that ends",
-                source,
-                "Call its close().",
-            )
+from .trace import Run, Trace, current_trace
 
 
 class Generator(collections.abc.Generator[Any, Any, Any], Holder):

@@ -22,7 +22,11 @@ def test_generated_program(run, seed):
 def test_generated_program_with_generators(run_llvm, seed):
     text = program_with_generators(seed)
     print(text)
-    assert_as_python(run_llvm, run_cell(text, f"<generators {seed}>")["main"])
+    try:
+        assert_as_python(run_llvm, run_cell(text, f"<generators {seed}>")["main"])
+    except ctm.KernelError as refusal:  # the one refused use that these programs can hold
+        assert "cannot leave a generator that has yielded inside a `with`" in str(refusal)
+        assert "with box" in text
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS // 2))
