@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias, cast
 
 from cute_ir import KernelError
 from cute_ir.ir import views
 from cute_ir.ir.core import Requirement, builder, when
 from cute_ir.ir.memory import Variable
 from cute_ir.source import current_source
-from cute_ir.types.dtypes import DType, Scalar
+from cute_ir.types.dtypes import Bool, DType, Scalar
+from cute_ir.types.hints import NumberLike
+from cute_layout.hints import IntOrTuple
 
 from .intrinsics import block, thread
 from .tracing.state import Immutable
@@ -30,9 +32,12 @@ class ThreadIndex(Immutable):
             raise KernelError(f"a ThreadIndex has 1 or 2 dimensions, not {rank!r}")
         self.coordinates: tuple[Scalar, ...] = (thread.index_1d(),) if rank == 1 else thread.index_2d()
 
-    def get(self) -> Any:
+    def get(self) -> IntOrTuple:
         """As `ctm.thread.index_1d()` or `index_2d()`, for indexing other tensors."""
-        return self.coordinates[0] if len(self.coordinates) == 1 else self.coordinates
+        return cast(IntOrTuple, self.coordinates[0] if len(self.coordinates) == 1 else self.coordinates)
+
+
+OwnIndex: TypeAlias = ThreadIndex | Scalar | tuple[Scalar, ...]
 
 
 class DisjointSlice(Immutable):
@@ -67,11 +72,11 @@ class DisjointSlice(Immutable):
         return self._elements.dtype
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[int, ...]:
         return tuple(self._elements.layout.shape)
 
     @property
-    def size(self) -> Any:
+    def size(self) -> int:
         return functools.reduce(operator.mul, self.shape, 1)
 
     def _coordinates(self, index: Any) -> Sequence[Scalar]:
@@ -89,17 +94,17 @@ class DisjointSlice(Immutable):
             raise KernelError(f"threads that differ only along z would share an element of `{self.name}`")
         return given
 
-    def __contains__(self, index: Any) -> Any:
+    def __contains__(self, index: OwnIndex) -> Bool:
         return functools.reduce(operator.and_, map(operator.lt, self._coordinates(index), self.shape))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: OwnIndex) -> Scalar:
         value = Variable(self.dtype.unknown())
         value.set(0)
         with when(self.__contains__(index)):
             value.set(views.load_element(self._elements, tuple(self._coordinates(index))))
         return value.get()
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: OwnIndex, value: NumberLike) -> None:
         with when(self.__contains__(index)):
             views.store_element(self._elements, tuple(self._coordinates(index)), value)
 

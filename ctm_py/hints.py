@@ -1,4 +1,4 @@
-"""For annotations: what a host program gives a launch."""
+"""For annotations: what a host program gives a launch, and what the intrinsics take for memory."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol, SupportsIndex, SupportsInt, TypeAlias, TypedDict, TypeVar
 
 from cute_ir import Target
+from cute_ir.ir.memory import Pointer
+from cute_ir.types.dtypes import DType
 
 
 class _DLPackArray(Protocol):
@@ -66,3 +68,17 @@ class LaunchOptions(TypedDict, total=False):
     debug: bool
     stream: Stream | None
     simulator: Mapping[str, object] | None
+
+
+class TensorLike(Protocol):
+    """A kernel's tensor: a `cute.Tensor` or a `DisjointSlice`."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+Memory: TypeAlias = Pointer | TensorLike

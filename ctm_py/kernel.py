@@ -23,6 +23,7 @@ from cute_ir.toolchain import tools as toolchain
 from cute_ir.verifier import verify
 
 from .errors import LaunchError
+from .hints import Dimensions, Stream
 from .interop.recorder import forbid_replay
 from .launch import launch_with
 from .runtime.backends import DEFAULT_BACKEND, find_backend
@@ -58,7 +59,7 @@ class Kernel(Immutable):
 
     __replay_by_identity__ = True
 
-    def __init__(self, function: Callable[..., None], shape: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., None], shape: Mapping[str, Dimensions | None]) -> None:
         if not isinstance(function, FunctionType):
             raise KernelError(
                 f"@ctm.kernel takes a function, not {type(function).__name__}", remedy="Pass options by name."
@@ -66,7 +67,7 @@ class Kernel(Immutable):
         self.function = function
         self.name = function.__name__
         functools.update_wrapper(self, function)
-        self._shape = shape
+        self._shape: Mapping[str, Any] = shape
         self._enclosing = enclosing_names(function)
         self._by_call: dict[Hashable, CompiledKernel] = {}
         self._by_ir: dict[Hashable, CompiledKernel] = {}
@@ -91,7 +92,7 @@ class Kernel(Immutable):
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, *args: object, **kwargs: object) -> None:
         raise LaunchError(f"a kernel is not called but launched: write {self.name}.launch(..., grid=...)")
 
     def __getitem__(self, grid: object) -> NoReturn:
@@ -101,13 +102,13 @@ class Kernel(Immutable):
 
     def compile(
         self,
-        *args: Any,
-        block: Any = None,
+        *args: object,
+        block: Dimensions | None = None,
         arch: str | Target | None = None,
         backend: str | None = None,
         device: str | None = None,
         debug: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> CompiledKernel:
         """Builds the kernel for arguments like these. It needs no GPU."""
         version = self._current()
@@ -123,16 +124,16 @@ class Kernel(Immutable):
     @replayed
     def launch(
         self,
-        *args: Any,
-        grid: Any = None,
-        block: Any = None,
+        *args: object,
+        grid: Dimensions | None = None,
+        block: Dimensions | None = None,
         arch: str | Target | None = None,
         backend: str | None = None,
         device: str | None = None,
         debug: bool = False,
-        stream: Any = None,
-        simulator: Mapping[str, Any] | None = None,
-        **kwargs: Any,
+        stream: Stream | None = None,
+        simulator: Mapping[str, object] | None = None,
+        **kwargs: object,
     ) -> None:
         """Runs on the GPU that holds the tensors. Host arrays run in the simulator, unless `device="gpu"`.
 
@@ -153,7 +154,12 @@ class Kernel(Immutable):
             self._retraces.note(retraced, found - started, time.perf_counter() - found, gpu is not None)
 
     def trace(
-        self, *args: Any, block: Any = None, arch: str | Target | None = None, debug: bool = False, **kwargs: Any
+        self,
+        *args: object,
+        block: Dimensions | None = None,
+        arch: str | Target | None = None,
+        debug: bool = False,
+        **kwargs: object,
     ) -> str:
         """The text of the verified IR, without compiling it."""
         try:
@@ -262,14 +268,14 @@ def _compile(module: Module, backend: str, build_key: str | None) -> Binary:
 def kernel(function: Callable[..., None], /) -> Kernel: ...
 @overload
 def kernel(
-    *, block: Any = None, cluster: Any = None, min_resident_blocks: int | None = None
+    *, block: Dimensions | None = None, cluster: Dimensions | None = None, min_resident_blocks: int | None = None
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 def kernel(
-    function: Any = None,
+    function: Callable[..., None] | None = None,
     /,
     *,
-    block: Any = None,
-    cluster: Any = None,
+    block: Dimensions | None = None,
+    cluster: Dimensions | None = None,
     min_resident_blocks: int | None = None,
     **unknown: object,
 ) -> Any:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import re
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from cute_ir import KernelError, Target
 from cute_ir.errors import KernelWarning
@@ -17,13 +18,16 @@ from cute_ir.ir.views import runtime_leaves
 from cute_ir.source import current_source
 from cute_ir.types.arithmetic import check
 from cute_ir.types.dtypes import Bool, Int32, Scalar, as_dtype
+from cute_ir.types.hints import DTypeLike, Index, NumberLike
 
 from .errors import BrokenContract, LaunchError
+from .hints import Dimensions, TensorLike
 from .runtime.launch.plan import dimensions
 from .tracing.branches import truth
 from .tracing.trace import current_trace
 
 _MOST_RESIDENT_BLOCKS = 1 << 16
+IndexT = TypeVar("IndexT", bound=Index)
 
 
 def _unconditional(what: str) -> None:
@@ -39,7 +43,11 @@ def _shape(value: Any, what: str) -> tuple[int, int, int]:
 
 
 def launch_with(
-    *, block: Any = None, cluster: Any = None, grid: Any = None, min_resident_blocks: int | None = None
+    *,
+    block: Dimensions | None = None,
+    cluster: Dimensions | None = None,
+    grid: Dimensions | None = None,
+    min_resident_blocks: int | None = None,
 ) -> None:
     """Sets the kernel's block and cluster shapes, and the grid that a launch without `grid=` gets.
 
@@ -63,7 +71,7 @@ def launch_with(
         module.min_resident_blocks = _shape(min_resident_blocks, "min_resident_blocks")[0]
 
 
-def require(condition: Any, message: str) -> None:
+def require(condition: object, message: str) -> None:
     """A launch contract: a launch whose sizes or scalars break the condition raises `LaunchError` with the message.
 
     The kernel may rely on it, and so does the tracer: after `K % 8 == 0`, masks at `K` split no vector of 8.
@@ -81,7 +89,7 @@ def require(condition: Any, message: str) -> None:
             learn(test)
 
 
-def require_or_trap(condition: Any, message: str) -> None:
+def require_or_trap(condition: NumberLike, message: str) -> None:
     """A launch contract where the launcher can tell, and else a check in the kernel."""
     holds = Bool(condition)
     if holds.constant == 0:
@@ -93,7 +101,11 @@ def require_or_trap(condition: Any, message: str) -> None:
 
 
 def require_tensor(
-    tensor: Any, *, dtype: Any = None, shape: tuple[Any, ...] | None = None, alignment: int | None = None
+    tensor: TensorLike,
+    *,
+    dtype: DTypeLike | tuple[DTypeLike, ...] | None = None,
+    shape: Sequence[Index | None] | None = None,
+    alignment: int | None = None,
 ) -> None:
     """A launch contract on one argument.
 
@@ -125,7 +137,7 @@ def _described(extent: Any) -> str:
     return next((re.sub(r"shape(\d+)$", r"shape[\1]", name) for name in names), "that the other arguments call for")
 
 
-def on_host(value: Any) -> Any:
+def on_host(value: IndexT) -> IndexT:
     """The same integer, computed once by the launcher instead of by every thread."""
     if not isinstance(value, Scalar) or value.op is None:
         return value
@@ -137,17 +149,17 @@ def on_host(value: Any) -> Any:
     )
 
 
-def _device_fact(name: str) -> Scalar:
-    fact: Scalar = hidden_parameter(name, [name], lambda: Int32.unknown(1, 1, _MOST_RESIDENT_BLOCKS))
+def _device_fact(name: str) -> Int32:
+    fact: Int32 = hidden_parameter(name, [name], lambda: Int32.unknown(1, 1, _MOST_RESIDENT_BLOCKS))
     return fact
 
 
-def multiprocessors() -> Scalar:
+def multiprocessors() -> Int32:
     """Of the GPU, real or simulated, that the kernel is launched on."""
     return _device_fact("multiprocessors")
 
 
-def resident_blocks() -> Scalar:
+def resident_blocks() -> Int32:
     """How many blocks of this kernel the GPU runs at once, in whole clusters: the grid of a persistent kernel."""
     return _device_fact("resident_blocks")
 

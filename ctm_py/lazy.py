@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from .errors import LaunchError
+from .hints import Array
 from .interop.arrays import ArrayView, as_array_view, current_stream, is_array, made_current, row_major_strides
 from .interop.autograd import differentiable, in_callers_grad_mode, note_writes
 from .interop.driver import Device, call, cuda, default_device, device
@@ -183,7 +184,7 @@ def lazy_copy(source: ArrayView, out: ArrayView, handle: int | None) -> None:
 
 
 class _Copy(Operation):
-    def __init__(self, destination: Any, source: Any) -> None:
+    def __init__(self, destination: Array, source: Array) -> None:
         self._destination, self._source = destination, source
         self._checked_views()
 
@@ -247,14 +248,14 @@ class _Group(Operation):
         return results if self._side_by_side else results[-1] if results else None
 
 
-def defer(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Operation:
+def defer(function: Callable[..., object], /, *args: object, **kwargs: object) -> Operation:
     """A call of a library kernel or of a kernel's `launch`: of anything that takes `stream=`."""
     if "stream" in kwargs:
         raise LaunchError("a deferred call gets its stream when it runs, so it cannot take `stream=`")
     return _Call(getattr(function, "launch", function), args, kwargs)
 
 
-def copy(destination: Any, source: Any) -> Operation:
+def copy(destination: Array, source: Array) -> Operation:
     """Between contiguous arrays of one type and shape, each on the host or the GPU."""
     return _Copy(destination, source)
 

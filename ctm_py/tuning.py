@@ -76,11 +76,11 @@ class TunedKernel(Immutable):
         return Reads([self.kernel, self.configs])
 
     @replayed
-    def launch(self, *args: Any, **kwargs: Any) -> None:
+    def launch(self, *args: object, **kwargs: object) -> None:
         """As `Kernel.launch`, less the tuned parameters. `grid` may be a function of the configuration."""
         self._launch(self.tune(*args, **kwargs).best, args, kwargs)
 
-    def compile(self, *args: Any, **kwargs: Any) -> CompiledKernel:
+    def compile(self, *args: object, **kwargs: object) -> CompiledKernel:
         """The best configuration for these arguments."""
         return self._compile(self.tune(*args, **kwargs).best, args, kwargs)
 
@@ -96,7 +96,7 @@ class TunedKernel(Immutable):
         grid = kwargs.get("grid")
         return grid(config) if callable(grid) else grid
 
-    def tune(self, *args: Any, **kwargs: Any) -> Tuning:
+    def tune(self, *args: object, **kwargs: object) -> Tuning:
         """Finds the best configuration for a launch with these arguments, and changes none of them."""
         if fixed := kwargs.keys() & {name for config in self.configs for name in config}:
             raise LaunchError(f"`{min(fixed)}` is tuned, so a launch of {self.kernel.name} cannot give it")
@@ -214,7 +214,7 @@ def _attempt_all(
 
 
 def autotune(
-    configs: Iterable[Mapping[str, Any]] = ({},), /, **choices: Iterable[Any]
+    configs: Iterable[Mapping[str, object]] = ({},), /, **choices: Iterable[object]
 ) -> Callable[[Kernel], TunedKernel]:
     """Tunes a kernel over `configs`, each crossed with every combination of `choices`.
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from cute_ir.errors import KernelError
 from cute_ir.ir.core import Module, Parameter, builder
 from cute_ir.targets import TARGETS
 from cute_ir.types.arithmetic import as_scalar
 from cute_ir.types.dtypes import NUMBERS, DType, as_dtype
+from cute_ir.types.hints import DTypeLike
 
 from .interop.recorder import forbid_replay
 from .runtime.cache.reads import Reads
@@ -20,7 +20,7 @@ _MOST_KNOWN = 4096
 _known: dict[Hashable, DType] = {}
 
 
-def result_type(function: Callable[..., Any], *dtypes: Any) -> DType:
+def result_type(function: Callable[..., object], *dtypes: DTypeLike) -> DType:
     """The element type of `function`'s result on run-time scalars of these types."""
     reads = Reads([function, *dtypes])
     if known := _known.get(reads.key):

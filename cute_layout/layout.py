@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from .basis import ScaledBasis, continues, path_and_scale, weighted_sum
 from .errors import LayoutError
-from .hints import Coord, IntLike, ListOf, Shape, Stride
+from .hints import Coord, IntLike, IntOrTuple, ListOf, Point, Shape, Stride
 from .int_tuple import (
     IntTuple,
     as_coordinate,
@@ -38,8 +38,8 @@ Mode: TypeAlias = tuple[Int, Any]  # an extent and its stride
 class Layout(Operations):
     """`shape` and `stride` are integers, or tuples nested alike. Without a stride it is compact and column-major."""
 
-    shape: IntTuple
-    stride: IntTuple
+    shape: IntOrTuple
+    stride: IntOrTuple
 
     def __init__(self, shape: Shape, stride: Stride | None = None) -> None:
         _set_shape(self, as_shape(shape))
@@ -47,6 +47,10 @@ class Layout(Operations):
         if not congruent(self.shape, self.stride):
             raise LayoutError(f"the shape and stride of {self} are not nested alike")
 
+    @overload
+    def __call__(self, *coord: Point) -> IntOrTuple: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, *coord: Coord) -> Layout: ...
     def __call__(self, *coord: Coord) -> Any:
         """The offset at an index or a coordinate. With None in the coordinate, the layout of the modes so marked."""
         point = as_coordinate(coord[0] if len(coord) == 1 else coord)
@@ -74,7 +78,7 @@ class Layout(Operations):
     def __hash__(self) -> int:
         return hash(self._key())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Layout, (self.shape, self.stride)
 
     def __str__(self) -> str:

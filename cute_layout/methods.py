@@ -8,7 +8,7 @@ A method has its function's parameters, so the first keeps the function's name f
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, overload
 
 # The package's one import circle: the algebra makes layouts, and a layout offers the algebra as methods that an editor
 # can see. Without this file's imports the rest is layered. The functions are looked up when they are called.
@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from .hints import Coord, IntLike, Shape
-    from .int_tuple import IntTuple
+    from .hints import Coord, IntLike, IntOrTuple, Shape
     from .layout import Layout, Tiler
     from .pictures.picture import Picture
     from .proofs.traffic import Access, SwizzleChoice, Traffic
@@ -63,7 +62,7 @@ class Operations:
         """Whether it holds no symbol and no run-time integer."""
         return cl.is_static(value)
 
-    def values(layout: AnyLayout) -> list[Any]:
+    def values(layout: AnyLayout) -> list[IntOrTuple]:
         """The value at each index of a layout of static shape."""
         return cl.values(layout)
 
@@ -77,7 +76,7 @@ class Operations:
 
     # Coordinates
 
-    def get_hier_coord(layout: AnyLayout, idx: IntLike) -> IntTuple:
+    def get_hier_coord(layout: AnyLayout, idx: IntLike) -> IntOrTuple:
         """A coordinate c with layout(c) = idx, nested like the shape. An offset that the layout lacks is refused."""
         return cl.get_hier_coord(layout, idx)
 
@@ -89,11 +88,11 @@ class Operations:
         """Like `get_hier_coord`, as one index."""
         return cl.get_1d_coord(layout, idx)
 
-    def idx2crd(layout: AnyLayout, index: Coord) -> IntTuple:
+    def idx2crd(layout: AnyLayout, index: Coord) -> IntOrTuple:
         """The coordinate of an index, nested like the shape."""
         return cl.idx2crd(index, layout.shape)
 
-    def crd2idx(layout: AnyLayout, coord: Coord) -> IntTuple:
+    def crd2idx(layout: AnyLayout, coord: Coord) -> IntOrTuple:
         """The offset of a coordinate."""
         return layout(coord)
 

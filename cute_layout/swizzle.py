@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 from .errors import LayoutError
-from .hints import ArrayT, Coord, IntLike
-from .int_tuple import IntTuple
+from .hints import ArrayT, Coord, IntLike, IntOrTuple
 from .integers import Int, as_integer, as_static, identity_of, integer_text, is_symbolic, power_of_two
 from .layout import Layout, Operations
 
@@ -109,7 +108,7 @@ class ComposedLayout(Operations):
         object.__setattr__(self, "outer", outer)
 
     @property
-    def shape(self) -> IntTuple:
+    def shape(self) -> IntOrTuple:
         return self.outer.shape
 
     def over(self, outer: AnyLayout) -> ComposedLayout:

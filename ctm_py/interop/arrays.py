@@ -17,8 +17,10 @@ import numpy as np
 
 from cute_ir.errors import KernelError
 from cute_ir.types.dtypes import DType, as_dtype, storage_bits
+from cute_ir.types.hints import DTypeLike
 
 from ..errors import LaunchError
+from ..hints import Array
 from . import dlpack, torch_tensors
 from .driver import device_of_address
 from .recorder import current_recorder
@@ -252,7 +254,7 @@ def _framework_stream(stream: Any, arguments: Iterable[Any]) -> contextlib.Abstr
     return cast(contextlib.AbstractContextManager[Any], manager)
 
 
-def empty(shape: tuple[int, ...], dtype: Any, like: Any) -> Any:
+def empty(shape: tuple[int, ...], dtype: DTypeLike, like: Array) -> Any:
     """A new row-major array, of the framework and on the device of `like`."""
     array = _allocate(shape, as_dtype(dtype), as_array_view(like))
     if recorder := current_recorder.get():

@@ -6,14 +6,16 @@ holds every thread that can reach the memory. `rank` names another block of the 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from cute_ir import KernelError
 from cute_ir.instructions import atomics
 from cute_ir.ir.memory import Pointer, Space
 from cute_ir.types.dtypes import BFloat16, DType, Float16, Float32, Float64, Int32, Int64, Scalar, Uint32, Uint64
+from cute_ir.types.hints import Index, NumberLike
+from cute_layout.hints import Point
 
+from ..hints import Memory
 from . import cluster
 from .memory import pointer_to, writable_pointer_to
 from .ordering import ptx_order, ptx_scope
@@ -38,20 +40,42 @@ def _ranks(rank: Any) -> tuple[Any, ...]:
     return () if rank is None else (rank,)
 
 
-def _update(operation: str, pointer: Pointer, values: tuple[Any, ...], order: str, scope: str | None, rank: Any) -> Any:
+def _update(
+    operation: str, pointer: Pointer, values: tuple[Any, ...], order: str, scope: str | None, rank: Any
+) -> Scalar:
     allowed = _TYPES.get(operation, _INTEGERS)
     if pointer.dtype not in allowed:
         raise KernelError(
             f"there is no atomic {operation} of {pointer.dtype}", remedy=f"It takes {', '.join(map(str, allowed))}."
         )
     instruction = atomics.update(operation, pointer.dtype, *_form(pointer, ptx_order(order), scope, rank))
-    return instruction(pointer, *values, *_ranks(rank))
+    old: Scalar = instruction(pointer, *values, *_ranks(rank))
+    return old
 
 
-def _updater(operation: str) -> Callable[..., Any]:
+class _Update(Protocol):
+    def __call__(
+        self,
+        memory: Memory,
+        index: Point,
+        value: NumberLike,
+        *,
+        order: str = "relaxed",
+        scope: str | None = None,
+        rank: Index | None = None,
+    ) -> Scalar: ...
+
+
+def _updater(operation: str) -> _Update:
     def update(
-        memory: Any, index: Any, value: Any, *, order: str = "relaxed", scope: str | None = None, rank: Any = None
-    ) -> Any:
+        memory: Memory,
+        index: Point,
+        value: NumberLike,
+        *,
+        order: str = "relaxed",
+        scope: str | None = None,
+        rank: Index | None = None,
+    ) -> Scalar:
         return _update(operation, writable_pointer_to(memory, index), (value,), order, scope, rank)
 
     name = {"exch": "exchange", "and": "and_", "or": "or_"}.get(operation, operation)
@@ -63,20 +87,22 @@ add, min, max, and_, or_, xor, exchange = map(_updater, ("add", "min", "max", "a
 
 
 def compare_and_swap(
-    memory: Any,
-    index: Any,
-    expected: Any,
-    value: Any,
+    memory: Memory,
+    index: Point,
+    expected: NumberLike,
+    value: NumberLike,
     *,
     order: str = "relaxed",
     scope: str | None = None,
-    rank: Any = None,
-) -> Any:
+    rank: Index | None = None,
+) -> Scalar:
     """Writes `value` if the element has the bits of `expected`."""
     return _update("cas", writable_pointer_to(memory, index), (expected, value), order, scope, rank)
 
 
-def load(memory: Any, index: Any, *, order: str = "acquire", scope: str | None = None, rank: Any = None) -> Scalar:
+def load(
+    memory: Memory, index: Point, *, order: str = "acquire", scope: str | None = None, rank: Index | None = None
+) -> Scalar:
     pointer = pointer_to(memory, index)
     form = _form(pointer, ptx_order(order, ("relaxed", "acquire")), scope, rank)
     value: Scalar = atomics.load(pointer.dtype, 1, *form)(pointer, *_ranks(rank))
@@ -84,7 +110,13 @@ def load(memory: Any, index: Any, *, order: str = "acquire", scope: str | None =
 
 
 def store(
-    memory: Any, index: Any, value: Any, *, order: str = "release", scope: str | None = None, rank: Any = None
+    memory: Memory,
+    index: Point,
+    value: NumberLike,
+    *,
+    order: str = "release",
+    scope: str | None = None,
+    rank: Index | None = None,
 ) -> None:
     pointer = writable_pointer_to(memory, index)
     form = _form(pointer, ptx_order(order, ("relaxed", "release")), scope, rank)

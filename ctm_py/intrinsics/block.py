@@ -11,13 +11,14 @@ from cute_ir.instructions import barriers
 from cute_ir.ir.core import builder
 from cute_ir.types.arithmetic import assume
 from cute_ir.types.dtypes import Int32, Scalar
+from cute_ir.types.hints import Condition, Index
 
 from .coordinates import axis_name, read_register
 
 __all__ = ["NamedBarrier", "count", "index", "size", "sync"]
 
 
-def index(axis: int = 0) -> Scalar:
+def index(axis: int = 0) -> Int32:
     """Its position in the grid."""
     return read_register(f"ctaid.{axis_name(axis)}", 0, 65534 if axis else Int32.max - 1)
 
@@ -33,9 +34,9 @@ def sync() -> None:
     barriers.SYNC_BLOCK()
 
 
-def count(condition: Any) -> Scalar:
+def count(condition: Condition | Index) -> Int32:
     """A `sync` that returns the number of threads in which the condition holds."""
-    holding: Scalar = barriers.SYNC_AND_COUNT(condition)
+    holding: Int32 = barriers.SYNC_AND_COUNT(condition)
     return assume(holding, low=0, high=size())
 
 
@@ -46,8 +47,8 @@ class NamedBarrier:
     `number` is 1 to 15: `ctm.block.sync` uses 0, and `ctm.warpgroup.sync` uses 15 - g for warpgroup g.
     """
 
-    number: Any
-    threads: Any
+    number: Index
+    threads: Index
 
     def __post_init__(self) -> None:
         if not isinstance(self.number, Scalar) and self.number not in range(1, 16):

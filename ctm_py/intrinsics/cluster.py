@@ -7,15 +7,19 @@ two `sync`s. `memory` is a tensor or a pointer of this block, and the access goe
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, overload
 
 from cute_ir import KernelError
 from cute_ir.instructions import atomics, barriers
 from cute_ir.ir.core import builder
 from cute_ir.ir.memory import Pointer, Space, reinterpret
 from cute_ir.types.arithmetic import convert_all
-from cute_ir.types.dtypes import NUMBERS, DType, Scalar, Uint32, integer_type
+from cute_ir.types.dtypes import NUMBERS, DType, Int32, Scalar, Uint32, integer_type
+from cute_ir.types.hints import Index, NumberLike
+from cute_layout.hints import Point
 
+from ..hints import Memory
 from . import block, grid
 from .coordinates import axis_name, read_register
 from .mbarrier import Mbarrier
@@ -32,27 +36,24 @@ def size(axis: int | None = None) -> int:
     return math.prod(shape) if axis is None else shape["xyz".index(axis_name(axis))]
 
 
-def rank() -> Scalar:
+def rank() -> Int32:
     """This block's position in its cluster, with x fastest."""
     return read_register("cluster_ctarank", 0, size() - 1)
 
 
-def block_index(axis: int = 0) -> Scalar:
+def block_index(axis: int = 0) -> Int32:
     """This block's position in its cluster along an axis."""
-    position: Scalar = block.index(axis) % size(axis)
-    return position
+    return block.index(axis) % size(axis)
 
 
-def index(axis: int = 0) -> Scalar:
+def index(axis: int = 0) -> Int32:
     """The cluster's position in the grid."""
-    position: Scalar = block.index(axis) // size(axis)
-    return position
+    return block.index(axis) // size(axis)
 
 
-def count(axis: int = 0) -> Scalar:
+def count(axis: int = 0) -> Int32:
     """The grid's clusters along an axis."""
-    clusters: Scalar = grid.size(axis) // size(axis)
-    return clusters
+    return grid.size(axis) // size(axis)
 
 
 def arrive(relaxed: bool = False) -> None:
@@ -73,7 +74,7 @@ def sync() -> None:
     wait()
 
 
-def check_remote(pointer: Pointer, rank: Any) -> None:
+def check_remote(pointer: Pointer, rank: Index) -> None:
     if pointer.space is not Space.SHARED:
         raise KernelError(f"only shared memory is reached by a block's rank, but `{pointer.origin}` is {pointer.space}")
     if not isinstance(rank, Scalar) and rank not in range(size()):
@@ -98,7 +99,11 @@ def _as_words(pointer: Pointer, value: Any, rank: Any) -> list[Scalar]:
     return reinterpret(values, _words(pointer, len(values), rank)[0])
 
 
-def load(memory: Any, index: Any, rank: Any, count: int | None = None) -> Any:
+@overload
+def load(memory: Memory, index: Point, rank: Index, count: None = None) -> Scalar: ...
+@overload
+def load(memory: Memory, index: Point, rank: Index, count: int) -> list[Scalar]: ...
+def load(memory: Memory, index: Point, rank: Index, count: int | None = None) -> Scalar | list[Scalar]:
     """`memory[index]` of block `rank`, or with `count` a list of that many neighbours in memory."""
     pointer = pointer_to(memory, index)
     word, words = _words(pointer, count or 1, rank)
@@ -107,14 +112,16 @@ def load(memory: Any, index: Any, rank: Any, count: int | None = None) -> Any:
     return values if count else values[0]
 
 
-def store(memory: Any, index: Any, value: Any, rank: Any) -> None:
+def store(memory: Memory, index: Point, value: NumberLike | Iterable[NumberLike], rank: Index) -> None:
     """Writes a number, or a sequence of neighbours in memory, at `memory[index]` of block `rank`."""
     pointer = writable_pointer_to(memory, index)
     words = _as_words(pointer, value, rank)
     atomics.store(type(words[0]), len(words), Space.SHARED, "", True)(pointer, *words, rank)
 
 
-def store_async(memory: Any, index: Any, value: Any, rank: Any, barrier: Mbarrier) -> None:
+def store_async(
+    memory: Memory, index: Point, value: NumberLike | Iterable[NumberLike], rank: Index, barrier: Mbarrier
+) -> None:
     """As `store`, and counts its 4, 8 or 16 bytes on `barrier` in that block. A wait there makes them visible."""
     pointer = writable_pointer_to(memory, index)
     words = _as_words(pointer, value, rank)

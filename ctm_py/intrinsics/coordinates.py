@@ -5,7 +5,7 @@ from __future__ import annotations
 from cute_ir import KernelError
 from cute_ir.instructions.threads import special_register
 from cute_ir.types.arithmetic import assume
-from cute_ir.types.dtypes import Int32, Scalar
+from cute_ir.types.dtypes import Int32
 
 
 def axis_name(axis: int) -> str:
@@ -14,5 +14,5 @@ def axis_name(axis: int) -> str:
     return "xyz"[axis]
 
 
-def read_register(name: str, low: int, high: int) -> Scalar:
+def read_register(name: str, low: int, high: int) -> Int32:
     return Int32(low) if low == high else assume(special_register(name)(), low=low, high=high)

@@ -12,7 +12,10 @@ from cute_ir import KernelError
 from cute_ir.ir.core import emit
 from cute_ir.ir.memory import Pointer, Space
 from cute_ir.toolchain.linking import is_ptx
-from cute_ir.types.dtypes import DType, as_dtype
+from cute_ir.types.dtypes import DType, Scalar, as_dtype
+from cute_ir.types.hints import DTypeLike, NumberLike
+
+from ..hints import Memory
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,13 @@ class ExternalFunction:
     parameters: tuple[DType | type[Pointer], ...]
     returns: DType | None
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: NumberLike | Memory) -> Scalar:
         if len(arguments) != len(self.parameters):
             raise KernelError(f"{self.name} takes {len(self.parameters)} arguments, not {len(arguments)}")
         results = [self.returns.unknown()] if self.returns else []
         operands = list(map(self._operand, self.parameters, arguments))
         emit("call", operands, results, symbol=self.name, library=self.code)
-        return results[0] if results else None
+        return results[0] if results else None  # type: ignore[return-value]  # then nothing uses it
 
     def _operand(self, declared: Any, argument: Any) -> Any:
         if declared is not Pointer:
@@ -40,7 +43,10 @@ class ExternalFunction:
 
 
 def external_function(
-    name: str, code: str | bytes | os.PathLike[str], parameters: Sequence[Any] = (), returns: Any = None
+    name: str,
+    code: str | bytes | os.PathLike[str],
+    parameters: Sequence[DTypeLike | type[Pointer]] = (),
+    returns: DTypeLike | None = None,
 ) -> ExternalFunction:
     """An `extern "C" __device__` function that kernels can call. `code` is its PTX or LTO-IR, or a file that holds it.
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from cute_ir.instructions import threads
 from cute_ir.ir.core import builder
-from cute_ir.types.dtypes import Int32, Scalar
+from cute_ir.types.dtypes import Int32
 
 from .coordinates import axis_name, read_register
 
 __all__ = ["launch_dependents", "size", "wait_for_previous"]
 
 
-def size(axis: int = 0) -> Scalar:
+def size(axis: int = 0) -> Int32:
     """The number of blocks along an axis."""
     return read_register(f"nctaid.{axis_name(axis)}", 1, 65535 if axis else Int32.max)
 

@@ -3,19 +3,43 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, overload
 
 from cute_ir import KernelError
 from cute_ir.instructions import Effects, Instruction
 from cute_ir.ir.memory import Pointer
 from cute_ir.targets import Availability
 from cute_ir.types.arithmetic import as_scalar
-from cute_ir.types.dtypes import as_dtype
+from cute_ir.types.dtypes import Scalar, as_dtype
+from cute_ir.types.hints import DTypeLike, NumberLike, ScalarT
 
 _REGISTER = re.compile(r"\$(\d+)")
 
 
-def inline_ptx(ptx: str, *operands: Any, returns: Any = (), pure: bool = False, since: int = 70) -> Any:
+@overload
+def inline_ptx(
+    ptx: str, *operands: NumberLike | Pointer, returns: tuple[()] = (), pure: bool = False, since: int = 70
+) -> None: ...
+@overload
+def inline_ptx(
+    ptx: str, *operands: NumberLike | Pointer, returns: type[ScalarT], pure: bool = False, since: int = 70
+) -> ScalarT: ...
+@overload
+def inline_ptx(
+    ptx: str, *operands: NumberLike | Pointer, returns: DTypeLike, pure: bool = False, since: int = 70
+) -> Scalar: ...
+@overload
+def inline_ptx(
+    ptx: str, *operands: NumberLike | Pointer, returns: Sequence[DTypeLike], pure: bool = False, since: int = 70
+) -> tuple[Scalar, ...]: ...
+def inline_ptx(
+    ptx: str,
+    *operands: NumberLike | Pointer,
+    returns: DTypeLike | tuple[DTypeLike, ...] | list[DTypeLike] = (),
+    pure: bool = False,
+    since: int = 70,
+) -> Any:
     """Emits PTX in which `$0`, `$1`, ... are the results and then the operands.
 
     `returns` is a type or a tuple of types, and the result is a value or a tuple to match. A pointer becomes its

@@ -10,6 +10,10 @@ from cute_ir.ir.views import slice_view
 from cute_ir.lowering.accesses import element_address
 from cute_ir.source import current_source
 from cute_ir.types.dtypes import as_dtype, storage_bits
+from cute_ir.types.hints import DTypeLike
+from cute_layout.hints import Point
+
+from ..hints import Memory
 
 _LARGEST_ALIGNMENT = 1024
 _MOST_THREAD_BYTES = 512 << 10  # CUDA's limit on local memory
@@ -37,28 +41,28 @@ def _allocate(space: Space, dtype: Any, count: int, alignment: int, name: str | 
     )
 
 
-def allocate_shared(dtype: Any, count: int, alignment: int = 16, name: str | None = None) -> Pointer:
+def allocate_shared(dtype: DTypeLike, count: int, alignment: int = 16, name: str | None = None) -> Pointer:
     """Shared memory for the life of the block, or of the `shared_scope` around it. The launch is sized to hold it."""
     return _allocate(Space.SHARED, dtype, count, alignment, name)
 
 
-def allocate_registers(dtype: Any, count: int, name: str | None = None) -> Pointer:
+def allocate_registers(dtype: DTypeLike, count: int, name: str | None = None) -> Pointer:
     """This thread's own memory, which stays in registers as long as every index into it is a compile-time one."""
     return _allocate(Space.REGISTER, dtype, count, 16, name)
 
 
-def pointer_to(memory: Any, index: Any = 0) -> Pointer:
+def pointer_to(memory: Memory, index: Point = 0) -> Pointer:
     """The address of `memory[index]`, for a pointer or a tensor. It follows the tensor's swizzle."""
     if isinstance(memory, Pointer):
-        return cast(Pointer, memory + index)
+        return memory + cast(int, index)
     if not hasattr(memory, "_view"):
         raise KernelError(f"expected a tensor or a pointer, not {type(memory).__name__}")
-    view = slice_view(memory._view, memory._checked(index))
+    view = slice_view(memory._view, memory._checked(index))  # type: ignore[attr-defined]
     pointer, offset = element_address(view, view.pointer, view.offset)
     return pointer + offset
 
 
-def writable_pointer_to(memory: Any, index: Any) -> Pointer:
+def writable_pointer_to(memory: Memory, index: Point) -> Pointer:
     pointer = pointer_to(memory, index)
     if not (pointer.origin.writable and getattr(memory, "writable", True)):
         raise KernelError(f"`{pointer.origin}` is read-only", remedy="Annotate the parameter as cute.TensorMut.")

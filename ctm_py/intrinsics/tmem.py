@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import TracebackType
 
 from cute_ir import KernelError
 from cute_ir.atoms.tcgen05 import COLUMNS
@@ -12,6 +12,7 @@ from cute_ir.ir.core import builder, when
 from cute_ir.ir.memory import Pointer, read
 from cute_ir.targets import TCGEN05
 from cute_ir.types.dtypes import Uint32, as_dtype
+from cute_ir.types.hints import DTypeLike, Index
 
 from ..tracing.state import Immutable
 from . import block, cluster, warp
@@ -65,13 +66,13 @@ class TmemGuard(Immutable):
         """How many more the kernel can reserve."""
         return COLUMNS - self._allocation.reserved
 
-    def reserve(self, dtype: Any, columns: int, name: str | None = None) -> Pointer:
+    def reserve(self, dtype: DTypeLike, columns: int, name: str | None = None) -> Pointer:
         """So many columns of 32 bits in all 128 lanes, for the guard's whole life."""
         if type(columns) is not int or columns < 1:
             raise KernelError(f"tensor memory is reserved in a compile-time number of columns, not {columns!r}")
         return self._allocation.reserve(self._address, as_dtype(dtype), columns, name or name_in_source("tile"))
 
-    def commit(self, barrier: Mbarrier, ranks: Any = None) -> None:
+    def commit(self, barrier: Mbarrier, ranks: Index | None = None) -> None:
         """Arrives once on `barrier` when this warp's MMAs and copies to TMEM have finished. The whole warp calls it.
 
         `ranks` is a mask of the cluster's blocks to arrive in. It defaults to this block, or to both of its pair.
@@ -90,6 +91,8 @@ class TmemGuard(Immutable):
     def __enter__(self) -> TmemGuard:
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         if kind is None:
             self.free()

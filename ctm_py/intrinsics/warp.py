@@ -6,15 +6,17 @@ A shuffle's `width` cuts the warp into runs of that many lanes, each of which ex
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast, overload
 
 from cute_ir import KernelError
 from cute_ir.instructions import barriers, threads
 from cute_ir.ir.core import builder
 from cute_ir.ir.memory import code_of, from_code, reinterpret
 from cute_ir.types.arithmetic import as_scalar, assume
-from cute_ir.types.dtypes import NUMBERS, Scalar, Uint32, integer_type
+from cute_ir.types.dtypes import NUMBERS, Bool, Int32, Scalar, Uint32, integer_type
+from cute_ir.types.hints import Condition, Index, NumberLike, ScalarT
 
+from ..numbers.hints import ValueT
 from ..numbers.mapping import elementwise
 from . import thread
 
@@ -37,12 +39,11 @@ __all__ = [
 SIZE = 32
 
 
-def lane() -> Scalar:
-    position: Scalar = thread.index() % SIZE
-    return position
+def lane() -> Int32:
+    return thread.index() % SIZE
 
 
-def index() -> Scalar:
+def index() -> Int32:
     """The warp's position in its block. The whole warp must call it."""
     return uniform(thread.index() // SIZE)
 
@@ -70,45 +71,48 @@ def _exchange(mode: str, value: Any, operand: Any, width: int, mask: Any) -> Any
     return moved(scalar.bitcast(bits)).to(bits).bitcast(dtype)
 
 
-def shuffle(value: Any, source_lane: Any, width: int = SIZE, mask: Any = None) -> Any:
+def shuffle(value: ValueT, source_lane: Index, width: int = SIZE, mask: Index | None = None) -> ValueT:
     """`value` as the given lane holds it. The lane is taken modulo `width`."""
-    return _exchange("idx", value, source_lane, width, mask)
+    return cast(ValueT, _exchange("idx", value, source_lane, width, mask))
 
 
-def shuffle_xor(value: Any, lane_bits: Any, width: int = SIZE, mask: Any = None) -> Any:
+def shuffle_xor(value: ValueT, lane_bits: Index, width: int = SIZE, mask: Index | None = None) -> ValueT:
     """`value` as lane `lane() ^ lane_bits` holds it."""
-    return _exchange("bfly", value, lane_bits, width, mask)
+    return cast(ValueT, _exchange("bfly", value, lane_bits, width, mask))
 
 
-def shuffle_up(value: Any, distance: Any, width: int = SIZE, mask: Any = None) -> Any:
+def shuffle_up(value: ValueT, distance: Index, width: int = SIZE, mask: Index | None = None) -> ValueT:
     """`value` as lane `lane() - distance` holds it, or this lane's own if there is none. `distance` is 0 to 31."""
-    return _exchange("up", value, distance, width, mask)
+    return cast(ValueT, _exchange("up", value, distance, width, mask))
 
 
-def shuffle_down(value: Any, distance: Any, width: int = SIZE, mask: Any = None) -> Any:
+def shuffle_down(value: ValueT, distance: Index, width: int = SIZE, mask: Index | None = None) -> ValueT:
     """`value` as lane `lane() + distance` holds it, or this lane's own if there is none. `distance` is 0 to 31."""
-    return _exchange("down", value, distance, width, mask)
+    return cast(ValueT, _exchange("down", value, distance, width, mask))
 
 
-def _vote(mode: str, condition: Any, mask: Any) -> Scalar:
-    result: Scalar = threads.vote(mode, mask is not None)(condition, *_members(mask))
-    return result
+def _vote(mode: str, condition: Any, mask: Any) -> Any:
+    return threads.vote(mode, mask is not None)(condition, *_members(mask))
 
 
-def any(condition: Any, mask: Any = None) -> Scalar:
-    return _vote("any", condition, mask)
+def any(condition: Condition | Index, mask: Index | None = None) -> Bool:
+    return cast(Bool, _vote("any", condition, mask))
 
 
-def all(condition: Any, mask: Any = None) -> Scalar:
-    return _vote("all", condition, mask)
+def all(condition: Condition | Index, mask: Index | None = None) -> Bool:
+    return cast(Bool, _vote("all", condition, mask))
 
 
-def ballot(condition: Any, mask: Any = None) -> Scalar:
+def ballot(condition: Condition | Index, mask: Index | None = None) -> Uint32:
     """A Uint32 with a bit for each lane in which the condition holds."""
-    return _vote("ballot", condition, mask)
+    return cast(Uint32, _vote("ballot", condition, mask))
 
 
-def uniform(value: Any) -> Scalar:
+@overload
+def uniform(value: ScalarT) -> ScalarT: ...
+@overload
+def uniform(value: NumberLike) -> Scalar: ...
+def uniform(value: NumberLike) -> Scalar:
     """Lane 0's `value`. Knowing that all lanes agree, the compiler keeps it in a uniform register."""
     scalar = as_scalar(value)
     if scalar.constant is not None:
@@ -117,12 +121,12 @@ def uniform(value: Any) -> Scalar:
     return assume(first, scalar.divisor, scalar.low, scalar.high)
 
 
-def elect() -> Scalar:
+def elect() -> Bool:
     """True in exactly one lane. The whole warp must call it."""
-    chosen: Scalar = threads.ELECT() if builder().module.target in threads.ELECT.targets else lane() == 0
+    chosen: Bool = threads.ELECT() if builder().module.target in threads.ELECT.targets else lane() == 0
     return chosen
 
 
-def sync(mask: Any = None) -> None:
+def sync(mask: Index | None = None) -> None:
     """Waits for its lanes, and makes their earlier writes visible to each other."""
     (barriers.SYNC_WARP if mask is None else barriers.SYNC_LANES)(*_members(mask))

@@ -6,7 +6,7 @@ from cute_ir import KernelError
 from cute_ir.instructions import barriers, threads, wgmma
 from cute_ir.ir import tensor_ops
 from cute_ir.ir.core import builder
-from cute_ir.types.dtypes import Scalar
+from cute_ir.types.dtypes import Int32
 
 from . import thread, warp
 
@@ -15,7 +15,7 @@ __all__ = ["SIZE", "grow_registers", "index", "mma_commit", "mma_fence", "mma_wa
 SIZE = 128
 
 
-def index() -> Scalar:
+def index() -> Int32:
     """The warpgroup's position in its block. The whole warp must call it."""
     return warp.uniform(thread.index() // SIZE)
 

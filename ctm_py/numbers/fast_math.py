@@ -15,7 +15,9 @@ from cute_ir import KernelError
 from cute_ir.types import numeric
 from cute_ir.types.arithmetic import as_scalar
 from cute_ir.types.dtypes import Float64, Scalar
+from cute_ir.types.hints import NumberLike
 
+from .hints import Binary, Unary
 from .mapping import generic
 
 __all__ = ["cos", "divide", "exp", "exp2", "log", "log2", "reciprocal", "rsqrt", "sin", "sqrt", "tanh"]
@@ -24,7 +26,7 @@ __all__ = ["cos", "divide", "exp", "exp2", "log", "log2", "reciprocal", "rsqrt",
 def _approximation(
     name: str, opcode: str, on_host: Callable[..., Any], before: float | None = None, after: float | None = None
 ) -> Callable[..., Any]:
-    def on_device(*numbers: Any) -> Scalar:
+    def on_device(*numbers: NumberLike) -> Scalar:
         dtype, (first, *rest) = numeric.widened(*(as_scalar(x) if isinstance(x, Scalar) else x for x in numbers))
         if dtype is Float64:
             raise KernelError(
@@ -36,14 +38,14 @@ def _approximation(
     return generic(name, on_device, on_host)
 
 
-exp2 = _approximation("exp2", "ex2.approx.ftz", np.exp2)
-exp = _approximation("exp", "ex2.approx.ftz", np.exp, before=math.log2(math.e))
-log2 = _approximation("log2", "lg2.approx.ftz", np.log2)
-log = _approximation("log", "lg2.approx.ftz", np.log, after=math.log(2))
-sqrt = _approximation("sqrt", "sqrt.approx.ftz", np.sqrt)
-rsqrt = _approximation("rsqrt", "rsqrt.approx.ftz", lambda x: 1 / np.sqrt(x))
-reciprocal = _approximation("reciprocal", "rcp.approx.ftz", lambda x: np.divide(1, x))
-divide = _approximation("divide", "div.approx.ftz", np.divide)
-sin = _approximation("sin", "sin.approx.ftz", np.sin)
-cos = _approximation("cos", "cos.approx.ftz", np.cos)
-tanh = _approximation("tanh", "tanh.approx", np.tanh)
+exp2: Unary = _approximation("exp2", "ex2.approx.ftz", np.exp2)
+exp: Unary = _approximation("exp", "ex2.approx.ftz", np.exp, before=math.log2(math.e))
+log2: Unary = _approximation("log2", "lg2.approx.ftz", np.log2)
+log: Unary = _approximation("log", "lg2.approx.ftz", np.log, after=math.log(2))
+sqrt: Unary = _approximation("sqrt", "sqrt.approx.ftz", np.sqrt)
+rsqrt: Unary = _approximation("rsqrt", "rsqrt.approx.ftz", lambda x: 1 / np.sqrt(x))
+reciprocal: Unary = _approximation("reciprocal", "rcp.approx.ftz", lambda x: np.divide(1, x))
+divide: Binary = _approximation("divide", "div.approx.ftz", np.divide)
+sin: Unary = _approximation("sin", "sin.approx.ftz", np.sin)
+cos: Unary = _approximation("cos", "cos.approx.ftz", np.cos)
+tanh: Unary = _approximation("tanh", "tanh.approx", np.tanh)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, overload
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from cute_ir import KernelError
 from cute_ir.ir.core import is_building
 from cute_ir.types import arithmetic
 from cute_ir.types.dtypes import NUMBERS, Scalar
+from cute_ir.types.hints import NumberLike, ScalarT
+
+from .hints import CollectionT, Elementwise, Operand, Operator
 
 
 def is_runtime(value: Any) -> bool:
@@ -45,13 +48,17 @@ def elementwise(function: Callable[..., Any], *operands: Any) -> Any:
     return first.map(at_element)
 
 
-def elementwise_operator(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+class _HasElementwise(Protocol):
+    def __elementwise__(self, function: Callable[..., object], *operands: Operand) -> Elementwise: ...
+
+
+def elementwise_operator(function: Callable[[Any, Any], Any]) -> tuple[Operator, Operator]:
     """The method and the reflected method, for a class with `__elementwise__`."""
 
-    def method(self: Any, other: Any) -> Any:
+    def method(self: _HasElementwise, other: Operand) -> Elementwise:
         return self.__elementwise__(function, self, other)
 
-    def reflected(self: Any, other: Any) -> Any:
+    def reflected(self: _HasElementwise, other: Operand) -> Elementwise:
         return self.__elementwise__(function, other, self)
 
     return method, reflected
@@ -60,7 +67,7 @@ def elementwise_operator(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]
 def generic(name: str, on_device: Callable[..., Any], on_host: Callable[..., Any]) -> Callable[..., Any]:
     """`on_device` of run-time values, and `on_host` of the others. Python numbers give a Python number."""
 
-    def function(*operands: Any) -> Any:
+    def function(*operands: Operand) -> Operand:
         if any(map(is_runtime, operands)):
             return elementwise(on_device if is_building() else on_host, *operands)
         with np.errstate(all="ignore"):
@@ -76,7 +83,17 @@ def generic(name: str, on_device: Callable[..., Any], on_host: Callable[..., Any
     return function
 
 
-def where(condition: Any, a: Any, b: Any) -> Any:
+@overload
+def where(condition: CollectionT, a: Operand, b: Operand) -> CollectionT: ...
+@overload
+def where(condition: NumberLike, a: CollectionT, b: Operand) -> CollectionT: ...
+@overload
+def where(condition: NumberLike, a: NumberLike, b: CollectionT) -> CollectionT: ...
+@overload
+def where(condition: NumberLike, a: ScalarT, b: ScalarT) -> ScalarT: ...
+@overload
+def where(condition: NumberLike, a: NumberLike, b: NumberLike) -> Scalar: ...
+def where(condition: Operand, a: Operand, b: Operand) -> Any:
     """`a` where the condition holds, else `b`, with no branch: both are computed."""
     if not is_building():
         return np.where(condition, a, b)

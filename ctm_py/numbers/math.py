@@ -8,16 +8,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from cute_ir.instructions import floats
 from cute_ir.ir.core import builder
 from cute_ir.types import arithmetic, numeric
-from cute_ir.types.dtypes import Scalar, integer_type
+from cute_ir.types.dtypes import Bool, Scalar, integer_type
+from cute_ir.types.hints import NumberLike
 
 from . import fast_math as fast
+from .hints import Binary, Extreme, Operand, Predicate, Rounding, Ternary, Unary, ValueT
 from .mapping import generic
 
 __all__ = [
@@ -29,7 +31,7 @@ __all__ = [
 
 
 def _library(name: str, on_host: Callable[..., Any]) -> Callable[..., Any]:
-    def on_device(*numbers: Any) -> Scalar:
+    def on_device(*numbers: NumberLike) -> Scalar:
         """libdevice's function of this name."""
         if len(numbers) != getattr(on_host, "nin", 1):
             raise TypeError(f"{name} takes {getattr(on_host, 'nin', 1)} arguments, not {len(numbers)}")
@@ -38,7 +40,10 @@ def _library(name: str, on_host: Callable[..., Any]) -> Callable[..., Any]:
     return generic(name, on_device, on_host)
 
 
-def _rounding(name: str, mode: str) -> Callable[..., Any]:
+_unary: Callable[[str, Callable[..., object]], Unary] = _library
+
+
+def _rounding(name: str, mode: str) -> Rounding:
     def on_device(x: Scalar) -> Scalar:
         """A whole number, of the argument's own type."""
         return numeric.by_instruction(f"cvt.{mode}", x) if x.is_float else x
@@ -57,53 +62,56 @@ def _extreme(opcode: str, keeps_nan: bool, a: Any, b: Any) -> Scalar:
     return arithmetic.select((a != a) | (b != b), math.nan, numeric.by_instruction(opcode, a, b))
 
 
-def fused_multiply_add(a: Any, b: Any, c: Any) -> Scalar:
+def fused_multiply_add(a: NumberLike, b: NumberLike, c: NumberLike) -> Scalar:
     """a * b + c, rounded once. The operators alone are never fused."""
     if not arithmetic.computed_type(a, b, c).is_float:
         return arithmetic.add(arithmetic.multiply(a, b), c)
     return numeric.by_instruction("fma.rn", a, b, c)
 
 
-def _signbit(x: Scalar) -> Any:
+def _signbit(x: Scalar) -> Bool:
     x = arithmetic.convert(x, arithmetic.computed_type(x))
     return (x.bitcast(integer_type(x.bits, True)) if x.is_float else x) < 0
 
 
-def _copysign(size: Any, sign: Any) -> Scalar:
+def _copysign(size: NumberLike, sign: NumberLike) -> Scalar:
     dtype, (x, y) = numeric.widened(size, sign)
     return dtype(arithmetic.select(_signbit(y), -abs(x), abs(x)))
 
 
-exp, exp2, expm1, log, log2, log10, log1p, cbrt, hypot, fmod, sin, cos, tan, sinh, cosh, tanh = (
-    _library(name, getattr(np, name))
-    for name in "exp exp2 expm1 log log2 log10 log1p cbrt hypot fmod sin cos tan sinh cosh tanh".split()
+exp, exp2, expm1, log, log2, log10, log1p, cbrt, sin, cos, tan, sinh, cosh, tanh = (
+    _unary(name, getattr(np, name))
+    for name in "exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan sinh cosh tanh".split()
 )
-asin, acos, atan, atan2, asinh, acosh, atanh = (
-    _library(name, getattr(np, name)) for name in "asin acos atan atan2 asinh acosh atanh".split()
+asin, acos, atan, asinh, acosh, atanh = (
+    _unary(name, getattr(np, name)) for name in "asin acos atan asinh acosh atanh".split()
 )
-erf, erfc, lgamma = (_library(name, np.vectorize(getattr(math, name))) for name in ("erf", "erfc", "lgamma"))
-pow = _library("pow", np.float_power)
-rsqrt = _library("rsqrt", lambda x: 1 / np.sqrt(x))
-sqrt = generic("sqrt", lambda x: numeric.by_instruction("sqrt.rn", x), np.sqrt)
-reciprocal = generic("reciprocal", lambda x: numeric.by_instruction("rcp.rn", x), lambda x: np.divide(1, x))
-divide = generic("divide", arithmetic.true_divide, np.divide)
-fma = generic("fma", fused_multiply_add, lambda a, b, c: a * b + c)
+erf, erfc, lgamma = (_unary(name, np.vectorize(getattr(math, name))) for name in ("erf", "erfc", "lgamma"))
+pow: Binary = _library("pow", np.float_power)
+hypot: Binary = _library("hypot", np.hypot)
+fmod: Binary = _library("fmod", np.fmod)
+atan2: Binary = _library("atan2", np.atan2)
+rsqrt = _unary("rsqrt", lambda x: 1 / np.sqrt(x))
+sqrt: Unary = generic("sqrt", lambda x: numeric.by_instruction("sqrt.rn", x), np.sqrt)
+reciprocal: Unary = generic("reciprocal", lambda x: numeric.by_instruction("rcp.rn", x), lambda x: np.divide(1, x))
+divide: Binary = generic("divide", arithmetic.true_divide, np.divide)
+fma: Ternary = generic("fma", fused_multiply_add, lambda a, b, c: a * b + c)
 
 floor, ceil, trunc, rint = map(_rounding, ("floor", "ceil", "trunc", "rint"), ("rmi", "rpi", "rzi", "rni"))
-copysign = generic("copysign", _copysign, np.copysign)
-signbit = generic("signbit", _signbit, np.signbit)
-isnan = generic("isnan", lambda x: x != x, np.isnan)
-isinf = generic("isinf", lambda x: abs(x) == math.inf, np.isinf)
-isfinite = generic("isfinite", lambda x: abs(x) < math.inf, np.isfinite)
+copysign: Binary = generic("copysign", _copysign, np.copysign)
+signbit: Predicate = generic("signbit", _signbit, np.signbit)
+isnan: Predicate = generic("isnan", lambda x: x != x, np.isnan)
+isinf: Predicate = generic("isinf", lambda x: abs(x) == math.inf, np.isinf)
+isfinite: Predicate = generic("isfinite", lambda x: abs(x) < math.inf, np.isfinite)
 
 # As in NumPy, fmax and fmin pass over a NaN, and maximum and minimum return it.
-fmax = generic("fmax", functools.partial(_extreme, "max", False), np.fmax)
-fmin = generic("fmin", functools.partial(_extreme, "min", False), np.fmin)
-maximum = generic("maximum", functools.partial(_extreme, "max", True), np.maximum)
-minimum = generic("minimum", functools.partial(_extreme, "min", True), np.minimum)
+fmax: Extreme = generic("fmax", functools.partial(_extreme, "max", False), np.fmax)
+fmin: Extreme = generic("fmin", functools.partial(_extreme, "min", False), np.fmin)
+maximum: Extreme = generic("maximum", functools.partial(_extreme, "max", True), np.maximum)
+minimum: Extreme = generic("minimum", functools.partial(_extreme, "min", True), np.minimum)
 
 
-def clamp(x: Any, low: Any, high: Any) -> Any:
+def clamp(x: ValueT, low: Operand | None, high: Operand | None) -> ValueT:
     """A NaN stays NaN. A bound of None is no bound."""
-    x = x if low is None else maximum(x, low)
-    return x if high is None else minimum(x, high)
+    raised = x if low is None else maximum(x, low)  # type: ignore[call-overload]
+    return cast(ValueT, raised if high is None else minimum(raised, high))

@@ -13,9 +13,11 @@ from cute_ir.ir.memory import reinterpret
 from cute_ir.types.arithmetic import as_scalar, convert_all
 from cute_ir.types.dtypes import NUMBERS, BFloat16, DType, Float16, Float32, Scalar, integer_type
 from cute_ir.types.frameworks import REFUSES_TORCH
+from cute_ir.types.hints import NumberLike
 
 from ..tracing.calls import callee
 from ..tracing.state import Immutable
+from .hints import Operand
 from .mapping import elementwise_operator
 from .math import fused_multiply_add
 
@@ -33,20 +35,20 @@ class _Pair(Immutable):
     __slots__ = ("bits",)
     element: ClassVar[DType]
 
-    def __init__(self, low: Any, high: Any = None) -> None:
+    def __init__(self, low: NumberLike, high: NumberLike | None = None) -> None:
         halves = convert_all((low, low if high is None else high), self.element)
         self.bits = reinterpret(halves, integer_type(2 * self.element.bits, False))[0]
 
     @classmethod
-    def from_bits(cls, bits: Any) -> Self:
+    def from_bits(cls, bits: NumberLike) -> Self:
         pair, register = object.__new__(cls), integer_type(2 * cls.element.bits, False)
         pair.bits = bits.bitcast(register) if isinstance(bits, Scalar) else register(bits)
         return pair
 
-    def __parts__(self) -> Sequence[Any]:
+    def __parts__(self) -> Sequence[Scalar]:
         return (self.bits,)
 
-    def __from_parts__(self, parts: Sequence[Any]) -> Self:
+    def __from_parts__(self, parts: Sequence[Scalar]) -> Self:
         return self.from_bits(*parts)
 
     def __iter__(self) -> Iterator[Scalar]:
@@ -63,7 +65,7 @@ class _Pair(Immutable):
     def high(self) -> Scalar:
         return reinterpret([self.bits], self.element)[1]
 
-    def __elementwise__(self, function: Callable[..., Any], *operands: Any) -> Self:
+    def __elementwise__(self, function: Callable[..., NumberLike], *operands: Operand) -> Self:
         cls = type(self)
         for operand in operands:
             if not isinstance(operand, (cls, *NUMBERS)):
@@ -78,7 +80,7 @@ class _Pair(Immutable):
             raise KernelError(f"a {cls.__name__} holds only floats", remedy="Work on its `low` and `high`.")
         return cls(*halves)
 
-    def map(self, function: Callable[[Any], Any]) -> Self:
+    def map(self, function: Callable[[Scalar], NumberLike]) -> Self:
         return self.__elementwise__(function, self)
 
     __add__, __radd__ = elementwise_operator(operator.add)

@@ -13,6 +13,7 @@ from cute_ir.source import with_local_paths
 from cute_ir.toolchain import tools as toolchain
 
 from ..errors import LaunchError
+from ..hints import Dimensions, Stream
 from ..interop.arrays import ArrayView, as_array_view, current_stream, stream_handle
 from ..interop.autograd import note_writes
 from ..interop.driver import Device
@@ -116,12 +117,12 @@ class CompiledKernel:
     @replayed
     def launch(
         self,
-        *args: Any,
-        grid: Any = None,
+        *args: object,
+        grid: Dimensions | None = None,
         device: str | None = None,
-        stream: Any = None,
-        simulator: Mapping[str, Any] | None = None,
-        **kwargs: Any,
+        stream: Stream | None = None,
+        simulator: Mapping[str, object] | None = None,
+        **kwargs: object,
     ) -> None:
         """Takes the kernel's run-time arguments. Its `ctm.Const` ones are built in, and are left out."""
         declared = self.manifest.arguments
@@ -190,7 +191,7 @@ def load(path: str | os.PathLike[str], name: str | None = None) -> CompiledKerne
     return CompiledKernel(*bundle.read(Path(path), name))
 
 
-def kernels_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[CompiledKernel]:
+def kernels_of(function: Callable[..., object], /, *args: object, **kwargs: object) -> list[CompiledKernel]:
     """The kernels that this call would launch, in order: compiled, but not run."""
     with recording(dry=True) as recorder:
         function(*args, **kwargs)

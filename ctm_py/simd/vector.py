@@ -12,14 +12,17 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, SupportsIndex, TypeAlias, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cute_ir.ir.core import is_building
-from cute_ir.types.dtypes import NUMBERS, Bool, DType, Int32, as_dtype
+from cute_ir.types.dtypes import NUMBERS, Bool, DType, Int32, Scalar, as_dtype
 from cute_ir.types.frameworks import REFUSES_TORCH
+from cute_ir.types.hints import Condition, DTypeLike, Index, NumberLike
 
+from ..hints import TensorLike
 from ..intrinsics.warp import SIZE
 from ..numbers import math
 from ..numbers.mapping import elementwise_operator
@@ -27,7 +30,8 @@ from ..tracing.calls import callee
 from ..tracing.state import Immutable
 from .lanes import lanes
 
-Combine = Callable[[Any, Any], Any]
+Combine: TypeAlias = Callable[[Scalar, Scalar], NumberLike]
+Row: TypeAlias = TensorLike | NDArray[np.generic]  # of one axis: a tensor in a kernel, and an array outside
 
 
 def _traced(function: Callable[..., Any]) -> Any:
@@ -39,7 +43,7 @@ class Simd(Immutable):
 
     __slots__ = ("length", "slots")
 
-    def __init__(self, length: int, slots: Sequence[Any]) -> None:
+    def __init__(self, length: int, slots: Sequence[NumberLike | NDArray[np.generic]]) -> None:
         """Use `iota`, `splat`, `of` or `load`."""
         self.length, self.slots = length, tuple(lanes().converted(slots))
 
@@ -52,11 +56,11 @@ class Simd(Immutable):
         return Simd(length, [*whole, math.minimum(last, length - 1) if length % SIZE else last])
 
     @staticmethod
-    def splat(value: Any, length: int) -> Simd:
+    def splat(value: NumberLike, length: int) -> Simd:
         return Simd(length, [value] * len(Simd.iota(length).slots))
 
     @staticmethod
-    def of(values: Sequence[Any]) -> Simd:
+    def of(values: Sequence[NumberLike]) -> Simd:
         """From a list of numbers."""
         places = Simd.iota(len(values))
         vectors = [Simd(1, [value]) for value in lanes().converted(values)]
@@ -68,20 +72,20 @@ class Simd(Immutable):
         return Simd(len(values), slots)
 
     @staticmethod
-    def load(memory: Any, start: Any, length: int, fill: Any = 0) -> Simd:
+    def load(memory: Row, start: Index, length: int, fill: NumberLike | Simd = 0) -> Simd:
         """`memory[start : start + length]` of a tensor of one axis, with `fill` where that lies outside it."""
         return Simd.gather(memory, Simd.iota(length) + start, fill=fill)
 
     @staticmethod
-    def gather(memory: Any, indices: Simd, mask: Any = True, fill: Any = 0) -> Simd:
+    def gather(memory: Row, indices: Simd, mask: Condition | Simd = True, fill: NumberLike | Simd = 0) -> Simd:
         """`memory[indices]`, with `fill` where the mask is false or an index lies outside."""
         return indices._padded([lanes().gather(memory, *access) for access in indices._accesses(memory, mask, fill)])
 
-    def store(self, memory: Any, start: Any, mask: Any = True) -> None:
+    def store(self, memory: Row, start: Index, mask: Condition | Simd = True) -> None:
         """Writes `memory[start : start + len(self)]`, but not outside the tensor or where the mask is false."""
         self.scatter(memory, Simd.iota(self.length) + start, mask)
 
-    def scatter(self, memory: Any, indices: Simd, mask: Any = True) -> None:
+    def scatter(self, memory: Row, indices: Simd, mask: Condition | Simd = True) -> None:
         """Writes `memory[indices]`, under the same rule. The indices that are written must differ."""
         for access in indices._accesses(memory, mask, self):
             lanes().scatter(memory, *access)
@@ -98,7 +102,7 @@ class Simd(Immutable):
             slots[-1] = lanes().shuffle(slots[-1], math.minimum(lanes().lane(), self.length % SIZE - 1))
         return Simd(self.length, slots)
 
-    def __parts__(self) -> Sequence[Any]:
+    def __parts__(self) -> Sequence[object]:
         return str(self.length), self.slots
 
     def __from_parts__(self, parts: Sequence[Any]) -> Simd:
@@ -122,20 +126,24 @@ class Simd(Immutable):
                 raise lanes().error(f"a Simd of {len(self)} meets numbers and others of its length, not {operand!r}")
         return zip(*(x.slots if isinstance(x, Simd) else [x] * len(self.slots) for x in operands), strict=True)
 
-    def __elementwise__(self, function: Callable[..., Any], *operands: Any) -> Simd:
+    def __elementwise__(self, function: Callable[..., object], *operands: object) -> Simd:
         return Simd(self.length, [_traced(function)(*slots) for slots in self._aligned(*operands)])
 
-    def map(self, function: Callable[[Any], Any]) -> Simd:
+    def map(self, function: Callable[[Scalar], NumberLike]) -> Simd:
         return self.__elementwise__(function, self)
 
-    def to(self, dtype: Any) -> Simd:
+    def to(self, dtype: DTypeLike) -> Simd:
         return Simd(self.length, lanes().converted(self.slots, dtype))
 
-    def select(self, if_true: Any, if_false: Any) -> Simd:
+    def select(self, if_true: NumberLike | Simd, if_false: NumberLike | Simd) -> Simd:
         """With this vector as the mask."""
         return self.__elementwise__(lanes().where, self, if_true, if_false)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Scalar: ...
+    @overload
+    def __getitem__(self, index: slice | Simd) -> Simd: ...
+    def __getitem__(self, index: SupportsIndex | slice | Simd) -> Scalar | Simd:
         """One element in every lane, or a slice, or for a Simd of indices a `shuffle`. A run-time index wraps."""
         if isinstance(index, slice):
             places = range(self.length)[index]
@@ -147,7 +155,7 @@ class Simd(Immutable):
             return lanes().uniform(lanes().shuffle(self.slots[slot], lane))
         return lanes().uniform(self.shuffle(Simd.splat(index, 1)).slots[0])
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Scalar]:
         return map(self.__getitem__, range(self.length))
 
     def shuffle(self, indices: Simd | Sequence[int]) -> Simd:
@@ -165,30 +173,28 @@ class Simd(Immutable):
     def reverse(self) -> Simd:
         return self.shuffle(self.length - 1 - Simd.iota(self.length))
 
-    def roll(self, shift: Any) -> Simd:
+    def roll(self, shift: Index) -> Simd:
         """As `np.roll`."""
         return self.shuffle(Simd.iota(self.length) - shift % self.length)
 
-    def reduce(self, combine: Combine) -> Any:
+    def reduce(self, combine: Combine) -> Scalar:
         """All elements combined in a tree, for every lane. `combine` must be associative and commutative."""
         warp, combine, total = lanes(), _traced(combine), self.slots[0]
         for slot, values in enumerate(self.slots[1:], 1):
             total = warp.where(self._is_real(slot), combine(total, values), total)
-        holders = min(self.length, SIZE)
+        width = min(self.length, SIZE)
         for distance in (16, 8, 4, 2, 1):
-            if distance < holders:
+            if distance < width:
                 merged = combine(total, warp.shuffle(total, warp.lane() + distance))
-                total = (
-                    merged if holders == 2 * distance else warp.where(warp.lane() + distance < holders, merged, total)
-                )
-                holders = distance
+                total = merged if width == 2 * distance else warp.where(warp.lane() + distance < width, merged, total)
+                width = distance
         return warp.uniform(warp.shuffle(total, 0))
 
-    def scan(self, combine: Combine, initial: Any = None) -> Simd:
+    def scan(self, combine: Combine, initial: NumberLike | None = None) -> Simd:
         """Each element combined with all before it. With `initial` it starts from that, and leaves the element out."""
         warp, combine, slots = lanes(), _traced(combine), list[Any]()
         if initial is not None:
-            return (Simd.iota(self.length) == 0).select(initial, self.roll(1)).scan(combine)  # type: ignore[no-any-return]
+            return (Simd.iota(self.length) == 0).select(initial, self.roll(1)).scan(combine)
         for values in self.slots:
             for distance in (1, 2, 4, 8, 16)[: (self.length - 1).bit_length()]:
                 earlier = warp.shuffle(values, warp.lane() - distance)
@@ -200,23 +206,23 @@ class Simd(Immutable):
         """So that a sum of masks or small integers does not wrap."""
         return self.to(Int32) if self.dtype.bits < 32 and not self.dtype.is_float else self
 
-    def sum(self) -> Any:
+    def sum(self) -> Scalar:
         return self._countable().reduce(operator.add)
 
     def cumsum(self) -> Simd:
         return self._countable().scan(operator.add)
 
-    def max(self) -> Any:
+    def max(self) -> Scalar:
         """NaN if any element is, as in NumPy."""
         return self.reduce(math.maximum)
 
-    def min(self) -> Any:
+    def min(self) -> Scalar:
         return self.reduce(math.minimum)
 
-    def any(self) -> Any:
+    def any(self) -> Bool:
         return lanes().any(functools.reduce(operator.or_, self.to(Bool).slots))
 
-    def all(self) -> Any:
+    def all(self) -> Bool:
         return ~(~self.to(Bool)).any()
 
     __add__, __radd__ = elementwise_operator(operator.add)
@@ -249,7 +255,7 @@ class Simd(Immutable):
 
     __torch_function__ = REFUSES_TORCH
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> Simd:
         if method != "__call__" or options:
             return NotImplemented
         return self.__elementwise__(ufunc, *(x[()] if isinstance(x, np.ndarray) else x for x in operands))
@@ -261,7 +267,7 @@ class Simd(Immutable):
             return getattr(Simd, function.__name__)(*operands, **options)
         return NotImplemented
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
+    def __array__(self, dtype: np.dtype[np.generic] | None = None, copy: bool | None = None) -> NDArray[np.generic]:
         if is_building():
             raise lanes().error("a Simd in a kernel has no NumPy array")
         return np.concatenate(self.slots, dtype=dtype)[: self.length]

@@ -5,15 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, SupportsIndex, TypeVar
 
 from cute_ir.ir.core import refuse
 from cute_ir.types import arithmetic
 from cute_ir.types.dtypes import Bool, DType, Int32, Int64, Integer, Scalar, integer_type
+from cute_ir.types.hints import Condition, Index
 from cute_ir.types.runtime_text import sealed
 
 from . import limits
 from .calls import callee
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    ItemT = typing_extensions.TypeVar("ItemT", covariant=True, default=Any)
+else:
+    ItemT = TypeVar("ItemT", covariant=True)
+ResultT = TypeVar("ResultT")
 
 
 def static_range(*bounds: int) -> Sequence[int]:
@@ -39,12 +48,12 @@ def _refuse_use() -> NoReturn:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Range:
+class Range(Generic[ItemT]):
     """A run-time loop over `item(i)` for i in `range(start, stop, step)`. With a cursor, it serves one loop."""
 
-    start: Any
-    stop: Any
-    step: Any = 1
+    start: Index
+    stop: Index
+    step: Index = 1
     item: Callable[[Any], Any] | None = None
     unroll: int | None = None
     cursor: _Cursor | None = None
@@ -54,15 +63,15 @@ class Range:
         """Whether it stands for a Python `range`."""
         return self.item is None and self.cursor is None
 
-    def map(self, function: Callable[[Any], Any]) -> Range:
+    def map(self, function: Callable[[ItemT], ResultT]) -> Range[ResultT]:
         """The loop over `function` of each item. An object whose `__iter__` returns one can be looped over."""
         inner = self.item
         return replace(self, item=lambda index: callee(function)(inner(index) if inner else index))
 
-    def __iter__(self) -> Range:
+    def __iter__(self) -> Range[ItemT]:
         return self if self.cursor else replace(self, cursor=_Cursor())
 
-    def __next__(self) -> Any:
+    def __next__(self) -> ItemT:
         _refuse_use()
 
     def begin(self) -> None:
@@ -74,13 +83,13 @@ class Range:
         if self.cursor:
             self.cursor.begun = True
 
-    def has_items(self) -> Any:
+    def has_items(self) -> Condition:
         return True if self.cursor else self.trip_count() != 0
 
     def __bool__(self) -> bool:
         return bool(self.has_items())
 
-    def __eq__(self, other: Any) -> Any:
+    def __eq__(self, other: object) -> Any:
         if not isinstance(other, Range | range):
             return NotImplemented
         steps = other if isinstance(other, Range) else Range(other.start, other.stop, other.step)
@@ -90,14 +99,14 @@ class Range:
         agree = (count == 0) | ((self.start == steps.start) & ((count == 1) | (self.step == steps.step)))
         return (count == steps.trip_count()) & agree
 
-    def __ne__(self, other: Any) -> Any:
+    def __ne__(self, other: object) -> Any:
         equal = self.__eq__(other)
         return equal if equal is NotImplemented else equal ^ True
 
     def __hash__(self) -> int:
         return hash((self.start, self.stop, self.step, self.item, self.cursor))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Index) -> Scalar:
         if not self.is_plain or isinstance(index, slice):
             _refuse_use()
         index = _integer(index)
@@ -106,18 +115,18 @@ class Range:
         arithmetic.check((place >= 0) & (place < count), "range object index out of range", IndexError)
         return dtype(place) * self.step + self.start
 
-    def index(self, value: Any) -> NoReturn:
+    def index(self, value: object) -> NoReturn:
         _refuse_use()
 
     count = index
 
-    def __repr__(self) -> Any:
+    def __repr__(self) -> str:
         bounds = (
             (self.start, self.stop) if type(self.step) is int and self.step == 1 else (self.start, self.stop, self.step)
         )
         return sealed(f"{'range' if self.is_plain else 'Range'}({', '.join(map(repr, bounds))})")
 
-    def __reversed__(self) -> Range:
+    def __reversed__(self) -> Range[ItemT]:
         if self.cursor:
             raise TypeError("an iterator is not reversible")
         count, dtype = self.trip_count(), self.index_type()
@@ -125,7 +134,7 @@ class Range:
         indices = Range(0, count, unroll=self.unroll, cursor=_Cursor()).map(lambda done: last - dtype(done) * self.step)
         return indices.map(self.item) if self.item else indices
 
-    def enumerated(self, first: Any) -> Range:
+    def enumerated(self, first: Index) -> Range[tuple[Scalar, ItemT]]:
         dtype = self.index_type()
 
         def numbered(done: Scalar) -> tuple[Any, Any]:
@@ -159,7 +168,7 @@ class Range:
         return dtype.unknown(math.gcd(start.divisor, step.divisor) or 1, low, high)
 
 
-def runtime_range(*bounds: Any, unroll: int | None = None) -> Range:
+def runtime_range(*bounds: SupportsIndex, unroll: int | None = None) -> Range[Scalar]:
     """A run-time loop, as `range` is in a kernel. `unroll=1` keeps the compiler from unrolling it."""
     if not 1 <= len(bounds) <= 3:
         raise TypeError(f"range expected 1 to 3 arguments, got {len(bounds)}")

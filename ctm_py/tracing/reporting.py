@@ -48,7 +48,7 @@ def _print(*values: Any, sep: str | None = " ", end: str | None = "\n", file: An
     output.print_text(_checked(text))
 
 
-def static_print(*values: Any, **options: Any) -> None:
+def static_print(*values: object, **options: Any) -> None:
     """Prints while the kernel is traced, which for a loop's body may be more than once. It shows types and layouts."""
     print(*(output.plain_text(str(value)) for value in values), **options)
 

@@ -47,7 +47,7 @@ class Value:
     def __copy__(self: ValueT) -> ValueT:
         return self
 
-    def __deepcopy__(self: ValueT, memo: Any) -> ValueT:
+    def __deepcopy__(self: ValueT, memo: object) -> ValueT:
         return self
 
 

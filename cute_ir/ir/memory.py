@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex
 
 from ..errors import KernelError
 from ..types.arithmetic import as_scalar, check, convert
@@ -17,6 +17,7 @@ from ..types.bits import reinterpret as reinterpret
 from ..types.bits import scalar_or_vector
 from ..types.bits import unpack as unpack
 from ..types.dtypes import Bool, DType, Int32, Int64, Integer, Scalar, Uint8, Uint32, Uint64, as_dtype, storage_bits
+from ..types.hints import DTypeLike, NumberLike
 from .core import Module, builder, define, emit, walk
 from .scopes import Scope, Scopes
 from .spaces import Address
@@ -64,7 +65,7 @@ class Pointer(Address):
         """The alignment after a step of some multiple of `offset_divisor` elements."""
         return max(math.gcd(8 * self.alignment, offset_divisor * storage_bits(self.dtype)) // 8, 1)
 
-    def __add__(self, elements: Any) -> Pointer:
+    def __add__(self, elements: SupportsIndex) -> Pointer:
         offset = as_index(elements, self.origin)
         if offset.constant == 0:
             return self
@@ -83,10 +84,10 @@ class Pointer(Address):
         pointer.half = halves & 1
         return define(pointer, "alias", byte, pointer.half)
 
-    def __getitem__(self, index: Any) -> Scalar:
+    def __getitem__(self, index: SupportsIndex) -> Scalar:
         return read(self + index)[0]
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: SupportsIndex, value: NumberLike) -> None:
         write(self + index, [convert(value, self.dtype)])
 
     __iter__ = None
@@ -98,7 +99,7 @@ class Pointer(Address):
                 remedy="Step through 4-bit elements by multiples of 2.",
             )
 
-    def recast(self, dtype: Any) -> Pointer:
+    def recast(self, dtype: DTypeLike) -> Pointer:
         self.check_whole_byte()
         return define(Pointer.unknown(as_dtype(dtype), self.origin, self.alignment), "alias", self)
 

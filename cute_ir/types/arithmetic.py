@@ -6,19 +6,18 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ..errors import KernelError
 from ..ir.core import builder, define, emit
 from .dtypes import NUMBERS, Bool, DType, Float32, Float64, PythonFloat, Scalar, Uint64, integer_type
+from .hints import NumberLike, ScalarT
 from .promotion import common_type as common_type
 from .promotion import computed_type as computed_type
 from .promotion import merged_type as merged_type
 from .promotion import promote_types as promote_types
-
-ScalarT = TypeVar("ScalarT", bound=Scalar)
 
 
 def wrap(value: int, dtype: DType) -> int:
@@ -155,7 +154,7 @@ def multiply(a: Any, b: Any) -> Scalar:
     return _integer_op("mul", x, y, x.divisor * y.divisor, min(corners), max(corners))
 
 
-def true_divide(a: Any, b: Any) -> Scalar:
+def true_divide(a: NumberLike, b: NumberLike) -> Scalar:
     dtype = computed_type(a, b)
     if not dtype.is_float:
         dtype = Float64 if dtype.bits == 64 else Float32

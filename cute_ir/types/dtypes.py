@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Hashable
-from typing import Any, ClassVar, NoReturn, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, cast, overload
 
 import ml_dtypes
 import numpy as np
 
 from cute_layout import Layout, RuntimeInt
+from cute_layout.hints import IntLike
 
 from ..errors import KernelError
 from ..ir.core import Value, builder, is_building, refuse
@@ -19,10 +20,16 @@ from .frameworks import REFUSES_TORCH
 from .runtime_text import PLACEHOLDER as PLACEHOLDER
 from .runtime_text import RuntimeText
 
+if TYPE_CHECKING:
+    from .hints import DTypeLike, NumberLike, ScalarT
+    from .operators import ScalarOperators as _Number
+else:
+    _Number = Value
+
 DTYPES: dict[str, DType] = {}
 
 
-def equals_no_number(value: Any) -> bool:
+def equals_no_number(value: object) -> bool:
     """Whether it declines to be compared with Python's numbers, so that `==` falls to identity for them too."""
     equals: Any = type(value).__eq__
     with contextlib.suppress(Exception):
@@ -44,7 +51,7 @@ def as_operand(value: Any, is_equality: bool) -> Any:
 
 
 def _operator(name: str, reflected: bool = False) -> Any:
-    def method(self: Scalar, other: Any) -> Any:
+    def method(self: Scalar, other: NumberLike) -> Scalar:
         if not isinstance(other, NUMBERS) and not isinstance(other := as_operand(other, name in ("==", "!=")), NUMBERS):
             return NotImplemented
         return arithmetic.OPERATORS[name](other, self) if reflected else arithmetic.OPERATORS[name](self, other)
@@ -57,7 +64,7 @@ class _ScalarType(type):
         return cls.__name__
 
 
-class Scalar(Value, metaclass=_ScalarType):
+class Scalar(_Number, metaclass=_ScalarType):
     """A run-time number. An integer knows that it is a multiple of `divisor` and lies in [`low`, `high`]."""
 
     __slots__ = ("constant", "divisor", "high", "low")
@@ -76,7 +83,7 @@ class Scalar(Value, metaclass=_ScalarType):
     low: int
     high: int
 
-    def __init_subclass__(cls, short_name: str = "", numpy: Any = None, bits: int = 0) -> None:
+    def __init_subclass__(cls, short_name: str = "", numpy: type[np.generic] | None = None, bits: int = 0) -> None:
         if not short_name:
             return
         cls.short_name, cls.numpy = short_name, np.dtype(numpy)
@@ -87,7 +94,7 @@ class Scalar(Value, metaclass=_ScalarType):
             cls.max = cls.min + (1 << cls.bits) - 1
         DTYPES[short_name] = cls
 
-    def __new__(cls, value: Any) -> Self:
+    def __new__(cls, value: NumberLike) -> Self:
         return arithmetic.convert(value, cls)
 
     @classmethod
@@ -106,41 +113,50 @@ class Scalar(Value, metaclass=_ScalarType):
     def dtype(self) -> DType:
         return type(self)
 
-    def to(self, dtype: Any) -> Scalar:
+    @overload
+    def to(self, dtype: type[ScalarT]) -> ScalarT: ...
+    @overload
+    def to(self, dtype: DTypeLike) -> Scalar: ...
+    def to(self, dtype: DTypeLike) -> Scalar:
         return arithmetic.convert(self, as_dtype(dtype))
 
-    def bitcast(self, dtype: Any) -> Scalar:
+    @overload
+    def bitcast(self, dtype: type[ScalarT]) -> ScalarT: ...
+    @overload
+    def bitcast(self, dtype: DTypeLike) -> Scalar: ...
+    def bitcast(self, dtype: DTypeLike) -> Scalar:
         return arithmetic.bitcast(self, as_dtype(dtype))
 
-    __add__, __radd__ = _operator("+"), _operator("+", True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
-    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
-    __mod__, __rmod__ = _operator("%"), _operator("%", True)
-    __divmod__, __rdivmod__ = _operator("divmod"), _operator("divmod", True)
-    __pow__, __rpow__ = _operator("**"), _operator("**", True)
-    __and__, __rand__ = _operator("&"), _operator("&", True)
-    __or__, __ror__ = _operator("|"), _operator("|", True)
-    __xor__, __rxor__ = _operator("^"), _operator("^", True)
-    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", True)
-    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", True)
-    __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
-    __eq__, __ne__ = _operator("=="), _operator("!=")
+    if not TYPE_CHECKING:
+        __add__, __radd__ = _operator("+"), _operator("+", True)
+        __sub__, __rsub__ = _operator("-"), _operator("-", True)
+        __mul__, __rmul__ = _operator("*"), _operator("*", True)
+        __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+        __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
+        __mod__, __rmod__ = _operator("%"), _operator("%", True)
+        __divmod__, __rdivmod__ = _operator("divmod"), _operator("divmod", True)
+        __pow__, __rpow__ = _operator("**"), _operator("**", True)
+        __and__, __rand__ = _operator("&"), _operator("&", True)
+        __or__, __ror__ = _operator("|"), _operator("|", True)
+        __xor__, __rxor__ = _operator("^"), _operator("^", True)
+        __lshift__, __rlshift__ = _operator("<<"), _operator("<<", True)
+        __rshift__, __rrshift__ = _operator(">>"), _operator(">>", True)
+        __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
+        __eq__, __ne__ = _operator("=="), _operator("!=")
     __array_ufunc__ = None  # NumPy scalars then defer to the reflected operators
     __torch_function__ = REFUSES_TORCH
 
-    def __neg__(self) -> Scalar:
-        return arithmetic.negate(self)
+    def __neg__(self) -> Self:
+        return cast(Self, arithmetic.negate(self))
 
     def __pos__(self) -> Scalar:
         return arithmetic.convert(self, arithmetic.computed_type(self))
 
-    def __abs__(self) -> Scalar:
-        return arithmetic.absolute(self)
+    def __abs__(self) -> Self:
+        return cast(Self, arithmetic.absolute(self))
 
-    def __invert__(self) -> Scalar:
-        return arithmetic.invert(self)
+    def __invert__(self) -> Self:
+        return cast(Self, arithmetic.invert(self))
 
     def __bool__(self) -> bool:
         refuse(
@@ -208,7 +224,7 @@ class Integer(Scalar, RuntimeInt):
         return self.low, self.high
 
     @property
-    def factors(self) -> tuple[Any, ...]:
+    def factors(self) -> tuple[Scalar, ...]:
         return tuple(self.op.operands) if self.op is not None and self.op.name == "mul" else ()
 
     def bit_count(self) -> Scalar:
@@ -219,7 +235,7 @@ class Integer(Scalar, RuntimeInt):
         return length
 
     @staticmethod
-    def natural_divmod(index: Any, extent: Any) -> tuple[Any, Any]:
+    def natural_divmod(index: IntLike, extent: IntLike) -> tuple[Scalar, Scalar]:
         return arithmetic.natural_divmod(index, extent)
 
 
@@ -328,7 +344,7 @@ def storage_bits(dtype: DType) -> int:
     return 8 if dtype is Bool else dtype.bits
 
 
-def as_dtype(dtype: Any) -> DType:
+def as_dtype(dtype: DTypeLike) -> DType:
     """The element type named by one of ours, by "bf16" or "bfloat16", or by a NumPy or torch dtype."""
     if isinstance(dtype, type) and issubclass(dtype, Scalar):
         return dtype

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -30,3 +30,5 @@ Condition: TypeAlias = bool | Scalar
 
 NumberLike: TypeAlias = Number | np.number | np.bool_
 """What converts to a run-time number."""
+
+ScalarT = TypeVar("ScalarT", bound=Scalar)

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import ctm_py as ctm
 import cute_layout as cl
 from cute_ir.ir.views import make_view, swizzle_alignment
 from cute_ir.types.dtypes import DType, storage_bits
+from cute_ir.types.hints import DTypeLike
 from cute_layout import ComposedLayout, Layout, Swizzle
 
 from .fragment import Fragment
+from .hints import LayoutLike
 from .tensor import Tensor, TensorMut
 from .tiling import normalise
 
 TMA_ALIGNMENT = 128
 
 
-def split_layout(layout: Any, dtype: DType) -> tuple[Layout, Swizzle | None, Any]:
+def split_layout(layout: LayoutLike, dtype: DType) -> tuple[Layout, Swizzle | None, Any]:
     """A shape, a layout or a swizzled layout on elements, as a layout, a swizzle on bytes and an offset."""
     if not isinstance(layout, ComposedLayout):
         return layout if isinstance(layout, Layout) else Layout(normalise(layout)), None, 0
@@ -28,10 +30,10 @@ def split_layout(layout: Any, dtype: DType) -> tuple[Layout, Swizzle | None, Any
     return layout.outer, on_bytes if swizzle.bits else None, layout.offset
 
 
-def make_tensor(pointer: ctm.Pointer, layout: Any) -> Any:
+def make_tensor(pointer: ctm.Pointer, layout: LayoutLike) -> TensorMut:
     """The memory at `pointer` through a layout. It is writable if that memory is."""
     cls = TensorMut if pointer.origin.writable else Tensor
-    return cls.__from_view__(make_view(pointer, *split_layout(layout, pointer.dtype)))
+    return cast(TensorMut, cls.__from_view__(make_view(pointer, *split_layout(layout, pointer.dtype))))
 
 
 def _static_extent(layout: Layout, offset: Any) -> int:
@@ -40,7 +42,9 @@ def _static_extent(layout: Layout, offset: Any) -> int:
     return int(cl.cosize(layout) + offset) if cl.size(layout) else 0
 
 
-def shared_tensor(dtype: Any, layout: Any, alignment: int | None = None, name: str | None = None) -> TensorMut:
+def shared_tensor(
+    dtype: DTypeLike, layout: LayoutLike, alignment: int | None = None, name: str | None = None
+) -> TensorMut:
     """A new tensor in shared memory, aligned for TMA and for its swizzle. A plain shape is column-major."""
     element = ctm.as_dtype(dtype)
     plain, swizzle, offset = split_layout(layout, element)
@@ -48,16 +52,14 @@ def shared_tensor(dtype: Any, layout: Any, alignment: int | None = None, name: s
     if swizzle:  # it moves an element only within an aligned run of this many
         run = (1 << swizzle.base + swizzle.bits + max(-swizzle.shift, 0)) * 8 // storage_bits(element)
         count, needed = cl.ceil_div(count, run) * run, max(needed, swizzle_alignment(swizzle))
-    tensor: TensorMut = make_tensor(ctm.allocate_shared(element, count, alignment or needed, name), layout)
-    return tensor
+    return make_tensor(ctm.allocate_shared(element, count, alignment or needed, name), layout)
 
 
-def register_tensor(dtype: Any, layout: Any, name: str | None = None) -> TensorMut:
+def register_tensor(dtype: DTypeLike, layout: LayoutLike, name: str | None = None) -> TensorMut:
     """A new tensor in this thread's registers, with no values yet."""
     element = ctm.as_dtype(dtype)
     plain, _, offset = split_layout(layout, element)
-    tensor: TensorMut = make_tensor(ctm.allocate_registers(element, _static_extent(plain, offset), name), layout)
-    return tensor
+    return make_tensor(ctm.allocate_registers(element, _static_extent(plain, offset), name), layout)
 
 
 def in_registers(values: Fragment, name: str | None = None) -> TensorMut:

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import cute_layout as cl
 from cute_ir.lowering.accesses import element_offsets
 from cute_ir.types.dtypes import Scalar
+from cute_ir.types.hints import Condition, Index
 from cute_layout import IntTuple, Layout
+from cute_layout.hints import Point, Shape
 
 from .fragment import Fragment, apply
+from .hints import Selection
 from .tiling import Tiled, keeps_modes, normalise
 
 
 class CoordTensor(Tiled):
     """Element `c` is the coordinate `first + layout(c)`."""
 
-    def __init__(self, first: tuple[Any, ...], layout: Layout) -> None:
+    def __init__(self, first: tuple[Index, ...], layout: Layout) -> None:
         self.first = first
         self._layout = layout
 
-    def __parts__(self) -> Sequence[Any]:
+    def __parts__(self) -> Sequence[object]:
         return self.first, self._layout
 
     def __from_parts__(self, parts: Sequence[Any]) -> CoordTensor:
@@ -49,7 +52,11 @@ class CoordTensor(Tiled):
     def _shifted(self, coord: IntTuple) -> CoordTensor:
         return CoordTensor(self._moved(self._layout(coord)), self._layout)
 
-    def __getitem__(self, coord: Any) -> Any:
+    @overload
+    def __getitem__(self, coord: Point) -> tuple[Index, ...]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, coord: Selection) -> CoordTensor: ...
+    def __getitem__(self, coord: Selection) -> tuple[Index, ...] | CoordTensor:
         """A coordinate, or with `None` or `:` in `coord` a slice."""
         coord = self._checked(coord)
         part = self._sliced(coord)
@@ -75,13 +82,13 @@ class CoordTensor(Tiled):
         return f"CoordTensor({cl.tuple_text(self.first)} o {self._layout})"
 
 
-def identity_tensor(shape: IntTuple) -> CoordTensor:
+def identity_tensor(shape: Shape) -> CoordTensor:
     """The tensor whose element at each coordinate is that coordinate, flattened."""
     shape = normalise(shape)
     return CoordTensor((0,) * len(cl.leaves(shape)), cl.make_identity_layout(shape))
 
 
-def all_hold(tests: Iterable[Any]) -> Any:
+def all_hold(tests: Iterable[Any]) -> Condition:
     """Their conjunction: a Python bool where that is known now."""
     unknown: dict[int, Scalar] = {}
     for test in tests:
@@ -97,7 +104,7 @@ def _range_of(number: Any) -> tuple[int, int]:
     return (number.low, number.high) if isinstance(number, Scalar) else (number, number)
 
 
-def is_less(a: Any, b: Any) -> Any:
+def is_less(a: Any, b: Any) -> Condition:
     """`a < b`, as a Python bool where their ranges decide it."""
     (a_low, a_high), (b_low, b_high) = _range_of(a), _range_of(b)
     return a_high < b_low if a_high < b_low or a_low >= b_high else a < b
@@ -144,7 +151,7 @@ class Bounds:
     def mask(self) -> list[Any]:
         return list(map(self.contains, self.steps()))
 
-    def is_full(self) -> Any:
+    def is_full(self) -> Condition:
         tests = []
         for axis in range(len(self.room)):
             layout, low, high = self.place.along(axis), 0, 0
@@ -158,7 +165,7 @@ class Bounds:
         return all_hold(tests)
 
 
-def elem_less(coordinates: CoordTensor, extents: IntTuple) -> Fragment:
+def elem_less(coordinates: CoordTensor, extents: Shape) -> Fragment:
     """Whether each coordinate is less than `extents` along every axis."""
     limits = cl.leaves(normalise(extents))
     if len(limits) != len(coordinates.first):

@@ -12,10 +12,11 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast, overload
 
 import cute_layout as cl
 from ctm_py import KernelError
+from ctm_py.numbers.hints import Operator
 from ctm_py.tracing.calls import callee
 from ctm_py.tracing.state import Immutable
 from cute_ir.ir.core import refuse
@@ -23,12 +24,15 @@ from cute_ir.ir.memory import reinterpret
 from cute_ir.ir.views import unrolled
 from cute_ir.lowering.accesses import element_offsets
 from cute_ir.types.arithmetic import common_type, convert_all, select
-from cute_ir.types.dtypes import NUMBERS, DType, Scalar, as_dtype, as_operand
+from cute_ir.types.dtypes import NUMBERS, Bool, DType, Scalar, as_dtype, as_operand
 from cute_ir.types.frameworks import REFUSES_TORCH
+from cute_ir.types.hints import DTypeLike, NumberLike, ScalarT
 from cute_layout import IntTuple, Layout
+from cute_layout.hints import Point, Shape
 
 from .fragment_reductions import NamedReductions
 from .fragment_reductions import fold as fold
+from .hints import Selection
 from .tiling import checked, hold_alike, keeps_modes, normalise
 
 
@@ -66,8 +70,8 @@ def _kept_shape(keep: IntTuple, shape: IntTuple) -> IntTuple:
     return shape if keep is None else 1
 
 
-def _operator(function: Callable[..., Any], reflected: bool = False) -> Any:
-    def method(self: Fragment, other: Any) -> Any:
+def _operator(function: Callable[..., Any], reflected: bool = False) -> Operator:
+    def method(self: Fragment, other: Fragment | NumberLike) -> Fragment:
         is_equality = function in (operator.eq, operator.ne)
         if is_equality and isinstance(other, tuple | list):
             refuse(f"a fragment cannot be compared with a {type(other).__name__}", "Make a cute.Fragment of it.")
@@ -75,7 +79,7 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Any:
             return NotImplemented
         return apply(function, other, self) if reflected else apply(function, self, other)
 
-    return method
+    return cast(Operator, method)
 
 
 class Fragment(NamedReductions, Immutable):
@@ -83,17 +87,17 @@ class Fragment(NamedReductions, Immutable):
 
     __slots__ = ("shape", "values")
 
-    def __init__(self, values: Iterable[Any], shape: IntTuple = None) -> None:
+    def __init__(self, values: Iterable[NumberLike], shape: Shape | None = None) -> None:
         items = tuple(values)
         if not items:
             raise KernelError("a fragment holds at least one value")
         dtype = common_type(*items)
         self.values: tuple[Scalar, ...] = tuple(map(dtype, items))
-        self.shape: IntTuple = len(items) if shape is None else normalise(shape)
+        self.shape = len(items) if shape is None else normalise(shape)
         if cl.size(self.shape) != len(items):
             raise KernelError(f"{len(items)} values do not fill the shape {cl.tuple_text(self.shape)}")
 
-    def __parts__(self) -> Sequence[Any]:
+    def __parts__(self) -> Sequence[object]:
         return self.values, str(self.shape)
 
     def __from_parts__(self, parts: Sequence[Any]) -> Fragment:
@@ -111,7 +115,11 @@ class Fragment(NamedReductions, Immutable):
     def __iter__(self) -> Iterator[Scalar]:
         return iter(self.values)
 
-    def __getitem__(self, coord: Any) -> Any:
+    @overload
+    def __getitem__(self, coord: Point) -> Scalar: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, coord: Selection) -> Fragment: ...
+    def __getitem__(self, coord: Selection) -> Scalar | Fragment:
         """One value, or with `None` in the coordinate a fragment of the modes that it marks."""
         if isinstance(coord, slice):
             return Fragment(self.values[coord])
@@ -121,10 +129,10 @@ class Fragment(NamedReductions, Immutable):
             return self.values[first]
         return Fragment((self.values[first + offset] for offset in element_offsets(layout)), layout.shape)
 
-    def reshape(self, shape: IntTuple) -> Fragment:
+    def reshape(self, shape: Shape) -> Fragment:
         return Fragment(self.values, shape)
 
-    def broadcast_to(self, shape: IntTuple) -> Fragment:
+    def broadcast_to(self, shape: Shape) -> Fragment:
         if shape == self.shape:
             return self
         try:
@@ -133,12 +141,16 @@ class Fragment(NamedReductions, Immutable):
             shapes = " to ".join(map(cl.tuple_text, (self.shape, shape)))
             raise KernelError(f"cannot broadcast a fragment of the shape {shapes}") from None
 
-    def recast(self, dtype: Any) -> Fragment:
+    def recast(self, dtype: DTypeLike) -> Fragment:
         """The same bits, lowest first, as values of another type. If its width differs, the result is flat."""
         element = as_dtype(dtype)
         return Fragment(reinterpret(self.values, element), self.shape if element.bits == self.dtype.bits else None)
 
-    def reduce(self, function: Callable[[Any, Any], Any], keep: Any = 0) -> Any:
+    @overload
+    def reduce(self, function: Callable[[Scalar, Scalar], NumberLike], keep: Point = 0) -> Scalar: ...  # type: ignore[overload-overlap]
+    @overload
+    def reduce(self, function: Callable[[Scalar, Scalar], NumberLike], keep: Selection) -> Fragment: ...
+    def reduce(self, function: Callable[[Scalar, Scalar], NumberLike], keep: Selection = 0) -> Scalar | Fragment:
         """Combines all values into one number. The function must be associative.
 
         With `keep`, a coordinate, the modes that it marks with None stay, and the others get the extent 1.
@@ -155,20 +167,20 @@ class Fragment(NamedReductions, Immutable):
             groups[at].append(value)
         return Fragment(map(function, groups), shape)
 
-    def any(self) -> Any:
+    def any(self) -> Bool:
         return (self != 0).reduce(operator.or_)
 
-    def all(self) -> Any:
+    def all(self) -> Bool:
         return (self != 0).reduce(operator.and_)
 
-    def map(self, function: Callable[[Any], Any]) -> Fragment:
+    def map(self, function: Callable[[Scalar], NumberLike]) -> Fragment:
         return apply(function, self)
 
     @staticmethod
-    def __elementwise__(function: Callable[..., Any], *operands: Any) -> Fragment:
+    def __elementwise__(function: Callable[..., NumberLike], *operands: object) -> Fragment:
         return apply(function, *operands)
 
-    def to(self, dtype: Any) -> Fragment:
+    def to(self, dtype: DTypeLike) -> Fragment:
         return Fragment(convert_all(self.values, as_dtype(dtype)), self.shape)
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
@@ -208,7 +220,7 @@ class Fragment(NamedReductions, Immutable):
         return f"Fragment({self.dtype}, {cl.tuple_text(self.shape)})"
 
 
-def apply(function: Callable[..., Any], *operands: Any) -> Fragment:
+def apply(function: Callable[..., NumberLike], *operands: object) -> Fragment:
     """`function` of the operands' values, element by element. An operand that is no fragment goes to every call."""
     shapes = [operand.shape for operand in operands if isinstance(operand, Fragment)]
     if not shapes:
@@ -223,14 +235,24 @@ def apply(function: Callable[..., Any], *operands: Any) -> Fragment:
     return Fragment(map(callee(function), *columns), shape)
 
 
-def where(condition: Any, a: Any, b: Any) -> Any:
+@overload
+def where(condition: Fragment, a: Fragment | NumberLike, b: Fragment | NumberLike) -> Fragment: ...
+@overload
+def where(condition: NumberLike, a: Fragment, b: Fragment | NumberLike) -> Fragment: ...
+@overload
+def where(condition: NumberLike, a: NumberLike, b: Fragment) -> Fragment: ...
+@overload
+def where(condition: NumberLike, a: ScalarT, b: ScalarT) -> ScalarT: ...
+@overload
+def where(condition: NumberLike, a: NumberLike, b: NumberLike) -> Scalar: ...
+def where(condition: Fragment | NumberLike, a: Fragment | NumberLike, b: Fragment | NumberLike) -> Fragment | Scalar:
     """`a` where the condition holds and `b` elsewhere. Each is a fragment or a number."""
     if any(isinstance(operand, Fragment) for operand in (condition, a, b)):
         return apply(select, condition, a, b)
     return select(condition, a, b)
 
 
-def full(shape: IntTuple, value: Any, dtype: Any = None) -> Fragment:
+def full(shape: Shape, value: NumberLike, dtype: DTypeLike | None = None) -> Fragment:
     """A fragment that holds one number everywhere."""
     return Fragment([value if dtype is None else as_dtype(dtype)(value)] * unrolled(cl.size(normalise(shape))), shape)
 

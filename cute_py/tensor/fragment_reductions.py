@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Self, TypeVar, overload
 
 import ctm_py as ctm
 import cute_layout as cl
 from cute_ir.types.arithmetic import convert_all, select
 from cute_ir.types.dtypes import Bool, DType, Float32, Int32, Scalar, as_dtype
+from cute_ir.types.hints import DTypeLike
 from cute_layout import IntTuple
+from cute_layout.hints import IntOrTuple
+
+from .hints import Selection
 
 T = TypeVar("T")
 
@@ -51,10 +55,10 @@ class NamedReductions:
 
     __slots__ = ()
 
-    shape: IntTuple
+    shape: IntOrTuple
     values: tuple[Scalar, ...]
 
-    def _reduce_groups(self, function: Callable[[Sequence[Scalar]], Scalar], keep: IntTuple) -> Any:
+    def _reduce_groups(self, function: Callable[[Sequence[Scalar]], Scalar], keep: IntTuple) -> Scalar | Self:
         raise NotImplementedError
 
     def _kept(self, axis: int | None, keep: IntTuple) -> IntTuple:
@@ -70,23 +74,43 @@ class NamedReductions:
             raise ctm.KernelError("a reduction takes `axis` or `keep`, not both")
         return tuple(0 if mode == axis % rank else None for mode in range(rank)) if rank > 1 else 0
 
-    def sum(self, axis: int | None = None, *, keep: IntTuple = 0, dtype: object = None) -> Any:
+    @overload
+    def sum(self, axis: None = None, *, dtype: DTypeLike | None = None) -> Scalar: ...
+    @overload
+    def sum(self, axis: int | None = None, *, keep: Selection = 0, dtype: DTypeLike | None = None) -> Self: ...
+    def sum(self, axis: int | None = None, *, keep: Selection = 0, dtype: DTypeLike | None = None) -> Scalar | Self:
         """In `dtype`. By default, types of under 32 bits are summed as Float32 or Int32, which the result then is."""
         wide = sum_type(self.values[0].dtype) if dtype is None else as_dtype(dtype)
         return self._reduce_groups(lambda group: fold(operator.add, convert_all(group, wide)), self._kept(axis, keep))
 
-    def max(self, axis: int | None = None, *, keep: IntTuple = 0) -> Any:
+    @overload
+    def max(self, axis: None = None) -> Scalar: ...
+    @overload
+    def max(self, axis: int | None = None, *, keep: Selection = 0) -> Self: ...
+    def max(self, axis: int | None = None, *, keep: Selection = 0) -> Scalar | Self:
         """NaN if any value is NaN."""
         return self._reduce_groups(lambda group: _extreme(group, True), self._kept(axis, keep))
 
-    def min(self, axis: int | None = None, *, keep: IntTuple = 0) -> Any:
+    @overload
+    def min(self, axis: None = None) -> Scalar: ...
+    @overload
+    def min(self, axis: int | None = None, *, keep: Selection = 0) -> Self: ...
+    def min(self, axis: int | None = None, *, keep: Selection = 0) -> Scalar | Self:
         """NaN if any value is NaN."""
         return self._reduce_groups(lambda group: _extreme(group, False), self._kept(axis, keep))
 
-    def argmax(self, axis: int | None = None, *, keep: IntTuple = 0) -> Any:
+    @overload
+    def argmax(self, axis: None = None) -> Scalar: ...
+    @overload
+    def argmax(self, axis: int | None = None, *, keep: Selection = 0) -> Self: ...
+    def argmax(self, axis: int | None = None, *, keep: Selection = 0) -> Scalar | Self:
         """The index, among the values reduced, of the first NaN or else of the first greatest."""
         return self._reduce_groups(lambda group: _first_extreme(group, True)[1], self._kept(axis, keep))
 
-    def argmin(self, axis: int | None = None, *, keep: IntTuple = 0) -> Any:
+    @overload
+    def argmin(self, axis: None = None) -> Scalar: ...
+    @overload
+    def argmin(self, axis: int | None = None, *, keep: Selection = 0) -> Self: ...
+    def argmin(self, axis: int | None = None, *, keep: Selection = 0) -> Scalar | Self:
         """The index, among the values reduced, of the first NaN or else of the first least."""
         return self._reduce_groups(lambda group: _first_extreme(group, False)[1], self._kept(axis, keep))

@@ -1,10 +1,13 @@
 """Tensors: memory seen through a layout."""
 
+# Writes have `self: TensorMut`, so that a type checker refuses them on a Tensor as the tracer does.
+# mypy: disable-error-code="misc"
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self, cast, overload
 
 import cute_layout as cl
 from ctm_py import KernelError, Pointer
@@ -16,10 +19,13 @@ from cute_ir.ir.views import View
 from cute_ir.types.arithmetic import assume, check, maximum, minimum
 from cute_ir.types.dtypes import Bool, DType, Int64, Scalar, as_dtype, storage_bits
 from cute_ir.types.frameworks import REFUSES_TORCH
+from cute_ir.types.hints import Condition, DTypeLike, Index, NumberLike
 from cute_layout import IntTuple, Layout
+from cute_layout.hints import IntOrTuple, Point
 
 from .coordinates import Bounds, CoordTensor, all_hold, identity_tensor, is_less
 from .fragment import Fragment, spread_over
+from .hints import Elements, Selection
 from .masks import masked_load, masked_store, masked_width
 from .tiling import Tiled, checked, keeps_modes
 from .widths import elements_in, mask_limit, memory_limit, refuse_narrower
@@ -49,7 +55,11 @@ class Tensor(Tiled):
     writable: ClassVar[bool] = False
 
     def __init__(
-        self, view: View, whole: View | None = None, place: Callable[[], CoordTensor] | None = None, sound: Any = True
+        self,
+        view: View,
+        whole: View | None = None,
+        place: Callable[[], CoordTensor] | None = None,
+        sound: Condition = True,
     ) -> None:
         self._view = view
         self._whole = whole
@@ -60,7 +70,7 @@ class Tensor(Tiled):
     def __from_view__(cls, view: View) -> Self:
         return cls(view, view, lambda: identity_tensor(view.layout.shape))
 
-    def __parts__(self) -> Sequence[Any]:
+    def __parts__(self) -> Sequence[object]:
         return self._view, self._sound
 
     def __from_parts__(self, parts: Sequence[Any]) -> Self:
@@ -87,7 +97,7 @@ class Tensor(Tiled):
     @property
     def pointer(self) -> Pointer:
         """To its first element, before any swizzle."""
-        return cast(Pointer, self._view.pointer + self._view.offset)
+        return self._view.pointer + self._view.offset
 
     def _derived(self, view: View, step: Callable[[CoordTensor], CoordTensor], sound: Any = True) -> Self:
         place = self._place
@@ -158,7 +168,7 @@ class Tensor(Tiled):
         layout = self._with_multiple(old.layout, self._axis_of_whole(axis, "require_multiple"), count)
         return self.__from_view__(views.make_view(old.pointer, layout, old.swizzle, old.offset))
 
-    def narrow(self, axis: int, start: Any, length: Any) -> Self:
+    def narrow(self, axis: int, start: Index, length: Index) -> Self:
         """Up to `length` elements from `start` on along one axis, as a whole of its own, at whose edges tiles clip."""
         axis, extents = self._axis_of_whole(axis, "narrow"), list(cl.leaves(self.shape))
         start, length = self._as_indices((start, length))
@@ -171,7 +181,7 @@ class Tensor(Tiled):
         layout = Layout(cl.unflatten(extents, self.shape), self.stride)
         return self.__from_view__(views.make_view(pointer, layout, self._view.swizzle, offset))
 
-    def recast(self, dtype: Any) -> Self:
+    def recast(self, dtype: DTypeLike) -> Self:
         """The same bits as elements of another type. The mode of stride 1 grows or shrinks."""
         old, element = self._view, as_dtype(dtype)
         old_bits, bits, origin = storage_bits(old.dtype), storage_bits(element), old.pointer.origin
@@ -212,12 +222,16 @@ class Tensor(Tiled):
             self._sliced(coord)._accessed()
         return coord
 
-    def __getitem__(self, coord: Any) -> Any:
+    @overload
+    def __getitem__(self, coord: Point) -> Scalar: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, coord: Selection) -> Self: ...
+    def __getitem__(self, coord: Selection) -> Scalar | Self:
         """An element, or with `None` or `:` in the coordinate a slice."""
         coord = self._checked(coord)
         return self._sliced(coord) if keeps_modes(coord) else views.load_element(self._view, self._as_indices(coord))
 
-    def __setitem__(self, coord: Any, value: Any) -> None:
+    def __setitem__(self: TensorMut, coord: Selection, value: Elements) -> None:
         self._check_writable()
         coord = self._checked(coord)
         if keeps_modes(coord):
@@ -237,7 +251,7 @@ class Tensor(Tiled):
             if mask is not None and self.space != "register" and masked_width(self._view, self._spread(mask)) < count:
                 refuse_narrower(mask_limit(self, count), vector_bytes)
 
-    def load(self, mask: Any = None, other: Any = 0, *, vector_bytes: int | None = None) -> Fragment:
+    def load(self, mask: Elements | None = None, other: Elements = 0, *, vector_bytes: int | None = None) -> Fragment:
         """Every element, in the widest accesses that the layout and the alignment allow.
 
         Where `mask` is false nothing is read, and the value is `other`. With `vector_bytes`, the kernel is refused if
@@ -249,7 +263,9 @@ class Tensor(Tiled):
         tests = self._spread(mask)
         return Fragment(masked_load(self._accessed(tests), tests, self._spread(other)), self.shape)
 
-    def store(self, values: Any, mask: Any = None, *, vector_bytes: int | None = None) -> None:
+    def store(
+        self: TensorMut, values: Elements, mask: Elements | None = None, *, vector_bytes: int | None = None
+    ) -> None:
         """Writes a fragment or a number, converted to the tensor's type, but not where `mask` is false."""
         self._check_writable()
         self._demand(vector_bytes, mask)
@@ -259,7 +275,7 @@ class Tensor(Tiled):
         tests = self._spread(mask)
         masked_store(self._accessed(tests), list(map(self.dtype, items)), tests)
 
-    def fill(self, value: Any) -> None:
+    def fill(self: TensorMut, value: NumberLike) -> None:
         self.store(value)
 
     def _check_writable(self) -> None:
@@ -280,7 +296,7 @@ class Tensor(Tiled):
         assert self._whole is not None
         return Bounds(place, self._whole.layout.shape)
 
-    def is_full(self) -> Any:
+    def is_full(self) -> Condition:
         """Whether this tile lies wholly inside the tensor that it was cut from."""
         return self._bounds().is_full()
 
@@ -288,10 +304,10 @@ class Tensor(Tiled):
         """For each element, whether it lies inside the tensor that this tile was cut from: a mask."""
         return Fragment(self._bounds().mask() if self._view.static_size else (), self.shape)
 
-    def base(self) -> Any:
+    def base(self) -> IntOrTuple:
         """Where this tile starts in the tensor that it was cut from: an index, or for several axes a coordinate."""
         first = self.coordinates().first
-        return first[0] if len(first) == 1 else first
+        return cast(IntOrTuple, first[0] if len(first) == 1 else first)
 
     __torch_function__ = REFUSES_TORCH
 

@@ -10,9 +10,12 @@ from typing import Any, Self
 import numpy as np
 
 import cute_layout as cl
-from ctm_py import KernelError
+from ctm_py import Index, KernelError
 from ctm_py.tracing.state import Immutable
 from cute_layout import IntTuple, Layout
+from cute_layout.hints import IntOrTuple, Point, Shape, Tiler
+
+from .hints import Selection
 
 
 def normalise(coord: Any) -> IntTuple:
@@ -94,35 +97,35 @@ class Tiled(Immutable, abc.ABC):
     def _shifted(self, coord: IntTuple) -> Self: ...
 
     @property
-    def shape(self) -> IntTuple:
+    def shape(self) -> IntOrTuple:
         return self.layout.shape
 
     @property
-    def stride(self) -> IntTuple:
+    def stride(self) -> IntOrTuple:
         return self.layout.stride
 
     @property
-    def size(self) -> Any:
+    def size(self) -> int:
         return cl.size(self.layout)
 
     @property
     def rank(self) -> int:
         return cl.rank(self.layout)
 
-    def compose(self, tiler: Any) -> Self:
+    def compose(self, tiler: Tiler) -> Self:
         return self._transformed("composition", normalise(tiler))
 
-    def logical_divide(self, tiler: Any) -> Self:
+    def logical_divide(self, tiler: Tiler) -> Self:
         return self._transformed("logical_divide", normalise(tiler))
 
-    def zipped_divide(self, tiler: Any) -> Self:
+    def zipped_divide(self, tiler: Tiler) -> Self:
         """(tile, which tile)."""
         return self._transformed("zipped_divide", normalise(tiler))
 
-    def tiled_divide(self, tiler: Any) -> Self:
+    def tiled_divide(self, tiler: Tiler) -> Self:
         return self._transformed("tiled_divide", normalise(tiler))
 
-    def flat_divide(self, tiler: Any) -> Self:
+    def flat_divide(self, tiler: Tiler) -> Self:
         return self._transformed("flat_divide", normalise(tiler))
 
     def select(self, *modes: int) -> Self:
@@ -133,7 +136,7 @@ class Tiled(Immutable, abc.ABC):
     def T(self) -> Self:
         return self.select(*reversed(range(self.rank)))
 
-    def reshape(self, shape: IntTuple) -> Self:
+    def reshape(self, shape: Shape) -> Self:
         """The same elements, counted first mode fastest, in another compile-time shape."""
         layout = Layout(normalise(shape))
         if type(self.size) is not int or cl.size(layout) != self.size:
@@ -144,7 +147,7 @@ class Tiled(Immutable, abc.ABC):
         """Modes `begin` to `end - 1` as one nested mode."""
         return self._regrouped(lambda layout: cl.group(layout, begin, end))
 
-    def broadcast_to(self, shape: tuple[Any, ...]) -> Self:
+    def broadcast_to(self, shape: tuple[int, ...]) -> Self:
         """As in NumPy: missing first modes and those of the compile-time extent 1 repeat. Others keep their extent."""
         return self._regrouped(lambda layout: _broadcast(layout, normalise(shape)))
 
@@ -155,11 +158,11 @@ class Tiled(Immutable, abc.ABC):
         at = mode % (self.rank + 1)
         return self._regrouped(lambda old: cl.make_layout(*list(old)[:at], Layout(1, 0), *list(old)[at:]))
 
-    def domain_offset(self, coord: Any) -> Self:
+    def domain_offset(self, coord: Point) -> Self:
         """The same shape, starting at `coord`. It overhangs by as much, and a negative `coord` starts before it."""
         return self._shifted(normalise(coord))
 
-    def slice(self, coord: Any) -> Self:
+    def slice(self, coord: Selection) -> Self:
         """The modes that `coord` marks with None. A single index picks one tile of a zipped divide."""
         coord = normalise(coord)
         if coord is None or isinstance(coord, tuple):
@@ -174,7 +177,7 @@ class Tiled(Immutable, abc.ABC):
     def _keep_all(self, mode: int) -> IntTuple:
         return (None,) * len(self.shape[mode]) if isinstance(self.shape[mode], tuple) else None
 
-    def local_tile(self, tiler: Any, coord: Any) -> Self:
+    def local_tile(self, tiler: Tiler, coord: Selection) -> Self:
         """The tile at `coord`. Each None in it adds a mode that runs through the tiles along that axis."""
         tiles = self.zipped_divide(tiler)
         coord = normalise(coord)
@@ -182,7 +185,7 @@ class Tiled(Immutable, abc.ABC):
             coord += (None,) * (cl.rank(tiles.shape[1]) - len(coord))
         return tiles._sliced((tiles._keep_all(0), coord))
 
-    def local_partition(self, threads: Layout | IntTuple, thread: Any) -> Self:
+    def local_partition(self, threads: Layout | Shape, thread: Index) -> Self:
         """One element of every tile of the shape of `threads`: the one at which that layout has the value `thread`."""
         layout = threads if isinstance(threads, Layout) else Layout(normalise(threads))
         places, shape = cl.right_inverse(layout), mode_sizes(layout.shape)

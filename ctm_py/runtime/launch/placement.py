@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from cute_ir import KernelError, Target
 
 from ...errors import LaunchError
+from ...hints import Array
 from ...interop import driver
 from ...interop.arrays import ArrayView, as_array_view, is_array
 
@@ -75,7 +76,7 @@ class Placement(NamedTuple):
     multiprocessors: int
 
 
-def placement(*arrays: Any, arch: str | Target | None = None, device: str | None = None, **options: Any) -> Placement:
+def placement(*arrays: Array, arch: str | Target | None = None, device: str | None = None, **options: Any) -> Placement:
     """What a launch with these arrays and options is built for, and runs on."""
     gpu = choose_device([(f"argument {index}", as_array_view(array)) for index, array in enumerate(arrays)], device)
     simulated = (options.get("simulator") or {}).get("multiprocessors", SIMULATED_MULTIPROCESSORS)
