@@ -95,14 +95,14 @@ class DisjointSlice(Immutable):
         return given
 
     def __contains__(self, index: OwnIndex) -> Bool:
-        return functools.reduce(operator.and_, map(operator.lt, self._coordinates(index), self.shape))
+        return cast(Bool, functools.reduce(operator.and_, map(operator.lt, self._coordinates(index), self.shape)))
 
     def __getitem__(self, index: OwnIndex) -> Scalar:
         value = Variable(self.dtype.unknown())
         value.set(0)
         with when(self.__contains__(index)):
             value.set(views.load_element(self._elements, tuple(self._coordinates(index))))
-        return value.get()
+        return cast(Scalar, value.get())
 
     def __setitem__(self, index: OwnIndex, value: NumberLike) -> None:
         with when(self.__contains__(index)):

@@ -6,7 +6,7 @@ import math
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from cute_ir import KernelError, Target
 from cute_ir.errors import KernelWarning
@@ -124,9 +124,10 @@ def require_tensor(
     if alignment is not None:
         if alignment not in (1, 2, 4, 8, 16):
             raise KernelError(f"an argument's alignment is a power of two up to 16 bytes, not {alignment!r}")
-        steps = [stride.divisor for stride in runtime_leaves(tensor.layout.stride)]
+        placed: Any = tensor
+        steps = [stride.divisor for stride in runtime_leaves(placed.layout.stride)]
         # An argument is specialised on 16 bytes or on one element, with nothing between.
-        aligned = tensor.pointer.alignment_at(math.gcd(*steps)) >= alignment
+        aligned = placed.pointer.alignment_at(math.gcd(*steps)) >= alignment
         require(aligned, f"the start and the strides of {name} must be multiples of 16 bytes")
 
 
@@ -142,10 +143,13 @@ def on_host(value: IndexT) -> IndexT:
     if not isinstance(value, Scalar) or value.op is None:
         return value
     recipe = to_expression(value, "this value", builder().module)
-    return hidden_parameter(
-        f"host{len(builder().module.parameters)}",
-        recipe,
-        lambda: type(value).unknown(value.divisor, value.low, value.high),
+    return cast(
+        IndexT,
+        hidden_parameter(
+            f"host{len(builder().module.parameters)}",
+            recipe,
+            lambda: type(value).unknown(value.divisor, value.low, value.high),
+        ),
     )
 
 

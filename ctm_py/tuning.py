@@ -11,9 +11,9 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
-from cute_ir import KernelError
+from cute_ir import KernelError, Target
 
 from .errors import LaunchError
 from .interop.arrays import ArrayView, current_stream, stream_handle
@@ -106,10 +106,12 @@ class TunedKernel(Immutable):
             if name not in _BUILD_OPTIONS + _LAUNCH_OPTIONS
         }
         bound = self.kernel.signature.bind(args, own)
-        gpu = choose_device(zip((a.name for a in bound.declared), bound.values, strict=True), kwargs.get("device"))
+        gpu = choose_device(
+            zip((a.name for a in bound.declared), bound.values, strict=True), cast("str | None", kwargs.get("device"))
+        )
         place = (
             gpu and gpu.name,
-            choose_target(gpu, kwargs.get("arch")).name,
+            choose_target(gpu, cast("str | Target | None", kwargs.get("arch"))).name,
             kwargs.get("backend"),
             kwargs.get("debug"),
         )

@@ -15,7 +15,7 @@ from typing import cast, overload
 
 from .basis import ScaledBasis
 from .errors import LayoutError, unproved
-from .hints import Coord, IntLike, NestedInts, Shape, Stride
+from .hints import Coord, IntLike, IntOrTuple, NestedInts, Shape, Stride
 from .int_tuple import (
     IntTuple,
     as_coordinate,
@@ -104,14 +104,14 @@ def _hier_coord(layout: AnyLayout, offset: Int) -> IntTuple:
     return unflatten((next(digits) if _moves(mode) else 0 for mode in modes), layout.shape)
 
 
-def get_hier_coord(layout: AnyLayout, idx: IntLike) -> IntTuple:
+def get_hier_coord(layout: AnyLayout, idx: IntLike) -> IntOrTuple:
     """A coordinate c with layout(c) = idx, nested like the shape. An offset that the layout lacks is refused.
 
     With a symbol or a run-time integer the layout must be proved compact, and `idx` counts modulo its cosize.
     """
     offset = as_integer(idx, "an offset")
     try:
-        return _hier_coord(layout, offset)
+        return cast(IntOrTuple, _hier_coord(layout, offset))
     except LayoutError as error:
         raise error.within(f"cannot find the coordinate of {tuple_text(offset)} in {layout}") from None
 
@@ -152,8 +152,8 @@ def idx2crd(index: Coord, shape: Shape, stride: Stride | None = None) -> IntTupl
     return _with_strides(point, extents, as_stride(stride))
 
 
-def crd2idx(coord: Coord, shape: Shape | AnyLayout, stride: Stride | None = None) -> IntTuple:
+def crd2idx(coord: Coord, shape: Shape | AnyLayout, stride: Stride | None = None) -> IntOrTuple:
     """The offset of a coordinate, in a layout or in a shape with the given strides (column-major by default)."""
     if callable(shape) and hasattr(shape, "shape"):
-        return shape(coord)
-    return offset_of(coord, cast(Shape, shape), stride)
+        return cast(IntOrTuple, shape(coord))
+    return cast(IntOrTuple, offset_of(coord, cast(Shape, shape), stride))

@@ -6,7 +6,8 @@ out only where one went in, and stands for an `int` there.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, overload
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, overload
 
 from .basis import ScaledBasis
 from .integers import IntLike
@@ -36,7 +37,7 @@ NestedInts: TypeAlias = int | tuple["NestedInts", ...]
 
 if TYPE_CHECKING:
 
-    class IntOrTuple(int, tuple["IntOrTuple", ...]):  # type: ignore[misc]
+    class IntOrTuple(int, tuple[Any, ...]):  # type: ignore[misc]
         """An integer or a tuple of these, nested as only the running program knows. So it may be used as either."""
 
         @overload  # type: ignore[override]
@@ -44,6 +45,8 @@ if TYPE_CHECKING:
         @overload
         def __add__(self, other: tuple[int, ...], /) -> tuple[int, ...]: ...
         def __add__(self, other: int | tuple[int, ...], /) -> int | tuple[int, ...]: ...
+        def __getitem__(self, mode: SupportsIndex | slice, /) -> IntOrTuple: ...
+        def __iter__(self) -> Iterator[IntOrTuple]: ...
         def __eq__(self, other: object, /) -> bool: ...
         def __iadd__(self, other: int, /) -> Self: ...  # type: ignore[misc, override]
 

@@ -8,7 +8,7 @@ A method has its function's parameters, so the first keeps the function's name f
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, cast, overload
 
 # The package's one import circle: the algebra makes layouts, and a layout offers the algebra as methods that an editor
 # can see. Without this file's imports the rest is layered. The functions are looked up when they are called.
@@ -62,7 +62,7 @@ class Operations:
         """Whether it holds no symbol and no run-time integer."""
         return cl.is_static(value)
 
-    def values(layout: AnyLayout) -> list[IntOrTuple]:
+    def values(layout: AnyLayout) -> list[int]:
         """The value at each index of a layout of static shape."""
         return cl.values(layout)
 
@@ -90,11 +90,11 @@ class Operations:
 
     def idx2crd(layout: AnyLayout, index: Coord) -> IntOrTuple:
         """The coordinate of an index, nested like the shape."""
-        return cl.idx2crd(index, layout.shape)
+        return cast("IntOrTuple", cl.idx2crd(index, layout.shape))
 
     def crd2idx(layout: AnyLayout, coord: Coord) -> IntOrTuple:
         """The offset of a coordinate."""
-        return layout(coord)
+        return cast("IntOrTuple", layout(coord))
 
     # Modes
 

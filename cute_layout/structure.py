@@ -103,7 +103,7 @@ def cosize(layout: AnyLayout) -> int:
     return 1 + reach
 
 
-def values(layout: AnyLayout) -> list[Any]:
+def values(layout: AnyLayout) -> list[int]:
     """The value at each index of a layout of static shape, in order. The limit is 2^24 plain integers."""
     if isinstance(layout, ComposedLayout):
         return [layout.inner(layout.shifted(value)) for value in values(layout.outer)]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 from .errors import LayoutError
-from .hints import ArrayT, Coord, IntLike, IntOrTuple
+from .hints import ArrayT, Coord, IntLike, IntOrTuple, Point
 from .integers import Int, as_integer, as_static, identity_of, integer_text, is_symbolic, power_of_two
 from .layout import Layout, Operations
 
@@ -115,6 +115,10 @@ class ComposedLayout(Operations):
         """The same inner function and offset after another layout."""
         return ComposedLayout(self.inner, self.offset, outer)
 
+    @overload
+    def __call__(self, *coord: Point) -> IntOrTuple: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, *coord: Coord) -> ComposedLayout: ...
     def __call__(self, *coord: Coord) -> Any:
         """The value at an index or a coordinate. With None in the coordinate, the slice, which keeps its offset."""
         value = self.outer(*coord)

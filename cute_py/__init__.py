@@ -3,6 +3,7 @@
 __cute_internal__ = True  # errors point past this package, at the user's line
 
 import importlib
+from typing import TYPE_CHECKING
 
 from ctm_py import shared_scope
 from cute_ir.atoms.tcgen05 import Scaling, Tcgen05Atom
@@ -137,11 +138,17 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
-    """These are imported at first use, since they are written with this package."""
-    if name in ("cli", "host", "jobs", "kernels", "library", "torch_ops"):
-        return importlib.import_module(f".{name}", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}. {_where_to_look(name)}")
+if TYPE_CHECKING:  # a checker that saw `__getattr__` would accept any misspelt name
+    from . import host as host
+    from . import kernels as kernels
+    from . import library as library
+else:
+
+    def __getattr__(name: str) -> object:
+        """These are imported at first use, since they are written with this package."""
+        if name in ("cli", "host", "jobs", "kernels", "library", "torch_ops"):
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}. {_where_to_look(name)}")
 
 
 def _where_to_look(name: str) -> str:

@@ -25,7 +25,8 @@ def add_vectors(a: cute.Tensor, b: cute.Tensor, c: cute.TensorMut):
     """Each thread takes a tile of four. The kernel also works out its own grid."""
     ctm.require(a.size == b.size == c.size, "`a`, `b` and `c` must have one size")
     ctm.launch_with(grid=cute.ceil_div(a.size, 4 * THREADS))
-    tile_a, tile_b, tile_c = (tensor.zipped_divide(4).slice(ctm.thread.index_1d()) for tensor in (a, b, c))
+    i = ctm.thread.index_1d()
+    tile_a, tile_b, tile_c = a.zipped_divide(4).slice(i), b.zipped_divide(4).slice(i), c.zipped_divide(4).slice(i)
     if tile_a.is_full():
         tile_c.store(tile_a.load() + tile_b.load())  # one 16-byte access each
     else:

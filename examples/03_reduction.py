@@ -17,7 +17,8 @@ def softmax(x: cute.Tensor, y: cute.TensorMut) -> None:
     ctm.require(y.shape[0] == x.shape[0] and y.shape[1] == x.shape[1], "`y` must have the shape of `x`")
     ctm.launch_with(grid=x.shape[0])
     threads = cute.TiledCopy(THREADS, VECTOR)
-    source, destination = (threads.partition(t[ctm.block.index(), :].local_tile(LONGEST, 0)) for t in (x, y))
+    source = threads.partition(x[ctm.block.index(), :].local_tile(LONGEST, 0))
+    destination = threads.partition(y[ctm.block.index(), :].local_tile(LONGEST, 0))
 
     values = source.load(source.in_bounds(), other=-math.inf)  # what lies past the row's end counts for nothing
     highest = cute.block_reduce(values.reduce(max), max)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from cute_ir import KernelError
 from cute_ir.ir.core import emit
@@ -59,7 +59,7 @@ def external_function(
             code = Path(code).read_bytes()
         except OSError as error:
             raise KernelError(f"the code of {name} is neither PTX text nor a readable file: {error.strerror}") from None
-    types = [Pointer if declared is Pointer else as_dtype(declared) for declared in parameters]
+    types = [Pointer if declared is Pointer else as_dtype(cast(DTypeLike, declared)) for declared in parameters]
     result = None if returns is None else as_dtype(returns)
     if any(getattr(declared, "bits", 64) < 32 for declared in (*types, result)):
         raise KernelError(f"the parameters and the result of {name} must have 32 or 64 bits")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from typing import Any, overload
 
 from cute_ir import KernelError
@@ -31,7 +30,11 @@ def inline_ptx(
 ) -> Scalar: ...
 @overload
 def inline_ptx(
-    ptx: str, *operands: NumberLike | Pointer, returns: Sequence[DTypeLike], pure: bool = False, since: int = 70
+    ptx: str,
+    *operands: NumberLike | Pointer,
+    returns: tuple[DTypeLike, *tuple[DTypeLike, ...]] | list[DTypeLike],
+    pure: bool = False,
+    since: int = 70,
 ) -> tuple[Scalar, ...]: ...
 def inline_ptx(
     ptx: str,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol, overload
+from typing import Any, Protocol, cast, overload
 
 import numpy as np
 
@@ -61,13 +61,13 @@ def elementwise_operator(function: Callable[[Any, Any], Any]) -> tuple[Operator,
     def reflected(self: _HasElementwise, other: Operand) -> Elementwise:
         return self.__elementwise__(function, other, self)
 
-    return method, reflected
+    return cast(Operator, method), cast(Operator, reflected)
 
 
 def generic(name: str, on_device: Callable[..., Any], on_host: Callable[..., Any]) -> Callable[..., Any]:
     """`on_device` of run-time values, and `on_host` of the others. Python numbers give a Python number."""
 
-    def function(*operands: Operand) -> Operand:
+    def function(*operands: Operand) -> object:
         if any(map(is_runtime, operands)):
             return elementwise(on_device if is_building() else on_host, *operands)
         with np.errstate(all="ignore"):
@@ -93,7 +93,7 @@ def where(condition: NumberLike, a: NumberLike, b: CollectionT) -> CollectionT: 
 def where(condition: NumberLike, a: ScalarT, b: ScalarT) -> ScalarT: ...
 @overload
 def where(condition: NumberLike, a: NumberLike, b: NumberLike) -> Scalar: ...
-def where(condition: Operand, a: Operand, b: Operand) -> Any:
+def where(condition: Any, a: Any, b: Any) -> Any:
     """`a` where the condition holds, else `b`, with no branch: both are computed."""
     if not is_building():
         return np.where(condition, a, b)

@@ -113,5 +113,5 @@ minimum: Extreme = generic("minimum", functools.partial(_extreme, "min", True), 
 
 def clamp(x: ValueT, low: Operand | None, high: Operand | None) -> ValueT:
     """A NaN stays NaN. A bound of None is no bound."""
-    raised = x if low is None else maximum(x, low)  # type: ignore[call-overload]
+    raised = x if low is None else maximum(x, low)
     return cast(ValueT, raised if high is None else minimum(raised, high))

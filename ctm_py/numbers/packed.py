@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from cute_ir import KernelError
 from cute_ir.instructions import floats
@@ -70,7 +70,7 @@ class _Pair(Immutable):
         for operand in operands:
             if not isinstance(operand, (cls, *NUMBERS)):
                 raise KernelError(f"a {cls.__name__} cannot be combined with a {type(operand).__name__}")
-        pairs = [operand if isinstance(operand, cls) else cls(operand) for operand in operands]
+        pairs = [operand if isinstance(operand, cls) else cls(cast(NumberLike, operand)) for operand in operands]
         if function in _OPCODES:
             instruction = floats.packed(_OPCODES[function], self.element, len(pairs))
             if builder().module.target in instruction.targets:

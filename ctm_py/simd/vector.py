@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, SupportsIndex, TypeAlias, overload
+from typing import Any, TypeAlias, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ from cute_ir.types.hints import Condition, DTypeLike, Index, NumberLike
 from ..hints import TensorLike
 from ..intrinsics.warp import SIZE
 from ..numbers import math
+from ..numbers.hints import Operator
 from ..numbers.mapping import elementwise_operator
 from ..tracing.calls import callee
 from ..tracing.state import Immutable
@@ -140,10 +141,10 @@ class Simd(Immutable):
         return self.__elementwise__(lanes().where, self, if_true, if_false)
 
     @overload
-    def __getitem__(self, index: SupportsIndex) -> Scalar: ...
+    def __getitem__(self, index: int | np.integer) -> Scalar: ...
     @overload
     def __getitem__(self, index: slice | Simd) -> Simd: ...
-    def __getitem__(self, index: SupportsIndex | slice | Simd) -> Scalar | Simd:
+    def __getitem__(self, index: int | np.integer | slice | Simd) -> Scalar | Simd:
         """One element in every lane, or a slice, or for a Simd of indices a `shuffle`. A run-time index wraps."""
         if isinstance(index, slice):
             places = range(self.length)[index]
@@ -152,8 +153,8 @@ class Simd(Immutable):
             return self.shuffle(index)
         if isinstance(index, int):
             slot, lane = divmod(range(self.length)[index], SIZE)
-            return lanes().uniform(lanes().shuffle(self.slots[slot], lane))
-        return lanes().uniform(self.shuffle(Simd.splat(index, 1)).slots[0])
+            return cast("Scalar | Simd", lanes().uniform(lanes().shuffle(self.slots[slot], lane)))
+        return cast("Scalar | Simd", lanes().uniform(self.shuffle(Simd.splat(index, 1)).slots[0]))
 
     def __iter__(self) -> Iterator[Scalar]:
         return map(self.__getitem__, range(self.length))
@@ -188,7 +189,7 @@ class Simd(Immutable):
                 merged = combine(total, warp.shuffle(total, warp.lane() + distance))
                 total = merged if width == 2 * distance else warp.where(warp.lane() + distance < width, merged, total)
                 width = distance
-        return warp.uniform(warp.shuffle(total, 0))
+        return cast(Scalar, warp.uniform(warp.shuffle(total, 0)))
 
     def scan(self, combine: Combine, initial: NumberLike | None = None) -> Simd:
         """Each element combined with all before it. With `initial` it starts from that, and leaves the element out."""
@@ -220,7 +221,7 @@ class Simd(Immutable):
         return self.reduce(math.minimum)
 
     def any(self) -> Bool:
-        return lanes().any(functools.reduce(operator.or_, self.to(Bool).slots))
+        return cast(Bool, lanes().any(functools.reduce(operator.or_, self.to(Bool).slots)))
 
     def all(self) -> Bool:
         return ~(~self.to(Bool)).any()
@@ -239,7 +240,8 @@ class Simd(Immutable):
     __rshift__, __rrshift__ = elementwise_operator(operator.rshift)
     __lt__, __gt__ = elementwise_operator(operator.lt)
     __le__, __ge__ = elementwise_operator(operator.le)
-    __eq__, __ne__ = elementwise_operator(operator.eq)[0], elementwise_operator(operator.ne)[0]
+    __eq__: Operator = elementwise_operator(operator.eq)[0]  # type: ignore[assignment]
+    __ne__: Operator = elementwise_operator(operator.ne)[0]  # type: ignore[assignment]
 
     def __neg__(self) -> Simd:
         return self.map(operator.neg)
@@ -257,7 +259,7 @@ class Simd(Immutable):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> Simd:
         if method != "__call__" or options:
-            return NotImplemented
+            return cast(Simd, NotImplemented)
         return self.__elementwise__(ufunc, *(x[()] if isinstance(x, np.ndarray) else x for x in operands))
 
     def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, SupportsIndex, TypeVar, cast
 
 from cute_ir.ir.core import refuse
 from cute_ir.types import arithmetic
@@ -66,7 +66,8 @@ class Range(Generic[ItemT]):
     def map(self, function: Callable[[ItemT], ResultT]) -> Range[ResultT]:
         """The loop over `function` of each item. An object whose `__iter__` returns one can be looped over."""
         inner = self.item
-        return replace(self, item=lambda index: callee(function)(inner(index) if inner else index))
+        mapped = replace(self, item=lambda index: callee(function)(inner(index) if inner else index))
+        return cast("Range[ResultT]", mapped)
 
     def __iter__(self) -> Range[ItemT]:
         return self if self.cursor else replace(self, cursor=_Cursor())
@@ -124,15 +125,16 @@ class Range(Generic[ItemT]):
         bounds = (
             (self.start, self.stop) if type(self.step) is int and self.step == 1 else (self.start, self.stop, self.step)
         )
-        return sealed(f"{'range' if self.is_plain else 'Range'}({', '.join(map(repr, bounds))})")
+        return cast(str, sealed(f"{'range' if self.is_plain else 'Range'}({', '.join(map(repr, bounds))})"))
 
     def __reversed__(self) -> Range[ItemT]:
         if self.cursor:
             raise TypeError("an iterator is not reversible")
         count, dtype = self.trip_count(), self.index_type()
         last = dtype(count - 1) * self.step + self.start
-        indices = Range(0, count, unroll=self.unroll, cursor=_Cursor()).map(lambda done: last - dtype(done) * self.step)
-        return indices.map(self.item) if self.item else indices
+        counted: Range[Scalar] = Range(0, count, unroll=self.unroll, cursor=_Cursor())
+        indices = counted.map(lambda done: last - dtype(done) * self.step)
+        return indices.map(self.item) if self.item else cast("Range[ItemT]", indices)
 
     def enumerated(self, first: Index) -> Range[tuple[Scalar, ItemT]]:
         dtype = self.index_type()

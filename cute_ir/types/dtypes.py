@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, cast, overload
 
 import ml_dtypes
@@ -53,8 +53,9 @@ def as_operand(value: Any, is_equality: bool) -> Any:
 def _operator(name: str, reflected: bool = False) -> Any:
     def method(self: Scalar, other: NumberLike) -> Scalar:
         if not isinstance(other, NUMBERS) and not isinstance(other := as_operand(other, name in ("==", "!=")), NUMBERS):
-            return NotImplemented
-        return arithmetic.OPERATORS[name](other, self) if reflected else arithmetic.OPERATORS[name](self, other)
+            return NotImplemented  # type: ignore[no-any-return]
+        compute: Callable[[NumberLike, NumberLike], Scalar] = arithmetic.OPERATORS[name]
+        return compute(other, self) if reflected else compute(self, other)
 
     return method
 
@@ -180,7 +181,7 @@ class Scalar(_Number, metaclass=_ScalarType):
     def __hash__(self) -> int:
         self._needs_constant()
 
-    def __round__(self, digits: int | None = None) -> Scalar:
+    def __round__(self, digits: int | None = None) -> Scalar:  # type: ignore[override]
         if digits is not None:
             raise KernelError("round takes no digits for a run-time value", remedy="Scale it, and use ctm.math.rint.")
         return numeric.to_integer(numeric.by_instruction("cvt.rni", self) if self.is_float else self)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import ctm_py as ctm
+from cute_ir.types.hints import NumberLike
 from cute_layout import Layout
 
 from ..mma.interface import Mma, Subtile, TiledT
@@ -34,8 +35,7 @@ def _broadcast(tensor: Tensor, shape: tuple[Index, ...]) -> Tensor:
     for own, wanted, stride in zip(wide.shape, shape, wide.stride, strict=True):
         if _moves(stride):
             ctm.require(own == wanted, f"the epilogue's input `{tensor.name}` must broadcast to the result's shape")
-    whole: Tensor = make_tensor(wide.pointer, Layout(shape, wide.stride))
-    return whole
+    return make_tensor(wide.pointer, Layout(shape, wide.stride))
 
 
 @ctm.traced
@@ -67,7 +67,7 @@ class Epilogue:
         mma: Mma,
         tile: tuple[int, int],
         c: TensorMut,
-        function: Callable[..., object] | None = None,
+        function: Callable[..., NumberLike] | None = None,
         inputs: Sequence[Tensor] = (),
         *,
         columns: Index | None = None,
@@ -108,13 +108,13 @@ class Epilogue:
     def _read(self, tensor: Tensor, subtile: Subtile, coord: Sequence[Index]) -> Fragment:
         matrix = self._matrix(tensor, coord)
         if all(map(_moves, matrix.stride)):
-            rectangle = subtile.of(matrix.local_tile(self.tile, coord[:2]))
+            rectangle = subtile.of(matrix.local_tile(self.tile, tuple(coord[:2])))
             if rectangle.is_full():
                 return Fragment(subtile.partition(rectangle).load())
             if self._in_place:  # the nearest element may be another subtile's, and so be written by now
                 part = subtile.partition(rectangle)
                 return Fragment(part.load(part.in_bounds()))
-        places = subtile.of(identity_tensor(matrix.shape).local_tile(self.tile, coord[:2]))
+        places = subtile.of(identity_tensor(matrix.shape).local_tile(self.tile, tuple(coord[:2])))
         return _gather(matrix, subtile.partition(places))
 
     @ctm.traced
@@ -144,7 +144,7 @@ class Epilogue:
             if self._in_place and isinstance(self._stores, TmaStorePipeline):
                 ctm.fence.async_global()
             values = apply(self.function, *products, *inputs) if self.function else products[0]
-            self.write(subtile, values, self._matrix(self.c, coord).local_tile(self.tile, coord[:2]))
+            self.write(subtile, values, self._matrix(self.c, coord).local_tile(self.tile, tuple(coord[:2])))
 
     @ctm.traced
     def __call__(self, coord: Sequence[Index], acc: Accumulator) -> None:

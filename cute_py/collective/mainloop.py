@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import ctm_py as ctm
 import cute_layout as cl
 from ctm_py.tracing.iteration import is_traced_source
+from cute_ir.types.hints import NumberLike
 
 from ..copies.tma import Multicast
 from ..mma.choice import WGMMA_ROWS, MmaKind, mma_kind
@@ -152,7 +153,7 @@ class Mainloop:
     def epilogue(
         self,
         c: TensorMut,
-        function: Callable[..., object] | None = None,
+        function: Callable[..., NumberLike] | None = None,
         *inputs: Tensor,
         columns: Index | None = None,
         in_place: bool = False,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import ctm_py as ctm
+from ctm_py import Index as Index
 from cute_ir.atoms.tcgen05 import Scaling
 from cute_ir.types.dtypes import DType
 
@@ -17,8 +18,6 @@ from ..pipeline.rings import Stage
 from ..tensor.coordinates import identity_tensor
 from ..tensor.fragment import Fragment
 from ..tensor.tensor import Tensor
-
-Index: TypeAlias = int | ctm.Scalar
 
 
 @dataclass(frozen=True, eq=False)

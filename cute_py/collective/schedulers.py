@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import ctm_py as ctm
 import cute_layout as cl
+from ctm_py import Index
+from cute_layout.hints import IntOrTuple
 
 _MOST_TILES = 1 << 30
 
@@ -20,7 +23,12 @@ class PersistentTiles:
     """
 
     def __init__(
-        self, shape: Any, tile: tuple[int, int], cluster: tuple[int, int] = (1, 1), band: int = 16, batches: Any = None
+        self,
+        shape: Sequence[Index],
+        tile: tuple[int, int],
+        cluster: tuple[int, int] = (1, 1),
+        band: int = 16,
+        batches: Index | None = None,
     ) -> None:
         self.cluster, self.batches = cluster, batches
         self.band = max(band // cluster[0], 1)
@@ -31,12 +39,12 @@ class PersistentTiles:
             ctm.on_host(ctm.Int32(max(min(ctm.Int64(number), _MOST_TILES), 0))) for number in (rows, columns, count)
         )
 
-    def grid(self) -> Any:
+    def grid(self) -> Index:
         """As many blocks as can run at once, and no more than have work."""
         blocks = cl.size(self.cluster)
         return min(self.count, ctm.resident_blocks() // blocks) * blocks
 
-    def tile_at(self, position: Any) -> tuple[Any, ...]:
+    def tile_at(self, position: Index) -> IntOrTuple:
         batch = 0
         if isinstance(self.batches, ctm.Scalar) or self.batches not in (None, 1):
             batch, position = divmod(position, max(self.rows * self.columns, 1))
@@ -46,9 +54,9 @@ class PersistentTiles:
         column = ctm.where(band % 2, self.columns - 1 - column, column)  # a band starts where the last one ended
         inner_row, inner_column = cl.idx2crd(ctm.cluster.rank(), self.cluster)
         tile = (first_row + row) * self.cluster[0] + inner_row, column * self.cluster[1] + inner_column
-        return tile if self.batches is None else (*tile, batch)
+        return cast(IntOrTuple, tile if self.batches is None else (*tile, batch))
 
-    def __iter__(self) -> ctm.Range:
+    def __iter__(self) -> ctm.Range[IntOrTuple]:
         blocks = cl.size(self.cluster)
         if blocks != ctm.cluster.size():
             raise ctm.KernelError(f"the kernel's cluster has {ctm.cluster.size()} blocks, which is not {self.cluster}")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import ctm_py as ctm
 from ctm_py.tracing.calls import callee
@@ -23,7 +23,9 @@ from ..tensor.fragment import Fragment, apply, fold
 from ..tensor.masks import branch
 from ..tensor.tensor import TensorMut
 
-Combine: TypeAlias = Callable[[Any, Any], Any]
+Combine: TypeAlias = Callable[[Any, Any], Any]  # of two numbers, or of two tuples of them
+Values: TypeAlias = ctm.Scalar | Fragment | float | tuple["Values", ...]
+ValuesT = TypeVar("ValuesT", bound=Values)
 
 _WARP = ctm.warp.SIZE
 _MOST_PARTIALS_READ = 4  # by each thread; beyond it, shuffles are quicker
@@ -70,12 +72,12 @@ def warp_run_length(width: int) -> int:
     return width
 
 
-def warp_reduce(value: Any, function: Combine = operator.add, width: int = _WARP) -> Any:
+def warp_reduce(value: ValuesT, function: Combine = operator.add, width: int = _WARP) -> ValuesT:
     """Over each run of `width` lanes, a power of two. The whole warp calls it, however few threads it has."""
     width = warp_run_length(width)
     value, combine = _each(as_scalar, value), _combiner(function)
     if ctm.block.size() % width:
-        return _reduce_ragged(value, combine, width)
+        return cast(ValuesT, _reduce_ragged(value, combine, width))
     for distance in (1 << power for power in range(width.bit_length() - 1)):
         value = combine(value, _each(functools.partial(ctm.warp.shuffle_xor, lane_bits=distance), value))
     return value
@@ -132,7 +134,7 @@ def block_run_length(threads: int | None) -> int:
     return threads
 
 
-def block_reduce(value: Any, function: Combine = operator.add, threads: int | None = None) -> Any:
+def block_reduce(value: ValuesT, function: Combine = operator.add, threads: int | None = None) -> ValuesT:
     """Over the block, or over each run of `threads` threads in it. The whole block calls it."""
     threads = block_run_length(threads)
     if threads <= _WARP:
@@ -142,7 +144,7 @@ def block_reduce(value: Any, function: Combine = operator.add, threads: int | No
     ctm.block.sync()
     result = exchange.total(ctm.thread.index() // threads, function)
     exchange.close(ctm.block.sync)
-    return result
+    return cast(ValuesT, result)
 
 
 def _pushed_to_all(value: Any, function: Combine, threads: int) -> Any:
@@ -189,7 +191,7 @@ def _read_from_all(value: Any, function: Combine, threads: int) -> Any:
     return total
 
 
-def cluster_reduce(value: Any, function: Combine = operator.add, threads: int | None = None) -> Any:
+def cluster_reduce(value: ValuesT, function: Combine = operator.add, threads: int | None = None) -> ValuesT:
     """Over the cluster, or over the runs of `threads` threads at the same place in each of its blocks.
 
     The whole cluster calls it. It is quickest on 32- and 64-bit numbers, outside any run-time loop.
@@ -198,4 +200,6 @@ def cluster_reduce(value: Any, function: Combine = operator.add, threads: int | 
         return block_reduce(value, function, threads)
     threads = block_run_length(threads)
     can_push = threads >= ctm.cluster.size() and all(number.bits >= 32 for number in _numbers(value))
-    return (_pushed_to_all if can_push and not _may_repeat() else _read_from_all)(value, function, threads)
+    return cast(
+        ValuesT, (_pushed_to_all if can_push and not _may_repeat() else _read_from_all)(value, function, threads)
+    )

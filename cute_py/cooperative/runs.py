@@ -17,11 +17,11 @@ from ..tensor.allocation import shared_tensor
 from ..tensor.fragment import Fragment
 from ..tensor.tensor import Tensor, TensorMut
 from .reductions import Exchange, block_run_length, warp_run_length
+from .reductions import Values as Values
 
 WARP = ctm.warp.SIZE
 
 Item: TypeAlias = tuple[Scalar, ...]
-Values: TypeAlias = Scalar | Fragment | float | tuple["Values", ...]
 
 
 def next_power_of_two(count: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, overload
 
 import ctm_py as ctm
 from ctm_py.tracing.calls import callee
@@ -13,9 +13,10 @@ from cute_ir.types.arithmetic import common_type, minimum
 from cute_ir.types.dtypes import NUMBERS, Scalar
 from cute_layout import ceil_div
 
+from ..tensor.fragment import Fragment
 from ..tensor.fragment_reductions import sum_type
 from ..tensor.masks import branch
-from .reductions import Combine, Exchange
+from .reductions import Combine, Exchange, ValuesT
 from .runs import WARP, Item, Run, SharedItems, Values, choose, items_of, powers_of_two_below, shaped_like
 
 _Join: TypeAlias = Callable[[Item, Item], Item]
@@ -113,6 +114,46 @@ def _scan(run: Run, value: Values, function: Combine, exclusive: bool, initial: 
     return (scanned, shaped_like(value, [total], numbers=True)) if with_total else scanned
 
 
+@overload
+def warp_scan(
+    value: ValuesT,
+    function: Combine = ...,
+    width: int = ...,
+    *,
+    exclusive: bool = ...,
+    initial: Values | None = ...,
+    with_total: Literal[False] = ...,
+) -> ValuesT: ...
+@overload
+def warp_scan(
+    value: Fragment,
+    function: Combine = ...,
+    width: int = ...,
+    *,
+    exclusive: bool = ...,
+    initial: Values | None = ...,
+    with_total: Literal[True],
+) -> tuple[Fragment, Scalar]: ...
+@overload
+def warp_scan(
+    value: ValuesT,
+    function: Combine = ...,
+    width: int = ...,
+    *,
+    exclusive: bool = ...,
+    initial: Values | None = ...,
+    with_total: Literal[True],
+) -> tuple[ValuesT, ValuesT]: ...
+@overload
+def warp_scan(
+    value: Values,
+    function: Combine = ...,
+    width: int = ...,
+    *,
+    exclusive: bool = ...,
+    initial: Values | None = ...,
+    with_total: bool,
+) -> object: ...
 def warp_scan(
     value: Values,
     function: Combine = operator.add,
@@ -130,6 +171,46 @@ def warp_scan(
     return _scan(Run.in_warp(width), value, function, bool(exclusive), initial, with_total)
 
 
+@overload
+def block_scan(
+    value: ValuesT,
+    function: Combine = ...,
+    threads: int | None = ...,
+    *,
+    exclusive: bool = ...,
+    initial: Values | None = ...,
+    with_total: Literal[False] = ...,
+) -> ValuesT: ...
+@overload
+def block_scan(
+    value: Fragment,
+    function: Combine = ...,
+    threads: int | None = ...,
+    *,
+    exclusive: bool = ...,
+    initial: Values | None = ...,
+    with_total: Literal[True],
+) -> tuple[Fragment, Scalar]: ...
+@overload
+def block_scan(
+    value: ValuesT,
+    function: Combine = ...,
+    threads: int | None = ...,
+    *,
+    exclusive: bool = ...,
+    initial: Values | None = ...,
+    with_total: Literal[True],
+) -> tuple[ValuesT, ValuesT]: ...
+@overload
+def block_scan(
+    value: Values,
+    function: Combine = ...,
+    threads: int | None = ...,
+    *,
+    exclusive: bool = ...,
+    initial: Values | None = ...,
+    with_total: bool,
+) -> object: ...
 def block_scan(
     value: Values,
     function: Combine = operator.add,

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import ctm_py as ctm
 from cute_ir.types.arithmetic import select
@@ -19,7 +19,7 @@ from cute_ir.types.dtypes import Int32, Scalar
 
 from ..tensor.fragment import Fragment
 from .ranks import Ranking, precedes
-from .reductions import Exchange
+from .reductions import Exchange, ValuesT
 from .runs import (
     WARP,
     Item,
@@ -134,6 +134,13 @@ def _sort(run: Run, keys: Scalar | Fragment, values: Values | None, descending: 
     return shaped_like((keys, values), [(ranking.key(rank), *item) for rank, item in zip(ranks, moved, strict=True)])
 
 
+KeysT = TypeVar("KeysT", Scalar, Fragment)
+
+
+@overload
+def warp_sort(keys: KeysT, values: None = None, *, descending: bool = ..., width: int = ...) -> KeysT: ...
+@overload
+def warp_sort(keys: KeysT, values: ValuesT, *, descending: bool = ..., width: int = ...) -> tuple[KeysT, ValuesT]: ...
 def warp_sort(
     keys: Scalar | Fragment, values: Values | None = None, *, descending: bool = False, width: int = WARP
 ) -> Any:
@@ -145,6 +152,12 @@ def warp_sort(
     return _sort(Run.in_warp(width), keys, values, descending)
 
 
+@overload
+def block_sort(keys: KeysT, values: None = None, *, descending: bool = ..., threads: int | None = ...) -> KeysT: ...
+@overload
+def block_sort(
+    keys: KeysT, values: ValuesT, *, descending: bool = ..., threads: int | None = ...
+) -> tuple[KeysT, ValuesT]: ...
 def block_sort(
     keys: Scalar | Fragment, values: Values | None = None, *, descending: bool = False, threads: int | None = None
 ) -> Any:

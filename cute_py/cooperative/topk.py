@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import ctm_py as ctm
 from cute_ir.instructions.threads import WARP_MINIMUM
@@ -142,6 +142,36 @@ def _topk(
     return Fragment(map(ranking.key, ranks)), Fragment(map(ranking.index, ranks))
 
 
+@overload
+def warp_topk(
+    values: Scalar | Fragment,
+    k: int,
+    *,
+    indices: Scalar | Fragment | None = ...,
+    largest: bool = ...,
+    spread: Literal[False] = ...,
+    width: int = ...,
+) -> tuple[Fragment, Fragment]: ...
+@overload
+def warp_topk(
+    values: Scalar | Fragment,
+    k: int,
+    *,
+    indices: Scalar | Fragment | None = ...,
+    largest: bool = ...,
+    spread: Literal[True],
+    width: int = ...,
+) -> tuple[Scalar, Scalar]: ...
+@overload
+def warp_topk(
+    values: Scalar | Fragment,
+    k: int,
+    *,
+    indices: Scalar | Fragment | None = ...,
+    largest: bool = ...,
+    spread: bool,
+    width: int = ...,
+) -> tuple[Scalar | Fragment, Scalar | Fragment]: ...
 def warp_topk(
     values: Scalar | Fragment,
     k: int,
@@ -150,7 +180,7 @@ def warp_topk(
     largest: bool = True,
     spread: bool = False,
     width: int = WARP,
-) -> tuple[Any, Any]:
+) -> tuple[Scalar | Fragment, Scalar | Fragment]:
     """The k greatest values of each run of `width` lanes, greatest first, and their indices. The whole warp calls it.
 
     NaN is the greatest; ties go to the lowest index. A fragment is consecutive items, unless `indices` numbers them.
@@ -159,6 +189,36 @@ def warp_topk(
     return _topk(Run.in_warp(width), values, k, indices, largest, spread)
 
 
+@overload
+def block_topk(
+    values: Scalar | Fragment,
+    k: int,
+    *,
+    indices: Scalar | Fragment | None = ...,
+    largest: bool = ...,
+    spread: Literal[False] = ...,
+    threads: int | None = ...,
+) -> tuple[Fragment, Fragment]: ...
+@overload
+def block_topk(
+    values: Scalar | Fragment,
+    k: int,
+    *,
+    indices: Scalar | Fragment | None = ...,
+    largest: bool = ...,
+    spread: Literal[True],
+    threads: int | None = ...,
+) -> tuple[Scalar, Scalar]: ...
+@overload
+def block_topk(
+    values: Scalar | Fragment,
+    k: int,
+    *,
+    indices: Scalar | Fragment | None = ...,
+    largest: bool = ...,
+    spread: bool,
+    threads: int | None = ...,
+) -> tuple[Scalar | Fragment, Scalar | Fragment]: ...
 def block_topk(
     values: Scalar | Fragment,
     k: int,
@@ -167,6 +227,6 @@ def block_topk(
     largest: bool = True,
     spread: bool = False,
     threads: int | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[Scalar | Fragment, Scalar | Fragment]:
     """As `warp_topk`, over the block or over each run of `threads` threads in it. The whole block calls it."""
     return _topk(Run.in_block(threads), values, k, indices, largest, spread)

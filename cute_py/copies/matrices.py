@@ -7,6 +7,7 @@ from typing import Any
 
 import ctm_py as ctm
 import cute_layout as cl
+from ctm_py import Index
 from cute_ir.atoms.warps import MatrixCopyAtom
 from cute_ir.ir import tensor_ops
 from cute_layout import Layout
@@ -73,7 +74,7 @@ def _required_plan(tile: Tensor, holders: Layout, thread: Any, store: bool) -> t
     return plan
 
 
-def store_matrix(tile: Tensor, values: Fragment, holders: Layout, thread: Any) -> None:
+def store_matrix(tile: Tensor, values: Fragment, holders: Layout, thread: Index) -> None:
     """stmatrix. `holders` maps (thread, value) to an index into the tile. Whole warps call it."""
     _store(*_required_plan(tile, holders, thread, store=True), values, holders)
 
@@ -85,20 +86,20 @@ def _store(atom: MatrixCopyAtom, rows: Tensor, values: Any, holders: Layout) -> 
     _transfer(atom, rows, registers)
 
 
-def load_matrix(tile: Tensor, holders: Layout, thread: Any) -> Fragment:
+def load_matrix(tile: Tensor, holders: Layout, thread: Index) -> Fragment:
     """ldmatrix: this thread's values of the tile. Whole warps call it."""
     registers = register_tensor(tile.dtype, holders.shape[1], name="ldmatrix")
     _transfer(*_required_plan(tile, holders, thread, store=False), registers)
     return registers.load()
 
 
-def held_part(tile: Any, holders: Layout, thread: Any) -> Any:
+def held_part(tile: Any, holders: Layout, thread: Index) -> Any:
     """A thread's elements of a tile, in the shape of the layout's values."""
     held = tile.compose(holders)
     return held.slice((thread, held._keep_all(1)))
 
 
-def load_held(tile: Tensor, holders: Layout, thread: Any, registers: TensorMut) -> None:
+def load_held(tile: Tensor, holders: Layout, thread: Index, registers: TensorMut) -> None:
     """By ldmatrix where the layouts and the target allow, else by ordinary loads, clipped in global memory."""
     plan = _plan(tile, holders, thread, store=False) if tile.dtype is registers.dtype else None
     if plan and ctm.target() in plan[0].targets:
@@ -108,7 +109,7 @@ def load_held(tile: Tensor, holders: Layout, thread: Any, registers: TensorMut) 
         registers.store(part.load(part.in_bounds() if tile.space == "global" else None))
 
 
-def store_held(tile: TensorMut, holders: Layout, thread: Any, values: Fragment) -> None:
+def store_held(tile: TensorMut, holders: Layout, thread: Index, values: Fragment) -> None:
     """By stmatrix where the layouts and the target allow, else by ordinary stores, clipped in global memory."""
     plan = _plan(tile, holders, thread, store=True)
     if plan and ctm.target() in plan[0].targets:

@@ -19,10 +19,13 @@ from cute_ir.ir.vectors import leading_width, moving_modes
 from cute_ir.lowering.accesses import element_offsets
 from cute_ir.types import arithmetic
 from cute_ir.types.dtypes import storage_bits
+from cute_ir.types.hints import Index
 from cute_layout import IntTuple, Layout
+from cute_layout.hints import Shape
 
 from ..tensor.coordinates import Bounds, is_less
 from ..tensor.fragment import Fragment
+from ..tensor.hints import Elements
 from ..tensor.masks import branch, unified, uniform_width
 from ..tensor.tensor import Tensor, TensorMut
 from ..tensor.tiling import Tiled, hold_alike, mode_sizes, normalise
@@ -70,7 +73,12 @@ def _flat(tile: Tensor, mask: Any) -> Fragment:
 
 
 def copy(
-    source: Tensor, destination: TensorMut, mask: Any = None, *, clip: bool = True, vector_bytes: int | None = None
+    source: Tensor,
+    destination: TensorMut,
+    mask: Elements | None = None,
+    *,
+    clip: bool = True,
+    vector_bytes: int | None = None,
 ) -> None:
     """This thread copies a tile, converting its type, but not where `mask` is false."""
     check_same_shape(source, destination)
@@ -109,7 +117,12 @@ def _elements_inside(bounds: Bounds, axis: int, width: int) -> list[Any]:
 
 
 def copy_async(
-    source: Tensor, destination: TensorMut, mask: Any = None, *, clip: bool = True, vector_bytes: int | None = None
+    source: Tensor,
+    destination: TensorMut,
+    mask: Elements | None = None,
+    *,
+    clip: bool = True,
+    vector_bytes: int | None = None,
 ) -> None:
     """This thread starts a copy from global to shared memory. Where `mask` is false it writes zeros.
 
@@ -184,12 +197,12 @@ class TiledCopy:
     A plain shape is column-major. `TiledCopy(Layout((16, 8), (8, 1)), (1, 4))` covers 16 × 32 elements row by row.
     """
 
-    def __init__(self, threads: Layout | IntTuple, values: Layout | IntTuple) -> None:
+    def __init__(self, threads: Layout | Shape, values: Layout | Shape) -> None:
         layouts = [part if isinstance(part, Layout) else Layout(normalise(part)) for part in (threads, values)]
         self.tile, self.holders = cl.make_layout_tv(*layouts)
         self.threads: int = cl.size(layouts[0])
 
-    def partition(self, tile: TiledT, thread: Any = None) -> TiledT:
+    def partition(self, tile: TiledT, thread: Index | None = None) -> TiledT:
         """A thread's elements, by default this one's, as (values, repeats along each mode)."""
         extents = mode_sizes(self.tile)
         if any(type(n) is int and n % step for n, step in zip(mode_sizes(tile.shape), extents, strict=False)):

@@ -8,6 +8,7 @@ from typing import Any
 
 import ctm_py as ctm
 import cute_layout as cl
+from ctm_py import Index
 from cute_ir.ir import tensor_ops, tma
 from cute_ir.ir.vectors import leading_run
 from cute_ir.ir.views import View
@@ -21,9 +22,9 @@ from .threads import check_same_shape, memory_order
 class Multicast:
     """The `count` blocks in `mask` all want one tile. Each loads its `share` of it for all of them."""
 
-    share: Any
+    share: Index
     count: int
-    mask: Any
+    mask: Index
 
     @staticmethod
     def along(cluster: tuple[int, ...], mode: int) -> Multicast:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 import ctm_py as ctm
 from cute_ir.atoms.tcgen05 import LANES, Scaling, Tcgen05Atom
 from cute_ir.atoms.warps import MmaSyncAtom, WgmmaAtom
 from cute_ir.types.dtypes import DType
+from cute_ir.types.hints import DTypeLike
 from cute_layout import ceil_div
 
 from .interface import Mma
@@ -73,7 +74,9 @@ def tcgen05_for(
     return Tcgen05Mma(atom, threads=threads)
 
 
-def make_mma(dtype: Any, shape: tuple[int, int], *, b_dtype: Any = None, mma: MmaKind | None = None) -> Mma:
+def make_mma(
+    dtype: DTypeLike, shape: tuple[int, int], *, b_dtype: DTypeLike | None = None, mma: MmaKind | None = None
+) -> Mma:
     """The target's best MMA for (M, N) tiles, run by a block of its `threads`. Use it in a `with`."""
     types, kind = (ctm.as_dtype(dtype), ctm.as_dtype(b_dtype or dtype)), mma_kind(ctm.target(), mma)
     if kind == "tcgen05":

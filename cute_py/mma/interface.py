@@ -14,11 +14,11 @@ import abc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 import ctm_py as ctm
 import cute_layout as cl
-from cute_ir.types.dtypes import DType
+from cute_ir.types.hints import Condition, DTypeLike, Index, NumberLike
 from cute_layout import ComposedLayout, Layout
 
 from ..copies.matrices import held_part, load_held, store_held
@@ -28,7 +28,7 @@ from ..tensor.tensor import Tensor, TensorMut
 from ..tensor.tiling import Tiled
 
 TiledT = TypeVar("TiledT", bound=Tiled)
-TileSpec: TypeAlias = tuple[DType, Layout | ComposedLayout]
+TileSpec: TypeAlias = tuple[DTypeLike, Layout | ComposedLayout]
 """The type and the layout of a tile, as `shared_tensor` and the pipelines take them."""
 
 
@@ -41,9 +41,9 @@ class Subtile:
 
     registers: TensorMut
     shape: tuple[int, int]
-    index: tuple[Any, Any]
+    index: tuple[Index, Index]
     holders: Layout
-    thread: Any
+    thread: Index
 
     @property
     def T(self) -> Self:
@@ -103,12 +103,20 @@ class Mma(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def accumulator(self, shape: tuple[int, int], name: str | None = None, *, initial: Any = None) -> TensorMut:
+    def accumulator(
+        self, shape: tuple[int, int], name: str | None = None, *, initial: NumberLike | None = None
+    ) -> TensorMut:
         """An (M, N) tile to multiply into. Without `initial` it has no values yet."""
 
     @abc.abstractmethod
     def multiply(
-        self, sums: TensorMut, a: Tensor, b: Tensor, accumulate: Any = True, *, scales: Sequence[Tensor] = ()
+        self,
+        sums: TensorMut,
+        a: Tensor,
+        b: Tensor,
+        accumulate: Condition | Index = True,
+        *,
+        scales: Sequence[Tensor] = (),
     ) -> None:
         """Starts adding a × bᵀ to an accumulator, or overwriting it unless `accumulate`."""
 

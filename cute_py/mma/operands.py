@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import cast
 
 import cute_layout as cl
 from ctm_py import KernelError, as_dtype
 from cute_ir.ir.views import swizzle_period
 from cute_ir.types.dtypes import storage_bits
+from cute_ir.types.hints import DTypeLike
 from cute_layout import ComposedLayout, Layout, Swizzle
 
 from ..tensor.allocation import TMA_ALIGNMENT
+from ..tensor.hints import LayoutLike
 from ..tensor.tensor import Tensor
 from ..tensor.tiling import normalise
 
 _CORE_ROWS = 8
 
 
-def vector_size(dtype: Any) -> int:
+def vector_size(dtype: DTypeLike) -> int:
     """The elements in 16 bytes, which is the widest access and the unit of TMA's addresses and strides."""
     return 128 // storage_bits(as_dtype(dtype))
 
@@ -31,7 +33,7 @@ def contiguous_mode(tensor: Tensor) -> int:
     return modes[-1]
 
 
-def operand_layout(dtype: Any, shape: tuple[int, int], contiguous: int = 1) -> ComposedLayout:
+def operand_layout(dtype: DTypeLike, shape: tuple[int, int], contiguous: int = 1) -> ComposedLayout:
     """A tile that is contiguous along the given mode, with the widest swizzle that divides it."""
     bits = as_dtype(dtype).bits
     row_bytes = shape[contiguous] * bits // 8
@@ -46,10 +48,12 @@ def operand_layout(dtype: Any, shape: tuple[int, int], contiguous: int = 1) -> C
     return ComposedLayout(swizzle, 0, cl.make_layout(*map(cl.coalesce, tile)))
 
 
-def staged_layout(tile: Any, *counts: int, dtype: Any = None) -> Layout | ComposedLayout:
+def staged_layout(tile: LayoutLike, *counts: int, dtype: DTypeLike | None = None) -> Layout | ComposedLayout:
     """Copies of a tile, one after another, as further modes. Given `dtype`, each is aligned for TMA and its swizzle."""
-    swizzle = tile.inner if isinstance(tile, ComposedLayout) else None
-    plain = tile.outer if swizzle else tile if isinstance(tile, Layout) else Layout(normalise(tile))
+    if isinstance(tile, ComposedLayout):
+        swizzle, offset, plain = tile.inner, tile.offset, cast(Layout, tile.outer)
+    else:
+        swizzle, offset, plain = None, 0, tile if isinstance(tile, Layout) else Layout(normalise(tile))
     unit = 1 if dtype is None else TMA_ALIGNMENT * 8 // storage_bits(as_dtype(dtype))
     if isinstance(swizzle, Swizzle) and swizzle.bits and dtype is not None:
         unit = max(unit, swizzle_period(swizzle))
@@ -57,4 +61,4 @@ def staged_layout(tile: Any, *counts: int, dtype: Any = None) -> Layout | Compos
     for count in counts:
         modes.append(Layout(count, step))
         step *= count
-    return ComposedLayout(swizzle, tile.offset, cl.make_layout(*modes)) if swizzle else cl.make_layout(*modes)
+    return ComposedLayout(swizzle, offset, cl.make_layout(*modes)) if swizzle else cl.make_layout(*modes)

@@ -6,13 +6,11 @@ A matrix of (rows, count) scales is cut into chunks of 128 × 4, each of 512 con
 
 from __future__ import annotations
 
-from typing import Any
-
-from ctm_py import KernelError
+from ctm_py import Index, KernelError
 from cute_layout import Layout
 
 from ..tensor.allocation import make_tensor
-from ..tensor.tensor import Tensor
+from ..tensor.tensor import Tensor, TensorMut
 
 CHUNK = (128, 4)
 CHUNK_BYTES = (2, 256)  # as two axes, since a TMA box spans at most 256 elements of one
@@ -35,14 +33,14 @@ def _check_chunks(chunks: Tensor) -> None:
         raise KernelError(f"`{chunks.name}` must be scales in chunks, shaped (rows / 128, count / 4, 2, 256)")
 
 
-def scale_matrix(chunks: Tensor) -> Any:
+def scale_matrix(chunks: Tensor) -> TensorMut:
     """A global tensor of scales in chunks, indexed by (row, which block of the row)."""
     _check_chunks(chunks)
     (down, across), (row_step, column_step) = chunks.shape[:2], chunks.stride[:2]
     return make_tensor(chunks.pointer, Layout(((32, 4, down), (4, across)), ((16, 4, row_step), (1, column_step))))
 
 
-def scale_tile(chunks: Tensor, shape: tuple[int, int], index: tuple[Any, Any]) -> Tensor:
+def scale_tile(chunks: Tensor, shape: tuple[int, int], index: tuple[Index, Index]) -> Tensor:
     """A (rows, count) tile of a global tensor of scales in chunks, for TMA to load."""
     _check_chunks(chunks)
     whole_chunks = chunks.local_tile((*_chunks(shape), *CHUNK_BYTES), (*index, 0, 0)).select(3, 2, 0, 1)

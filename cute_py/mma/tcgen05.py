@@ -13,10 +13,12 @@ from typing import Any, Self
 
 import ctm_py as ctm
 import cute_layout as cl
+from ctm_py import Condition, DType, Index
 from cute_ir.atoms.tcgen05 import LANES, WARP_LANES, Tcgen05Atom, TmemFillAtom, lane_stride
 from cute_ir.ir import tmem as tmem_ops
 from cute_ir.ir.tensor_ops import check_extents
 from cute_ir.ir.views import View
+from cute_ir.types.hints import NumberLike
 from cute_layout import ComposedLayout, Layout
 
 from ..tensor.tensor import Tensor, TensorMut
@@ -97,7 +99,9 @@ class Tcgen05Mma(Mma):
             )
         return self._tmem
 
-    def accumulator(self, shape: tuple[int, int], name: str | None = None, *, initial: Any = None) -> TmemTensor:
+    def accumulator(
+        self, shape: tuple[int, int], name: str | None = None, *, initial: NumberLike | None = None
+    ) -> TmemTensor:
         acc = tmem_tensor(self._held_tmem("`accumulator`"), *self.accumulator_tile(shape), name=name)
         if initial is not None:
             for subtile in self.subtiles(acc, math.gcd(shape[1], 64)):
@@ -105,7 +109,13 @@ class Tcgen05Mma(Mma):
         return acc
 
     def multiply(
-        self, sums: TensorMut, a: Tensor, b: Tensor, accumulate: Any = True, *, scales: Sequence[Tensor] = ()
+        self,
+        sums: TensorMut,
+        a: Tensor,
+        b: Tensor,
+        accumulate: Condition | Index = True,
+        *,
+        scales: Sequence[Tensor] = (),
     ) -> None:
         if self.threads > ctm.warp.SIZE:
             ctm.tmem.sync()  # the other warps may have been reading the accumulator
@@ -125,7 +135,7 @@ class Tcgen05Mma(Mma):
     def is_leader(self) -> bool | ctm.Bool:
         return ctm.Bool(ctm.cluster.rank() % self.blocks == 0)
 
-    def accumulator_tile(self, shape: tuple[int, int]) -> tuple[Any, Layout]:
+    def accumulator_tile(self, shape: tuple[int, int]) -> tuple[DType, Layout]:
         return self.atom.accumulator, _repeated(self.atom.accumulator, self.atom.tmem_c_layout, shape)
 
     def a_tile(self, shape: tuple[int, int], contiguous: int = 1) -> TileSpec:
@@ -152,7 +162,7 @@ class Tcgen05Mma(Mma):
         halves = Layout(((self.b_rows, count), 2), ((1, self.atom.n), self.b_rows))
         return tile.compose((halves, None)).slice(((None, ctm.cluster.rank() % 2), None))
 
-    def scales_tile(self, shape: tuple[int, int]) -> tuple[Any, Layout]:
+    def scales_tile(self, shape: tuple[int, int]) -> tuple[DType, Layout]:
         """The scales of an (M or N, K) tile, in tensor memory. Both blocks of a pair hold all those of B."""
         if self.atom.scaling is None:
             raise ctm.KernelError("this MMA takes no scales", remedy="Give its atom a `scaling`.")
@@ -194,7 +204,7 @@ class Tcgen05Mma(Mma):
         c: TensorMut,
         a: Tensor,
         b: Tensor,
-        accumulate: Any = True,
+        accumulate: Condition | Index = True,
         *,
         scales: Sequence[Tensor] = (),
         collector: str | None = None,

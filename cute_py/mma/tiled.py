@@ -6,13 +6,14 @@ import functools
 import operator
 from collections.abc import Sequence
 from itertools import cycle
-from typing import Any
+from typing import Any, cast
 
 import ctm_py as ctm
 import cute_layout as cl
 from cute_ir.atoms.warps import MmaAtom, MmaSyncAtom
 from cute_ir.ir import tensor_ops
-from cute_ir.types.dtypes import DType
+from cute_ir.types.dtypes import Bool, DType, Scalar
+from cute_ir.types.hints import Condition, Index, NumberLike
 from cute_layout import Layout
 
 from ..cooperative.reductions import Combine, Exchange, warp_reduce
@@ -56,7 +57,7 @@ class TiledMma(Mma):
         self.atom, self.groups, self.first_thread = atom, groups, first_thread
         self.threads = atom.threads * cl.size(groups)
 
-    def thread(self) -> Any:
+    def thread(self) -> Scalar:
         """This thread's position in its group."""
         return ctm.thread.index() % self.atom.threads
 
@@ -72,10 +73,10 @@ class TiledMma(Mma):
     def _member(self) -> Any:
         return self._position() % self.threads
 
-    def group(self) -> Any:
+    def group(self) -> Scalar:
         """The position of this thread's group."""
         # In this order ptxas sees that the lanes agree, and leaves no shuffle in a loop.
-        return ctm.warp.uniform(self._position() // self.atom.threads) % cl.size(self.groups)
+        return cast(Scalar, ctm.warp.uniform(self._position() // self.atom.threads) % cl.size(self.groups))
 
     def sync(self) -> None:
         """A barrier among its threads."""
@@ -131,7 +132,9 @@ class TiledMma(Mma):
     def _fragment_shape(self, shape: Any, modes: tuple[int, int]) -> tuple[Any, ...]:
         return self._atom_layout(modes).shape[1], *self._repeats(shape, modes)
 
-    def accumulator(self, shape: tuple[int, int], name: str | None = None, *, initial: Any = None) -> TensorMut:
+    def accumulator(
+        self, shape: tuple[int, int], name: str | None = None, *, initial: NumberLike | None = None
+    ) -> TensorMut:
         """Registers for this thread's part of an (M, N) tile. Without `initial` they have no values yet."""
         acc = register_tensor(self.atom.accumulator, self._fragment_shape(shape, _C), name)
         if initial is not None:
@@ -148,12 +151,12 @@ class TiledMma(Mma):
         registers = register_tensor(dtype, self._fragment_shape(shape, modes))
         return Subtile(registers, shape, index, self._tv_layout(shape, modes), self._member())
 
-    def a_subtile(self, shape: tuple[int, int], index: tuple[Any, Any] = (0, 0)) -> Subtile:
+    def a_subtile(self, shape: tuple[int, int], index: tuple[Index, Index] = (0, 0)) -> Subtile:
         """New registers for a rectangle of A. It reads any tile in A's thread-value layout, whatever its type."""
         self._check_in_registers("A", self.atom.a_in_registers)
         return self._operand_subtile(shape, index, _A, self.atom.dtype)
 
-    def b_subtile(self, shape: tuple[int, int], index: tuple[Any, Any] = (0, 0)) -> Subtile:
+    def b_subtile(self, shape: tuple[int, int], index: tuple[Index, Index] = (0, 0)) -> Subtile:
         """Likewise, of B."""
         self._check_in_registers("B", self.atom.b_in_registers)
         return self._operand_subtile(shape, index, _B, self.atom.b_dtype)
@@ -231,7 +234,13 @@ class TiledMma(Mma):
         tensor_ops.check_extents(extents[0], extents[1], extents[2])
 
     def multiply(
-        self, sums: TensorMut, a: Tensor | Fragment, b: Tensor, accumulate: Any = True, *, scales: Sequence[Tensor] = ()
+        self,
+        sums: TensorMut,
+        a: Tensor | Fragment,
+        b: Tensor,
+        accumulate: Condition | Index = True,
+        *,
+        scales: Sequence[Tensor] = (),
     ) -> None:
         """Starts sums (+)= a × bᵀ; see `wait`. It takes (M, K) and (N, K) tiles, or what `load_a` and `load_b` give.
 
@@ -292,14 +301,14 @@ class TiledMma(Mma):
         """Likewise, of an (N) vector."""
         return self._partition_vector(vector, 1)
 
-    def per_row(self, rows: int, value: Any) -> Fragment:
+    def per_row(self, rows: int, value: NumberLike) -> Fragment:
         """`value` for each of this thread's rows of a tile that has so many."""
         return full(self.partition_rows(identity_tensor(rows)).shape, value)
 
-    def leads_rows(self) -> Any:
+    def leads_rows(self) -> Bool:
         """True in one of the threads that share each row."""
         member = self._member()
-        return (member % QUAD == 0) & (member < self.atom.threads * self.groups[0])
+        return cast(Bool, (member % QUAD == 0) & (member < self.atom.threads * self.groups[0]))
 
     def reduce_rows(self, values: Fragment, function: Combine = operator.add, *, partial: bool = False) -> Fragment:
         """One value for each row of an accumulator, in all the threads that share it. It broadcasts back.
@@ -381,7 +390,13 @@ class TiledMma(Mma):
 
 
 def gemm(
-    mma: TiledMma, c: TensorMut, a: Tensor, b: Tensor, accumulate: Any = True, *, scales: Sequence[Tensor] = ()
+    mma: TiledMma,
+    c: TensorMut,
+    a: Tensor,
+    b: Tensor,
+    accumulate: Condition | Index = True,
+    *,
+    scales: Sequence[Tensor] = (),
 ) -> None:
     """c = a × bᵀ on partitioned operands, plus c's old value if `accumulate`.
 

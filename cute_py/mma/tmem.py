@@ -19,10 +19,12 @@ from cute_ir.instructions import tcgen05
 from cute_ir.ir import tmem as tmem_ops
 from cute_ir.ir.views import View, make_view
 from cute_ir.types.dtypes import DType
+from cute_ir.types.hints import DTypeLike
 from cute_layout import Layout
 
 from ..tensor.allocation import register_tensor
 from ..tensor.fragment import Fragment
+from ..tensor.hints import Elements
 from ..tensor.tensor import TensorMut
 
 _WARPS = LANES // WARP_LANES
@@ -85,7 +87,7 @@ class TmemTensor(TensorMut):
 
     pattern = "32x32b"
 
-    def __parts__(self) -> Sequence[Any]:
+    def __parts__(self) -> Sequence[object]:
         return *super().__parts__(), self.pattern
 
     def __from_parts__(self, parts: Sequence[Any]) -> Self:
@@ -114,14 +116,14 @@ class TmemTensor(TensorMut):
         registers = register_tensor(self.dtype, (cl.size(holders[1]) // instructions, instructions), name=atom.name)
         return atom, make_view(self._view.pointer, of_warp, offset=offset), registers
 
-    def load(self, mask: Any = None, other: Any = 0, *, vector_bytes: int | None = None) -> Fragment:
+    def load(self, mask: Elements | None = None, other: Elements = 0, *, vector_bytes: int | None = None) -> Fragment:
         """This thread's values, in the order of `holders`."""
         atom, of_warp, registers = self._sides(store=False)
         tmem_ops.copy(atom, of_warp, registers._view)
         tcgen05.WAIT_LOADS()
         return Fragment(registers.load(mask, other, vector_bytes=vector_bytes))
 
-    def store(self, values: Any, mask: Any = None, *, vector_bytes: int | None = None) -> None:
+    def store(self, values: Elements, mask: Elements | None = None, *, vector_bytes: int | None = None) -> None:
         if mask is not None:
             raise ctm.KernelError("a store to tensor memory takes no mask", remedy="Choose values with cute.where.")
         atom, of_warp, registers = self._sides(store=True)
@@ -137,7 +139,11 @@ def tmem_columns(dtype: DType, layout: Layout) -> int:
 
 
 def tmem_tensor(
-    place: ctm.TmemGuard | TmemTensor, dtype: Any, layout: Layout, stages: int | None = None, name: str | None = None
+    place: ctm.TmemGuard | TmemTensor,
+    dtype: DTypeLike,
+    layout: Layout,
+    stages: int | None = None,
+    name: str | None = None,
 ) -> TmemTensor:
     """A new tensor in a guard's tensor memory, or over the columns of another one. `stages` adds a mode of copies."""
     element, name = ctm.as_dtype(dtype), name or name_in_source("tile")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from types import TracebackType
+from typing import Any, cast
 
 import ctm_py as ctm
 from ctm_py.intrinsics.memory import name_in_source
@@ -13,6 +14,7 @@ from cute_ir.ir.memory import shared_bytes
 from cute_ir.ir.tensor_ops import PipelineInfo, pipeline_step
 from cute_ir.types.arithmetic import natural_divmod
 from cute_ir.types.dtypes import storage_bits
+from cute_ir.types.hints import DTypeLike, Index
 from cute_layout import ComposedLayout, Layout
 
 from ..cooperative.teams import sync_threads
@@ -34,14 +36,14 @@ class Cursor:
     """A position in a ring, and the phase of its barriers there."""
 
     stages: int
-    index: Any = 0
-    phase: Any = 0
+    index: Index = 0
+    phase: Index = 0
 
     def next(self) -> Cursor:
         wraps = self.index == self.stages - 1
         return Cursor(self.stages, ctm.where(wraps, 0, self.index + 1), self.phase ^ wraps)
 
-    def advanced(self, count: Any) -> Cursor:
+    def advanced(self, count: Index) -> Cursor:
         wraps, index = natural_divmod(self.index + count, self.stages)
         return Cursor(self.stages, ctm.Int32(index), self.phase ^ ctm.Int32(wraps & 1))
 
@@ -84,7 +86,7 @@ def _stage_of(ring: TensorMut, *index: Any) -> TensorMut:
 class Stage:
     """One stage's tiles, as attributes named as the pipeline's are."""
 
-    def __init__(self, rings: dict[str, TensorMut], index: Any) -> None:
+    def __init__(self, rings: dict[str, TensorMut], index: Index) -> None:
         for name, ring in rings.items():
             setattr(self, name, _stage_of(ring, index))
 
@@ -101,10 +103,12 @@ class _Filling:
     def __init__(self, pipeline: LoadPipeline) -> None:
         self.pipeline = pipeline
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Stage:
         return self.pipeline.acquire()
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         if kind is None:
             self.pipeline.commit()
 
@@ -162,7 +166,7 @@ class LoadPipeline:
         """`with pipeline.fill() as stage:` acquires a stage, and commits it at the end of the block."""
         return _Filling(self)
 
-    def acquire(self) -> Any:
+    def acquire(self) -> Stage:
         """Waits until the next stage is free."""
         self.empty[self.filling.index].wait(self.filling.phase ^ 1)
         self._after_acquire()
@@ -181,7 +185,7 @@ class LoadPipeline:
             self.empty[self.filling.index].wait(self.filling.phase ^ 1)
             self.filling = self.filling.next()
 
-    def wait(self) -> Any:
+    def wait(self) -> Stage:
         """Waits until the next stage is full."""
         pipeline_step(self.info, "wait")
         self.full[self.reading.index].wait(self.reading.phase)
@@ -196,7 +200,7 @@ class LoadPipeline:
         self._on_release()
         self.releasing = self.releasing.next()
 
-    def _stage(self, index: Any) -> Any:
+    def _stage(self, index: Index) -> Stage:
         return Stage(self.rings, index)
 
     def _on_release(self) -> None:
@@ -210,7 +214,7 @@ class LoadPipeline:
             else:
                 self.empty[self.releasing.index].arrive_in_block(member)
 
-    def skip(self, count: Any) -> None:
+    def skip(self, count: Index) -> None:
         """Passes over stages that other consumers take. None that was waited for may be unreleased."""
         self.reading = self.releasing = self.reading.advanced(count)
 
@@ -232,7 +236,7 @@ class TmaPipeline(LoadPipeline):
     and then `ctm.cluster.sync()`.
     """
 
-    def __init__(self, stages: int, consumers: TiledMma | int, **tiles: tuple[Any, Any]) -> None:
+    def __init__(self, stages: int, consumers: TiledMma | int, **tiles: TileSpec) -> None:
         self._allocate(stages, tiles, counts_bytes=True)
         self._initialise(1, consumers, ctm.cluster.size())
 
@@ -261,7 +265,7 @@ class CpAsyncPipeline(LoadPipeline):
     """
 
     def __init__(
-        self, stages: int, consumers: TiledMma | int, producers: TiledMma | int | None = None, **tiles: tuple[Any, Any]
+        self, stages: int, consumers: TiledMma | int, producers: TiledMma | int | None = None, **tiles: TileSpec
     ) -> None:
         self.producers = _thread_count(consumers if producers is None else producers, "producers")
         self.feeds_tensor_cores = isinstance(consumers, TiledMma) and not consumers.atom.b_in_registers
@@ -292,10 +296,12 @@ class _Sending:
     def __init__(self, pipeline: Any, destination: TensorMut) -> None:
         self.pipeline, self.destination = pipeline, destination
 
-    def __enter__(self) -> Any:
-        return self.pipeline.acquire()
+    def __enter__(self) -> TensorMut:
+        return cast(TensorMut, self.pipeline.acquire())
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         if kind is None:
             self.pipeline.commit(self.destination)
 
@@ -309,8 +315,8 @@ class TmaStorePipeline:
 
     def __init__(
         self,
-        dtype: Any,
-        layout: Any,
+        dtype: DTypeLike,
+        layout: Layout | ComposedLayout,
         stages: int = 2,
         warpgroups: int = 1,
         *,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import ctm_py as ctm
+from ctm_py import DTypeLike
 from ctm_py.intrinsics.memory import name_in_source
+from cute_layout import ComposedLayout, Layout
 
 from ..copies.threads import cooperative_copy
 from ..mma.operands import staged_layout
@@ -22,7 +22,7 @@ class StorePipeline:
     Two buffers take turns, so the barrier before one's copy also frees the other.
     """
 
-    def __init__(self, dtype: Any, layout: Any, writers: TiledMma) -> None:
+    def __init__(self, dtype: DTypeLike, layout: Layout | ComposedLayout, writers: TiledMma) -> None:
         self.writers, self.filling = writers, Cursor(2)
         self.ring = shared_tensor(dtype, staged_layout(layout, 2, dtype=dtype), name=name_in_source("stores"))
 

@@ -6,12 +6,16 @@ leader's MMA warp takes the MMA's steps, and does so for both.
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 import ctm_py as ctm
+from ctm_py import DTypeLike
+from cute_layout import Layout
 
 from ..copies.tma import Multicast, tma_load
-from ..mma.tmem import tmem_tensor
+from ..mma.interface import TileSpec
+from ..mma.tmem import TmemTensor, tmem_tensor
 from ..tensor.tensor import Tensor, TensorMut
 from .rings import LoadPipeline
 
@@ -23,12 +27,12 @@ class TmaMmaPipeline(LoadPipeline):
     `release` frees a stage as soon as the MMAs issued so far have finished.
     """
 
-    def __init__(self, tmem: ctm.TmemGuard, stages: int, **tiles: tuple[Any, Any]) -> None:
+    def __init__(self, tmem: ctm.TmemGuard, stages: int, **tiles: TileSpec) -> None:
         self.tmem = tmem
         self._allocate(stages, tiles, counts_bytes=True)
         self._init_barriers(1, ctm.cluster.size() // tmem.blocks)
 
-    def add_tmem(self, **tiles: tuple[Any, Any]) -> None:
+    def add_tmem(self, **tiles: tuple[DTypeLike, Layout]) -> None:
         """Gives each stage these tiles in tensor memory too, for the MMA warp to copy scales or A into."""
         for label, (dtype, layout) in tiles.items():
             self.rings[label] = tmem_tensor(self.tmem, dtype, layout, self.info.stages, f"{self.info}.{label}")
@@ -55,15 +59,19 @@ class _TmemRing(LoadPipeline):
 
     mma_fills: bool
 
-    def __init__(
-        self, tmem: ctm.TmemGuard, stages: int, tile: tuple[Any, Any], threads: int = ctm.warpgroup.SIZE
-    ) -> None:
+    def __init__(self, tmem: ctm.TmemGuard, stages: int, tile: TileSpec, threads: int = ctm.warpgroup.SIZE) -> None:
         if threads < 1 or threads % ctm.warpgroup.SIZE:
             raise ctm.KernelError(f"tensor memory is read and written by whole warpgroups, not by {threads} threads")
         self._allocate(stages, {}, counts_bytes=False)
         self.tmem, self.ring = tmem, tmem_tensor(tmem, *tile, stages, self.info.name)
         warps = threads // ctm.warp.SIZE * tmem.blocks
         self._init_barriers(*((1, warps) if self.mma_fills else (warps, 1)))
+
+    if TYPE_CHECKING:  # a stage is one tile here
+
+        def acquire(self) -> TmemTensor: ...  # type: ignore[override]
+        def wait(self) -> TmemTensor: ...  # type: ignore[override]
+        def fill(self) -> AbstractContextManager[TmemTensor, None]: ...  # type: ignore[override]
 
     def _stage(self, index: Any) -> Any:
         return self.ring.slice((None,) * (self.ring.rank - 1) + (index,))

@@ -76,7 +76,7 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Operator
         if is_equality and isinstance(other, tuple | list):
             refuse(f"a fragment cannot be compared with a {type(other).__name__}", "Make a cute.Fragment of it.")
         if not isinstance(other := as_operand(other, is_equality), (Fragment, *NUMBERS)):
-            return NotImplemented
+            return NotImplemented  # type: ignore[no-any-return]
         return apply(function, other, self) if reflected else apply(function, self, other)
 
     return cast(Operator, method)
@@ -93,7 +93,7 @@ class Fragment(NamedReductions, Immutable):
             raise KernelError("a fragment holds at least one value")
         dtype = common_type(*items)
         self.values: tuple[Scalar, ...] = tuple(map(dtype, items))
-        self.shape = len(items) if shape is None else normalise(shape)
+        self.shape = normalise(len(items) if shape is None else shape)
         if cl.size(self.shape) != len(items):
             raise KernelError(f"{len(items)} values do not fill the shape {cl.tuple_text(self.shape)}")
 
@@ -155,7 +155,7 @@ class Fragment(NamedReductions, Immutable):
 
         With `keep`, a coordinate, the modes that it marks with None stay, and the others get the extent 1.
         """
-        return self._reduce_groups(functools.partial(fold, callee(function)), keep)
+        return cast("Scalar | Fragment", self._reduce_groups(functools.partial(fold, callee(function)), keep))
 
     def _reduce_groups(self, function: Callable[[Sequence[Scalar]], Scalar], keep: IntTuple) -> Any:
         keep = checked(keep, self.shape)
@@ -168,10 +168,10 @@ class Fragment(NamedReductions, Immutable):
         return Fragment(map(function, groups), shape)
 
     def any(self) -> Bool:
-        return (self != 0).reduce(operator.or_)
+        return cast(Bool, (self != 0).reduce(operator.or_))
 
     def all(self) -> Bool:
-        return (self != 0).reduce(operator.and_)
+        return cast(Bool, (self != 0).reduce(operator.and_))
 
     def map(self, function: Callable[[Scalar], NumberLike]) -> Fragment:
         return apply(function, self)
@@ -197,7 +197,8 @@ class Fragment(NamedReductions, Immutable):
     __rshift__, __rrshift__ = _operator(operator.rshift), _operator(operator.rshift, True)
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
-    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
+    __eq__: Operator = _operator(operator.eq)  # type: ignore[assignment]
+    __ne__: Operator = _operator(operator.ne)  # type: ignore[assignment]
     __array_ufunc__ = None
     __torch_function__ = REFUSES_TORCH
 

@@ -97,7 +97,7 @@ class Tensor(Tiled):
     @property
     def pointer(self) -> Pointer:
         """To its first element, before any swizzle."""
-        return self._view.pointer + self._view.offset
+        return cast(Pointer, self._view.pointer + self._view.offset)
 
     def _derived(self, view: View, step: Callable[[CoordTensor], CoordTensor], sound: Any = True) -> Self:
         place = self._place
@@ -223,7 +223,7 @@ class Tensor(Tiled):
         return coord
 
     @overload
-    def __getitem__(self, coord: Point) -> Scalar: ...  # type: ignore[overload-overlap]
+    def __getitem__(self, coord: Point) -> Scalar: ...
     @overload
     def __getitem__(self, coord: Selection) -> Self: ...
     def __getitem__(self, coord: Selection) -> Scalar | Self:

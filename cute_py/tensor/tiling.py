@@ -13,7 +13,8 @@ import cute_layout as cl
 from ctm_py import Index, KernelError
 from ctm_py.tracing.state import Immutable
 from cute_layout import IntTuple, Layout
-from cute_layout.hints import IntOrTuple, Point, Shape, Tiler
+from cute_layout.hints import IntOrTuple, Point, Shape
+from cute_layout.layout import Tiler
 
 from .hints import Selection
 
