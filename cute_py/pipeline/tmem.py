@@ -7,7 +7,7 @@ leader's MMA warp takes the MMA's steps, and does so for both.
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import ctm_py as ctm
 from ctm_py import DTypeLike
@@ -63,7 +63,7 @@ class _TmemRing(LoadPipeline):
         if threads < 1 or threads % ctm.warpgroup.SIZE:
             raise ctm.KernelError(f"tensor memory is read and written by whole warpgroups, not by {threads} threads")
         self._allocate(stages, {}, counts_bytes=False)
-        self.tmem, self.ring = tmem, tmem_tensor(tmem, *tile, stages, self.info.name)
+        self.tmem, self.ring = tmem, tmem_tensor(tmem, tile[0], cast(Layout, tile[1]), stages, self.info.name)
         warps = threads // ctm.warp.SIZE * tmem.blocks
         self._init_barriers(*((1, warps) if self.mma_fills else (warps, 1)))
 
