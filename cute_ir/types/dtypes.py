@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, cast, overload
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, Self, TypeAlias, TypeVar, cast, overload
 
 import ml_dtypes
 import numpy as np
@@ -21,7 +21,6 @@ from .runtime_text import PLACEHOLDER as PLACEHOLDER
 from .runtime_text import RuntimeText
 
 if TYPE_CHECKING:
-    from .hints import DTypeLike, NumberLike, ScalarT
     from .operators import ScalarOperators as _Number
 else:
     _Number = Value
@@ -334,6 +333,22 @@ for _ours, _pythons in ((Integer, int), (Bool, bool), (Floating, float)):
     for _name in dir(_pythons):
         if not _name.startswith("_") and not hasattr(_ours, _name):
             setattr(_ours, _name, property(Scalar._needs_constant))
+
+
+class _TorchDType(Protocol):
+    @property
+    def is_floating_point(self) -> bool: ...
+    @property
+    def is_complex(self) -> bool: ...
+
+
+DTypeLike: TypeAlias = type[Scalar] | str | np.dtype[np.generic] | type[np.generic] | type[bool] | _TorchDType
+"""Names an element type: `ctm.BFloat16`, "bf16", or a NumPy or torch dtype."""
+
+NumberLike: TypeAlias = int | float | Scalar | np.number | np.bool_
+"""What converts to a run-time number."""
+
+ScalarT = TypeVar("ScalarT", bound=Scalar)
 
 
 def integer_type(bits: int, signed: bool) -> DType:

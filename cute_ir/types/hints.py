@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Protocol, TypeAlias, TypeVar
+from typing import TypeAlias
 
-import numpy as np
+from .dtypes import DTypeLike, NumberLike, Scalar, ScalarT
 
-from .dtypes import Scalar
-
-
-class _TorchDType(Protocol):
-    @property
-    def is_floating_point(self) -> bool: ...
-    @property
-    def is_complex(self) -> bool: ...
-
-
-DTypeLike: TypeAlias = type[Scalar] | str | np.dtype[np.generic] | type[np.generic] | type[bool] | _TorchDType
-"""Names an element type: `ctm.BFloat16`, "bf16", or a NumPy or torch dtype."""
+__all__ = ["Condition", "DTypeLike", "Index", "Number", "NumberLike", "ScalarT"]
 
 Index: TypeAlias = int | Scalar
 """An integer, Python's or a run-time one."""
@@ -27,8 +16,3 @@ Number: TypeAlias = int | float | Scalar
 
 Condition: TypeAlias = bool | Scalar
 """A truth value, Python's or a run-time one."""
-
-NumberLike: TypeAlias = Number | np.number | np.bool_
-"""What converts to a run-time number."""
-
-ScalarT = TypeVar("ScalarT", bound=Scalar)

@@ -14,8 +14,19 @@ from typing import TYPE_CHECKING, Self, TypeVar, overload
 
 if TYPE_CHECKING:
     from ..ir.core import Value
-    from .dtypes import BFloat16, Bool, Float16, Float32, Float64, Int32, Int64, Integer, NarrowFloat, Scalar
-    from .hints import NumberLike
+    from .dtypes import (
+        BFloat16,
+        Bool,
+        Float16,
+        Float32,
+        Float64,
+        Int32,
+        Int64,
+        Integer,
+        NarrowFloat,
+        NumberLike,
+        Scalar,
+    )
 
     IntegerT = TypeVar("IntegerT", bound=Integer)
     HalfT = TypeVar("HalfT", bound=Float16 | BFloat16)
