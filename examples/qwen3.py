@@ -161,13 +161,14 @@ class Qwen3:
             return self.array(np.concatenate([weights[part].astype(self.dtype, copy=False) for part in parts]))
 
         def layer(prefix):
-            return Layer(
+            parts = (
                 weight(f"{prefix}.input_layernorm"),
                 weight(*(f"{prefix}.self_attn.{part}_proj" for part in "qkv")),
                 *(weight(f"{prefix}.self_attn.{part}") for part in ("q_norm", "k_norm", "o_proj")),
                 weight(f"{prefix}.post_attention_layernorm"),
                 *(weight(f"{prefix}.mlp.{part}_proj") for part in ("up", "gate", "down")),
             )
+            return Layer(*parts)
 
         self.layers = [layer(f"model.layers.{number}") for number in range(config["num_hidden_layers"])]
         self.embedding, self.final_norm = weight("model.embed_tokens"), weight("model.norm")
@@ -248,7 +249,7 @@ class Generation:
         text = np.zeros((batches, pages * PAGE_SIZE), np.int32)
         for row, prompt in zip(text, prompts, strict=True):
             row[: len(prompt)] = prompt
-        self.text, self.lengths = model.array(text), model.array(np.int32(self.starts))
+        self.text, self.lengths = model.array(text), model.array(np.array(self.starts, np.int32))
         self.positions = model.array(np.zeros((batches, 1), np.int32))
         self.page_table = model.array(np.arange(batches * pages, dtype=np.int32).reshape(batches, pages))
         shape = 2, batches * pages, PAGE_SIZE, model.kv_heads, model.head_size
@@ -265,10 +266,11 @@ class Generation:
         model, positions = self.model, self.model.array(np.arange(length, dtype=np.int32)[None])
 
         def attend(layer, q, k, v):
-            kernels.append_to_cache(k, v, *self.caches[layer], self.page_table[row], positions, **model.options)
+            k_cache, v_cache = self.caches[layer]
+            kernels.append_to_cache(k, v, k_cache, v_cache, self.page_table[row], positions, **model.options)
             out = ctm.empty(tuple(q.shape), model.dtype, like=q)
-            *operands, by_head = (tensor.swapaxes(1, 2) for tensor in (q, k, v, out))
-            kernels.attention(*operands, causal=True, out=by_head, **model.options)
+            q, k, v, by_head = (tensor.swapaxes(1, 2) for tensor in (q, k, v, out))
+            kernels.attention(q, k, v, causal=True, out=by_head, **model.options)
             return out
 
         model.logits(model.hidden_states(self.text[row], positions, self.rope_tables, attend)[-1:], self.logits[row])
@@ -281,7 +283,8 @@ class Generation:
         model = self.model
 
         def attend(layer, q, k, v):
-            paged = *self.caches[layer], self.page_table
+            k_cache, v_cache = self.caches[layer]
+            paged = k_cache, v_cache, self.page_table
             kernels.append_to_cache(k, v, *paged, self.positions, **model.options)
             return kernels.decode_attention(q[:, 0], *paged, self.lengths, **model.options)
 
