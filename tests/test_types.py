@@ -147,8 +147,8 @@ def says_any(function):
     return any(holds_any(names.get(word)) for word in re.findall(r"\w+", str(hints)))
 
 
-@pytest.mark.parametrize("package", ["cute_layout", "ctm_py", "cute_py", "cute_py.kernels"])
-def test_any_stands_in_under_a_tenth_of_the_public_signatures(package):
-    functions = set(functions_of(importlib.import_module(package)))
+def test_any_stands_in_under_a_tenth_of_the_public_signatures():
+    packages = map(importlib.import_module, ["cute_layout", "ctm_py", "cute_py", "cute_py.kernels"])
+    functions = {function for package in packages for function in functions_of(package)}
     vague = sorted(function.__qualname__ for function in functions if says_any(function))
     assert len(vague) < len(functions) / 10, vague

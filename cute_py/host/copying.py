@@ -26,7 +26,7 @@ def copy_kernel(source: Tensor, out: TensorMut) -> None:
     follow_previous_kernel()
     index = ctm.thread.index_1d()
     if index < count:
-        which = idx2crd(index.to(count.dtype), destinations.shape[1])
+        which = idx2crd(index.to(count.dtype), destinations.shape[1])  # type: ignore[attr-defined]
         vector, destination = sources.slice(((None,), which)), destinations.slice(((None,), which))
         left = out.shape[-1] - which[0] * width
         if left >= width:
@@ -43,7 +43,7 @@ def fill_kernel(out: TensorMut, value: ctm.Const[float]) -> None:
     follow_previous_kernel()
     index = ctm.thread.index_1d()
     if index < out.size:
-        out.T[index.to(out.size.dtype)] = out.dtype(value)
+        out.T[index.to(out.size.dtype)] = out.dtype(value)  # type: ignore[attr-defined]
 
 
 def copy_into(destination: ctm.ArrayView, source: ctm.ArrayView, options: ctm.LaunchOptions) -> None:

@@ -20,13 +20,13 @@ LARGEST_E4M3 = 448.0
 SMALLEST_NORMAL = 2.0**-126
 
 
-def _own_block(rows: ctm.Scalar, count: ctm.Scalar) -> tuple[ctm.Condition, ctm.Index, ctm.Index]:
+def _own_block(rows: ctm.Index, count: ctm.Index) -> tuple[ctm.Condition, ctm.Index, ctm.Index]:
     """Launches a thread for each of so many blocks. Returns whether this one has any, its row and its place in it."""
     total = ctm.Int64(rows) * count
     ctm.launch_with(block=THREADS, grid=cute.ceil_div(total, THREADS))
     index = ctm.thread.index_1d()
     row, place = divmod(index, max(count, 1))
-    return index < total, row.to(rows.dtype), place.to(count.dtype)
+    return index < total, row.to(rows.dtype), place.to(count.dtype)  # type: ignore[union-attr]
 
 
 def _run(matrix: TensorT, row: ctm.Index, place: ctm.Index, length: int) -> TensorT:

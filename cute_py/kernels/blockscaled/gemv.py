@@ -24,7 +24,7 @@ def _dot(a: cute.Fragment, b: cute.Fragment) -> ctm.Scalar:
     pair, longest = (ctm.Float16x2, 16) if a.dtype is ctm.Float16 else (ctm.Float32x2, len(a))
     parts: list[ctm.Scalar] = []
     for first in ctm.static_range(0, len(a), longest):
-        total = pair(a[first], a[first + 1]) * pair(b[first], b[first + 1])  # type: ignore[arg-type]
+        total = pair(a[first], a[first + 1]) * pair(b[first], b[first + 1])  # type: ignore[arg-type, operator]
         for at in ctm.static_range(first + 2, first + longest, 2):
             total = ctm.math.fma(pair(a[at], a[at + 1]), pair(b[at], b[at + 1]), total)
         parts += map(ctm.Float32, total)

@@ -23,15 +23,17 @@ def elementwise_kernel(fn: ctm.Const[ScalarFunction], *inputs: cute.Tensor, out:
         same = tensor.rank == out.rank and all(a == b for a, b in zip(tensor.shape, out.shape, strict=True))
         ctm.require(same, f"`{tensor.name}` must have the shape of `out`")
     width = max(cute.vector_size(tensor.dtype) for tensor in (*inputs, out))
-    vectors = [tensor.T.zipped_divide((width,)) for tensor in (*inputs, out)]
-    count = out.T.zipped_divide((width,))[0, None].size
+    vectors = [tensor.T.zipped_divide((width,)) for tensor in inputs]
+    results = out.T.zipped_divide((width,))
+    count = results[0, None].size
     ctm.launch_with(grid=cute.ceil_div(count, THREADS))
 
     cute.follow_previous_kernel()
     index = ctm.thread.index_1d()
     if index < count:
-        which = cute.idx2crd(index.to(count.dtype), vectors[-1].shape[1])
-        *sources, destination = (tensor.slice(((None,), which)) for tensor in vectors)
+        which = cute.idx2crd(index.to(count.dtype), results.shape[1])  # type: ignore[attr-defined]
+        sources = [tensor.slice(((None,), which)) for tensor in vectors]
+        destination = results.slice(((None,), which))
         left = out.shape[-1] - which[0] * width
         if left >= width:
             destination.store(cute.apply(fn, *(source.load() for source in sources)))

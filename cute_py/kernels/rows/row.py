@@ -25,7 +25,7 @@ import ctm_py as ctm
 import cute_py as cute
 
 TensorT = TypeVar("TensorT", bound=cute.Tensor)
-ValueT = TypeVar("ValueT")
+ValueT = TypeVar("ValueT", bound=ctm.Scalar | cute.Fragment | tuple[ctm.Scalar | cute.Fragment, ...])
 
 SMALLEST_BLOCK = 128
 _MOST_UNROLLED = 2  # pieces; more would cost registers, and so resident rows
@@ -104,7 +104,7 @@ class Row:
     It sets the kernel's block, cluster and grid, and waits for the kernel before. A peeled row is aligned as `lead`'s.
     """
 
-    def __init__(self, config: RowConfig, shape: tuple[ctm.Scalar, ...], lead: cute.Tensor | None = None) -> None:
+    def __init__(self, config: RowConfig, shape: tuple[ctm.Index, ...], lead: cute.Tensor | None = None) -> None:
         *leading, self.length = shape
         self.config, count, teams = config, math.prod(leading), config.block // config.threads
         ctm.launch_with(block=config.block, cluster=config.blocks, grid=cute.ceil_div(count, teams) * config.blocks)
@@ -114,12 +114,13 @@ class Row:
             longest = config.kept * config.piece + (config.width - 1) * config.peeled
             ctm.require(self.length <= longest, f"the kernel was built for rows of at most {longest} elements")
 
+        index_type = self.length.dtype  # type: ignore[union-attr]  # an argument's extents are run-time values
         team, member = divmod(ctm.thread.index(), config.threads)
-        index = ctm.cluster.index().to(self.length.dtype) * teams + team
+        index = ctm.cluster.index().to(index_type) * teams + team
         # A team past the last row still joins the block's barriers, with that row's place and none of its columns.
         self._end = self.length if teams == 1 else cute.where(index < count, self.length, 0)
         self._place = cute.idx2crd(index if teams == 1 else min(index, count - 1), tuple(leading[::-1]))[::-1]
-        self._first = (ctm.cluster.block_index() * config.threads + member).to(self.length.dtype) * config.width
+        self._first = (ctm.cluster.block_index() * config.threads + member).to(index_type) * config.width
         self._lead: cute.Tensor | None = None
         self._ends: Piece | None = None
         if config.peeled:
@@ -196,5 +197,4 @@ class Row:
 
     def reduce(self, value: ValueT, function: cute.Combine = operator.add) -> ValueT:
         """Combines one value from each of the row's threads. All of them get the result."""
-        result: ValueT = cute.cluster_reduce(value, function, self.config.threads)
-        return result
+        return cute.cluster_reduce(value, function, self.config.threads)
