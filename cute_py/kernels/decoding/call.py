@@ -17,6 +17,7 @@ from .kernel import ROWS, STATE, DecodeConfig, decode_kernel, merge_kernel
 _RESIDENT_WARPS = 4  # of each SM, which fill its shared memory
 _ROUNDS = 3  # of resident warps, so that unequal lengths even out
 _CHEAP_SPLITS, _MOST_SPLITS = 64, 128
+_INVARIANT_SPLIT_KEYS = 256  # at least, since a large batch gets as many splits as a small one
 _LARGE_SHARED_BYTES = 128 << 10
 
 
@@ -27,6 +28,12 @@ def choose_splits(teams: int, keys: int, sms: int, config: DecodeConfig) -> int:
     if wanted > _CHEAP_SPLITS:  # the merge would cost more than further rounds gain
         wanted = resident // teams
     return max(min(wanted, int(ceil_div(keys, config.keys * config.fewest_tiles)), _MOST_SPLITS), 1)
+
+
+def _invariant_splits(keys: int, config: DecodeConfig) -> int:
+    """Any count that is returned cuts a sequence of up to so many keys as `_CHEAP_SPLITS` does."""
+    tiles = ceil_div(keys, config.keys) + 1  # a window may start within a tile
+    return min(max(ceil_div(tiles, config.fewest_tiles), 2), _CHEAP_SPLITS)  # one split would skip the merge's rounding
 
 
 def _check_query(q: ctm.ArrayView, keys: ctm.ArrayView) -> None:
@@ -66,13 +73,15 @@ def decode_attention(
     lse: ctm.Array | None = None,
     splits: int | None = None,
     config: DecodeConfig | None = None,
+    batch_invariant: bool = False,
     **options: Unpack[ctm.LaunchOptions],
 ) -> Any:
     """Attention of one query per sequence and head, `q` of (batch, heads, head size), over a paged cache.
 
     The caches are (pages, page size, KV heads, head size). Sequence b has `lengths[b]` keys, in the pages that
     `page_table[b]` lists, and one with none gives zeros. `scale`, `window`, `score_mod` and the log-sum-exp are as in
-    `attention`. Up to `splits` warps share a sequence's keys. `options` are those of a launch.
+    `attention`. Up to `splits` warps share a sequence's keys. With `batch_invariant`, a sequence's bits do not depend
+    on the rest of the batch or on the table's width. `options` are those of a launch.
     """
     query, (keys, values) = ctm.as_array_view(q, "q"), cache_views(k_cache, v_cache)
     _check_query(query, keys)
@@ -91,10 +100,17 @@ def decode_attention(
     target, sms = ctm.placement(query, **options)
     library.require_target(decode_attention, target)
 
-    config = config or DecodeConfig(keys=32 if target.max_shared_bytes > _LARGE_SHARED_BYTES else 16)
+    if config is None:
+        tile = 32 if target.max_shared_bytes > _LARGE_SHARED_BYTES else 16
+        config = (
+            DecodeConfig(tile, fewest_tiles=_INVARIANT_SPLIT_KEYS // tile) if batch_invariant else DecodeConfig(tile)
+        )
     teams, capacity = batches * kv_heads * ceil_div(heads // kv_heads, ROWS), table.shape[1] * page_size
     visible = capacity if scoring.behind is None else min(capacity, int(scoring.behind) + 1)
-    splits = int(splits or choose_splits(teams, visible, sms, config))
+    if splits is None:
+        splits = _invariant_splits(visible, config) if batch_invariant else choose_splits(teams, visible, sms, config)
+    else:
+        splits = int(splits)
     tile_size, read = tile_head_dim(head_dim), [query, keys, values, table, counts, *inputs]
     with (
         host.written_safely(result, options, apart=read) as written,
