@@ -35,8 +35,7 @@ def _run(matrix: TensorT, row: ctm.Index, place: ctm.Index, length: int) -> Tens
 
 def _magnitude_bits(values: cute.Fragment) -> ctm.Scalar:
     """Of the largest. As integers, NaN is above infinity and that above all numbers."""
-    bits: ctm.Scalar = functools.reduce(max, [value.bitcast(ctm.Int32) & 0x7FFF_FFFF for value in values])
-    return bits
+    return functools.reduce(max, [value.bitcast(ctm.Int32) & 0x7FFF_FFFF for value in values])
 
 
 def _packed(values: cute.Fragment, form: BlockFormat) -> cute.Fragment | Sequence[ctm.Scalar]:

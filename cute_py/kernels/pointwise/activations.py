@@ -11,11 +11,9 @@ def gelu(value: ctm.Number) -> ctm.Scalar:
     """The tanh form, as torch's `approximate="tanh"`."""
     x, scale = ctm.Float32(value), math.sqrt(2 / math.pi)
     half = 0.5 * x
-    y: ctm.Scalar = ctm.math.fma(half, ctm.math.fast.tanh(x * ctm.math.fma(x * x, 0.044715 * scale, scale)), half)
-    return y
+    return ctm.math.fma(half, ctm.math.fast.tanh(x * ctm.math.fma(x * x, 0.044715 * scale, scale)), half)
 
 
 def silu(value: ctm.Number) -> ctm.Scalar:
     x = ctm.Float32(value)
-    y: ctm.Scalar = x * ctm.math.fast.reciprocal(1 + ctm.math.fast.exp(-x))
-    return y
+    return x * ctm.math.fast.reciprocal(1 + ctm.math.fast.exp(-x))

@@ -12,8 +12,7 @@ from .call import map_into
 
 
 def _gated(gate: ctm.Scalar, up: ctm.Scalar) -> ctm.Scalar:
-    y: ctm.Scalar = silu(gate) * up
-    return y
+    return silu(gate) * up
 
 
 def _fake(gate: Any, up: object = None) -> object:

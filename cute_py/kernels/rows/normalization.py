@@ -52,13 +52,11 @@ def _require_one_per_column(x: cute.Tensor, *lines: cute.Tensor | None) -> None:
 
 
 def _sum_of_squares(values: cute.Fragment) -> ctm.Scalar:
-    squares: ctm.Scalar = (values * values).reduce(operator.add)
-    return squares
+    return (values * values).reduce(operator.add)
 
 
 def _inverse_deviation(squares: ctm.Scalar, length: ctm.Index, eps: ctm.Scalar) -> ctm.Scalar:
-    inverse: ctm.Scalar = ctm.math.fast.rsqrt(ctm.math.fast.divide(squares, ctm.Float32(length)) + eps)
-    return inverse
+    return ctm.math.fast.rsqrt(ctm.math.fast.divide(squares, ctm.Float32(length)) + eps)
 
 
 def _affine(values: cute.Fragment, piece: Piece, weight: cute.Tensor | None, bias: cute.Tensor | None) -> cute.Fragment:

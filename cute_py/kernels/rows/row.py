@@ -141,13 +141,11 @@ class Row:
     @property
     def is_leader(self) -> ctm.Condition:
         """True in one thread of each row that is not empty."""
-        leads: ctm.Condition = (self._first == 0) & (self._end > 0)
-        return leads
+        return (self._first == 0) & (self._end > 0)
 
     def of(self, tensor: TensorT) -> TensorT:
         """This row of a tensor, as a line."""
-        line: TensorT = tensor[(*self._place, None)]
-        return line
+        return tensor[(*self._place, None)]
 
     def _piece(self, number: ctm.Index) -> Piece:
         config = self.config
