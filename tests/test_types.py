@@ -53,6 +53,7 @@ TYPES = {
     "layout.compose(Layout(2))": "Layout",
     "layout.coalesce()": "Layout",
     "x.shape[0] + 1": "int",
+    "kernels.softmax(host).ndim": "int",
 }
 
 MISTAKES = {
@@ -74,6 +75,7 @@ MISTAKES = {
     "ctm.atomic.add(y, 0, 1, ordr='relaxed')": "call-arg",
     "ctm.kernel(blocks=128)": "call-overload",
     "ctm.kernel(body).launch(host, grid=0.5)": "arg-type",
+    "kernels.softmax(host, bakend='llvm')": "call-arg",
 }
 
 
