@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import itertools
 import math
 import operator
 import re
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple, NoReturn, overload
 
@@ -43,7 +45,22 @@ from .tracing.state import Immutable
 _OPTIONS = ("grid", "block", "arch", "backend", "device", "debug", "stream", "simulator")
 _TRACING = threading.RLock()  # a trace undoes and redoes changes to Python state, which another trace might share
 _MOST_CALLS = 4096  # that one kernel remembers; their builds stay
+_OBJECTS_PER_COLLECTION = 200_000
 _versions = itertools.count()
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Most of a build's objects live until it ends, so the garbage collector's usual passes would only cost time."""
+    usual, *older = gc.get_threshold()
+    if not 0 < usual < _OBJECTS_PER_COLLECTION:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_PER_COLLECTION, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(usual, *older)
 
 
 class _Version(NamedTuple):
@@ -227,6 +244,7 @@ class Kernel(Immutable):
         verify(trace_function(module, self.function, arguments))
         return without_dead_code(module)
 
+    @_collecting_seldom()
     def _load_or_build(
         self, bound: Bound, block: Any, target: Target, backend: str, debug: bool, call: Any
     ) -> CompiledKernel:

@@ -57,6 +57,7 @@ class LlvmPrinter(Printer):
         self.allocas = [f"  {name} = alloca {_type(cell.prototype)}" for cell, name in self.variables.items()]
         self.files = SourceFiles()
         self.declarations: dict[str, str] = {}
+        self.structures: dict[str, str] = {}
         self.metadata: dict[Any, tuple[str, str]] = {}
 
     def node(self, key: Any, text: str) -> str:
@@ -104,6 +105,7 @@ class LlvmPrinter(Printer):
         return "\n".join(
             [
                 f"@shared$memory = external addrspace(3) global [0 x i8], align {SHARED_ALIGNMENT}",
+                *(f"{name} = type {{{fields}}}" for fields, name in self.structures.items()),
                 *self.declarations.values(),
                 header,
                 *self.allocas,
@@ -215,10 +217,14 @@ class LlvmPrinter(Printer):
         self.declarations[op.attrs["symbol"]] = f"declare {function}({', '.join(map(_type, op.operands))})"
         return (self.assign if op.results else self.line)(f"call {function}({', '.join(map(self.typed, op.operands))})")
 
+    def _structure(self, types: list[str]) -> str:
+        """By name, since each `extractvalue` repeats it, and a wgmma has up to 128 results."""
+        return self.structures.setdefault(", ".join(types), f"%results${len(self.structures)}")
+
     def op_instruction(self, op: Op) -> list[str]:
         instruction = op.attrs["instruction"]
         types = [_type(result) for result in op.results]
-        returned = types[0] if len(types) == 1 else f"{{{', '.join(types)}}}" if types else "void"
+        returned = types[0] if len(types) == 1 else self._structure(types) if types else "void"
         pure = instruction.effects is Effects.PURE
         call = (
             f"call {returned} asm {'' if pure else 'sideeffect '}{string_literal(instruction.ptx)}, "

@@ -139,7 +139,7 @@ def _from_interface(array: Any, interface: dict[str, Any], device: int | None) -
     dtype = _element_type(declared if isinstance(declared, np.dtype) else np.dtype(interface["typestr"]))
     shape, (address, read_only) = tuple(interface["shape"]), interface["data"]
     itemsize = storage_bits(dtype) // 8
-    if interface.get("mask") is not None or isinstance(array, np.ma.MaskedArray):
+    if interface.get("mask") is not None or ("numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray)):
         raise LaunchError("it is a masked array, and a kernel would ignore the mask")
     if interface.get("strides") is None:
         strides = row_major_strides(shape)

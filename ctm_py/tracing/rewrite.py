@@ -30,6 +30,7 @@ from .syntax import (
     case_test,
     copied,
     load,
+    located,
     mentions,
     method_call,
     own_nodes,
@@ -42,6 +43,7 @@ from .syntax import (
 RUNTIME = "_ctm"
 _FRAME = "_ctm_frame"
 _ITEM = "_ctm_item"
+_UNCHANGED = {ast.Name, ast.Constant, ast.Load, ast.Store}
 _OPERATORS = {
     **{name: name.lower() for name in ("Add", "Sub", "Mod", "Pow", "LShift", "RShift", "FloorDiv", "Invert")},
     **{"Mult": "mul", "MatMult": "matmul", "Div": "truediv", "USub": "neg", "UAdd": "pos"},
@@ -70,6 +72,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> Any:
         """New nodes get the line of the one they stand for, and its first line only: `with` reports its whole span."""
+        if type(node) in _UNCHANGED:
+            return node
         result = super().visit(node)
         for new in result if isinstance(result, list) else [result]:
             if new is not node and hasattr(node, "lineno"):
@@ -200,7 +204,7 @@ class _Rewriter(ast.NodeTransformer):
             if test is None:
                 return self._static_match(node)
             test = ast.BoolOp(ast.And(), [test, case.guard]) if case.guard else test
-            chain = [ast.fix_missing_locations(ast.copy_location(ast.If(test, case.body, chain), case.pattern))]
+            chain = [located(ast.copy_location(ast.If(test, case.body, chain), case.pattern))]
         return [ast.Assign([ast.Name(subject, ast.Store())], self.visit(node.subject)), *self._block(chain)]
 
     def _static_match(self, node: ast.Match) -> list[ast.stmt]:
@@ -336,8 +340,8 @@ def _only_code(code: CodeType) -> CodeType:
 
 
 def rewritten_code(definition: Definition, original: CodeType, module_name: str) -> CodeType:
-    """Its free variables are the original's and `RUNTIME`."""
-    node: Any = copied(definition)
+    """Its free variables are the original's and `RUNTIME`. It uses up the definition."""
+    node: Any = definition
     if isinstance(node, ast.FunctionDef):
         node.decorator_list, node.name, node.type_params = [], "_ctm_function", []  # type: ignore[attr-defined,unused-ignore]
     node = _Rewriter(module_name).visit(node)
@@ -351,7 +355,7 @@ def rewritten_code(definition: Definition, original: CodeType, module_name: str)
     module.body[0].body[0].body = [node if isinstance(node, ast.FunctionDef) else ast.Expr(node)]
     try:
         flags = __future__.annotations.compiler_flag
-        code = compile(ast.fix_missing_locations(module), original.co_filename, "exec", flags)
+        code = compile(located(module), original.co_filename, "exec", flags)
     except SyntaxError as error:  # rewritten, a loop takes three of the blocks that Python lets a function nest
         raise KernelError(
             f"`{original.co_name}` cannot be traced: {error.msg}",

@@ -27,6 +27,7 @@ from .state import (
     slots_of,
 )
 
+_FROZEN = tuple, frozenset
 # What an object of each class leads to, besides the values in its slots.
 _HELD: dict[Any, Callable[[Any], Iterable[Any]]] = {
     type: lambda cls: cls.__bases__,
@@ -65,7 +66,7 @@ class Snapshot:
     def __init__(self, roots: Iterable[Any], earlier: Snapshot | None = None, uncounted: Iterable[Any] = ()) -> None:
         self.owners: dict[int, Any] = {}
         self.slots: dict[int, dict[Any, Any]] = {}
-        self.references: collections.Counter[int] = collections.Counter()
+        self.references: dict[int, int] = collections.defaultdict(int)
         self.namespaces: set[int] = set()
         self._modules: dict[int, ModuleType] = {}
         self._names: set[str] = set()
@@ -87,28 +88,44 @@ class Snapshot:
         self.references[id(thing)] += 1
 
     def _visit(self, pending: list[Any]) -> None:
+        owners, slots, references = self.owners, self.slots, self.references
         while pending:
             thing = pending.pop()
             cls = thing.__class__
             if cls is CellType:  # most of all objects are
-                if (key := id(thing)) not in self.owners:
-                    value = cell_value(thing)
-                    self.owners[key], self.slots[key] = thing, {CONTENTS: value}
-                    pending += (value,)
-            elif is_opaque(cls) or thing is UNSET or cls is Witness:
+                if (key := id(thing)) in owners:
+                    continue
+                try:
+                    value = thing.cell_contents
+                except ValueError:
+                    value = UNSET
+                owners[key], slots[key] = thing, {CONTENTS: value}
+                thing, cls = value, value.__class__
+                if cls is CellType:
+                    pending.append(thing)
+                    continue
+            if thing is UNSET or is_opaque(cls) or cls is Witness:
                 continue
-            elif isinstance(thing, tuple | frozenset):
+            if cls is tuple:
+                pending += thing
+            elif (key := id(thing)) in references and key in owners:
+                references[key] += 1
+            elif isinstance(thing, type):
+                if isinstance(thing.__module__, str) and can_change(thing.__module__):
+                    pending += self._count(thing)
+            elif isinstance(thing, _FROZEN):
                 pending += (*thing, cls)
             elif cls is MethodType:
                 pending += (thing.__self__, thing.__func__)
-            elif isinstance(thing, ModuleType):
-                if can_change(thing.__name__):
-                    self._modules[id(thing)] = thing
-                    pending += self._watch(vars(thing), self._names)
-            elif not isinstance(thing, type) or (isinstance(thing.__module__, str) and can_change(thing.__module__)):
-                self.references[id(thing)] += 1
-                if id(thing) not in self.owners:
-                    pending += self._enter(thing)
+            elif not isinstance(thing, ModuleType):
+                pending += self._count(thing)
+            elif can_change(thing.__name__):
+                self._modules[key] = thing
+                pending += self._watch(vars(thing), self._names)
+
+    def _count(self, thing: Any) -> Iterable[Any]:
+        self.references[id(thing)] += 1
+        return () if id(thing) in self.owners else self._enter(thing)
 
     def _enter(self, thing: Any) -> list[Any]:
         """Records a new object, and returns what it holds."""
@@ -145,7 +162,10 @@ class Snapshot:
         """Returns the objects that have changed and cannot be put back."""
         lost = []
         for key, saved in self.slots.items():
-            owner, current = self.owners[key], self._current(key)
+            owner = self.owners[key]
+            if type(owner) is CellType and cell_value(owner) is saved[CONTENTS]:
+                continue
+            current = self._current(key)
             if _are_identical(saved, current):
                 continue
             if isinstance(owner, list):
@@ -164,11 +184,20 @@ class Snapshot:
                     assign(owner, name, value)
         return lost
 
+    def _changed_in(self, other: Snapshot) -> Iterator[int]:
+        owners, theirs = self.owners, other.slots
+        for key, own in self.slots.items():
+            if (table := theirs.get(key)) is not None:
+                is_cell = type(owners[key]) is CellType
+                if not (own[CONTENTS] is table[CONTENTS] if is_cell else _are_identical(own, table)):
+                    yield key
+
     def differences(self, others: list[Snapshot]) -> Iterator[tuple[Any, Any, list[Any]]]:
         """(owner, key, value in each snapshot) for the slots that differ, of the objects that all of them saw."""
-        for key, own in self.slots.items():
-            tables = [own, *[other.slots[key] for other in others if key in other.slots]]
-            if len(tables) > len(others) and not all(map(functools.partial(_are_identical, own), tables[1:])):
+        changed = {key for other in others for key in self._changed_in(other)}
+        for key in [key for key in self.slots if key in changed]:
+            tables = [self.slots[key], *[other.slots[key] for other in others if key in other.slots]]
+            if len(tables) > len(others):
                 if isinstance(self.owners[key], dict) and key not in self.namespaces and _differ_in_order(tables):
                     yield self.owners[key], ORDER, [Witness(tuple(table)) for table in tables]
                 for name in dict.fromkeys(name for table in tables for name in table):

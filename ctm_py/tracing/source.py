@@ -6,22 +6,26 @@ import ast
 import dis
 import functools
 import linecache
+import os
 import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, TypeAlias
 
+from .syntax import all_nodes, copied
+
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
 # These depend on what else a module holds, and a notebook compiles its cells statement by statement.
 _CALL_PLUMBING = {"PUSH_NULL", "EXTENDED_ARG", "NOP"}
+LIBRARY_FILES: dict[str, tuple[int, int]] = {}  # the size and the time of each at import, which the cache fills in
 
 
 @functools.lru_cache(maxsize=64)
 def _definitions(text: str) -> dict[int, list[Definition]]:
     """By first line, decorators included."""
     found: dict[int, list[Definition]] = {}
-    for node in ast.walk(ast.parse(text)):
+    for node in all_nodes(ast.parse(text)):
         if isinstance(node, ast.FunctionDef | ast.Lambda):
             first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
             found.setdefault(first, []).append(node)
@@ -88,8 +92,42 @@ def _choose_lambda(code: CodeType, candidates: list[ast.Lambda]) -> ast.Lambda |
     return max(holders, key=_span, default=None)
 
 
+def _library_definition(function: FunctionType) -> Definition | None:
+    """Parses only the function's lines, if they are in a file of ours that has not been touched since its import."""
+    code = function.__code__
+    path = code.co_filename
+    if code.co_name == "<lambda>" or function.__globals__.get("__file__") != path or not _is_untouched(path):
+        return None
+    lines = linecache.getlines(path)[code.co_firstlineno - 1 :]
+    if not lines:
+        return None
+    depth = len(lines[0]) - len(lines[0].lstrip())
+    last = max(line or 0 for part in nested_code(code) for _, line, _, _ in part.co_positions())
+    end = last - code.co_firstlineno + 1
+    while end < len(lines) and (not lines[end].strip() or lines[end][: depth + 1].isspace()):
+        end += 1
+    opening = "if 1:" if depth else ""
+    try:
+        tree: Any = ast.parse(opening + "\n" * (code.co_firstlineno - 1) + "".join(lines[:end]))
+    except SyntaxError:
+        return None
+    node = tree.body[0].body[0] if depth else tree.body[0]
+    return node if isinstance(node, ast.FunctionDef) and node.name == code.co_name else None
+
+
+def _is_untouched(path: str) -> bool:
+    try:
+        return path in LIBRARY_FILES and LIBRARY_FILES[path] == ((status := os.stat(path)).st_size, status.st_mtime_ns)
+    except OSError:
+        return False
+
+
 def find_definition(function: FunctionType) -> Definition | None:
-    """None if there is no source text, or if it has changed since the function was made."""
+    """A tree that the caller may change. None if there is no source text, or if it is newer than the function."""
+    return _library_definition(function) or copied(_checked_definition(function))
+
+
+def _checked_definition(function: FunctionType) -> Definition | None:
     code = function.__code__
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     if not text or not _fits(code, text):

@@ -143,7 +143,8 @@ def slots_of(owner: Any) -> dict[Any, Any]:
         if isinstance(owner, type):
             return {name: value for name, value in vars(owner).items() if not name.startswith("__") or callable(value)}
         return dict(enumerate(owner)) if isinstance(owner, list) else dict(owner)
-    slots = {name: getattr(owner, name, UNSET) for name in _declared_slots(cls)}
+    declared = _declared_slots(cls)
+    slots = {name: getattr(owner, name, UNSET) for name in declared} if declared else {}
     slots.update(getattr(owner, "__dict__", ()))
     if witness_for(cls):
         slots[CONTENTS] = Witness(hidden_state(owner))

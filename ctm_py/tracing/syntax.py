@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import ast
 import pickle
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
-NodeT = TypeVar("NodeT", bound=ast.AST)
+NodeT = TypeVar("NodeT", bound=ast.AST | None)
 
 _SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
+_LEAVES = {ast.Name, ast.Constant}
+_TOKENS = ast.expr_context, ast.boolop, ast.operator, ast.unaryop, ast.cmpop
+_BRANCHES = {
+    kind
+    for kind in vars(ast).values()
+    if isinstance(kind, type) and issubclass(kind, ast.AST) and not issubclass(kind, _TOKENS)
+}
 
 
 def load(identifier: str) -> ast.expr:
@@ -36,14 +43,47 @@ def with_block(manager: ast.expr, body: list[ast.stmt], alias: str | None = None
     return ast.With([ast.withitem(manager, ast.Name(alias, ast.Store()) if alias else None)], body)
 
 
+def children(node: ast.AST) -> list[ast.AST]:
+    """As `ast.iter_child_nodes` gives them, less operators and contexts, but quicker."""
+    found: list[Any] = []
+    if type(node) not in _LEAVES:
+        for field in node._fields:
+            part = getattr(node, field, None)
+            if type(part) is list:
+                found += [item for item in part if type(item) in _BRANCHES]
+            elif type(part) in _BRANCHES:
+                found.append(part)
+    return found
+
+
+def all_nodes(node: ast.AST) -> list[ast.AST]:
+    found = [node]
+    for part in found:  # which grows meanwhile
+        found += children(part)
+    return found
+
+
 def own_nodes(node: ast.AST) -> list[ast.AST]:
     """The nodes below a function that are in its own scope, or in a comprehension's."""
-    found = []
-    for child in ast.iter_child_nodes(node):
-        found.append(child)
-        if not isinstance(child, _SCOPES):
-            found += own_nodes(child)
+    found = children(node)
+    for part in found:
+        if not isinstance(part, _SCOPES):
+            found += children(part)
     return found
+
+
+def located(node: NodeT) -> NodeT:
+    """Gives each new node its parent's place in the source, as `ast.fix_missing_locations` does."""
+    pending: list[tuple[Any, Any]] = [(node, ast.Pass(lineno=1, col_offset=0, end_lineno=1, end_col_offset=0))]
+    for part, parent in pending:
+        if "lineno" in vars(part):
+            parent = part
+        elif part._attributes:
+            part.lineno, part.end_lineno = parent.lineno, parent.end_lineno
+            part.col_offset, part.end_col_offset = parent.col_offset, parent.end_col_offset
+        for child in children(part):
+            pending.append((child, parent))
+    return node
 
 
 def yields(parts: list[ast.AST]) -> bool:
@@ -55,7 +95,7 @@ def mentions(function: ast.FunctionDef) -> ast.expr:
 
     Attribute names are in it too, since they say which of a module's globals the function may change.
     """
-    attributes = sorted({node.attr for node in ast.walk(function) if isinstance(node, ast.Attribute)})
+    attributes = sorted({node.attr for node in all_nodes(function) if isinstance(node, ast.Attribute)})
     members = (ast.Attribute(ast.Tuple([], ast.Load()), name, ast.Load()) for name in attributes)
     own, free = _names(function)
     return ast.Tuple([*map(load, sorted(own | free)), *members], ast.Load())
@@ -81,7 +121,7 @@ def _names(scope: ast.AST) -> tuple[set[str], set[str]]:
             is_plain = isinstance(node, ast.FunctionDef | ast.Lambda) and not any(
                 node.args.defaults + node.args.kw_defaults
             )
-            shadows = not is_plain or any(isinstance(part, ast.comprehension) for part in ast.walk(node))
+            shadows = not is_plain or any(isinstance(part, ast.comprehension) for part in all_nodes(node))
             used |= inner_free | (inner_bound if shadows else set())
     return bound - declared, used - bound | declared
 
@@ -103,11 +143,11 @@ def tests_parts(pattern: ast.pattern) -> bool:
     return any(
         (isinstance(part, ast.MatchSingleton) and part.value is not None)
         or (isinstance(part, ast.MatchClass) and getattr(part.cls, "id", "") in ("int", "float", "bool"))
-        for part in ast.walk(pattern)
+        for part in all_nodes(pattern)
         if part is not pattern
     )
 
 
 def cannot_be_deferred(node: ast.expr) -> bool:
     """Inside a lambda, `:=` would bind another variable, and `yield` would suspend another function."""
-    return any(isinstance(part, ast.NamedExpr | ast.Yield | ast.YieldFrom) for part in ast.walk(node))
+    return any(isinstance(part, ast.NamedExpr | ast.Yield | ast.YieldFrom) for part in all_nodes(node))

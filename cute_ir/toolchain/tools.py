@@ -23,16 +23,22 @@ from .backend import Binary, Resources
 _PACKAGES = {"ptxas": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
 
 
+def _in_wheels(*parts: str) -> str | None:
+    """A file of CUDA 13's wheels. pathfinder looks there first too, but is slow to import, and older ones do not."""
+    paths = (os.path.join(entry, "nvidia", "cu13", *parts) for entry in sys.path if entry)
+    return next(filter(os.path.isfile, paths), None)
+
+
 @functools.cache
 def find_tool(name: str) -> str | None:
+    if (found := _in_wheels("bin", name)) and os.access(found, os.X_OK):
+        return found
     try:
         from cuda.pathfinder import SUPPORTED_BINARY_UTILITIES, find_nvidia_binary_utility
     except ImportError:
         return shutil.which(name)
-    found: str | None = find_nvidia_binary_utility(name) if name in SUPPORTED_BINARY_UTILITIES else None
-    # An older pathfinder knows neither ptxas nor the folder of CUDA 13's wheels.
-    wheels = os.pathsep.join(os.path.join(entry, "nvidia", "cu13", "bin") for entry in sys.path if entry)
-    return found or shutil.which(name, path=wheels) or shutil.which(name)
+    found = find_nvidia_binary_utility(name) if name in SUPPORTED_BINARY_UTILITIES else None
+    return found or shutil.which(name)
 
 
 def _missing(name: str) -> str:
@@ -48,6 +54,8 @@ def require_tool(name: str) -> str:
 
 @functools.cache
 def find_libdevice() -> str | None:
+    if found := _in_wheels("nvvm", "libdevice", "libdevice.10.bc"):
+        return found
     try:
         from cuda.pathfinder import find_bitcode_lib
 

@@ -1,10 +1,14 @@
 """Kernels from notebooks, from a bare REPL, and from files that have changed."""
 
+import ast
 import dataclasses
 import functools
+import gc
 import importlib.util
+import inspect
 import itertools
 import math
+import runpy
 import subprocess
 import sys
 
@@ -13,6 +17,9 @@ import pytest
 
 import ctm_py as ctm
 import cute_py as cute
+import cute_py.kernels
+from ctm_py.tracing import source
+from ctm_py.tracing.calls import undecorated
 from language.helpers import SMALL, assert_as_python, in_kernel, run_cell, traced
 
 
@@ -140,3 +147,41 @@ def test_what_a_traced_function_reads_is_never_stale(run, monkeypatch):
         exec(change, cell)
         assert_as_python(run, cell["f"])
         assert_as_python(run, lambda a, b: cute.PingPong.of_the_user(a, b))
+
+
+def library_functions():
+    for name, module in [*sys.modules.items()]:
+        if name.startswith(("cute_py.collective", "cute_py.pipeline", "cute_py.kernels.matmul")):
+            classes = [item for item in vars(module).values() if isinstance(item, type)]
+            for owner in (module, *classes):
+                functions = (undecorated(item) for item in vars(owner).values() if inspect.isfunction(item))
+                yield from (item for item in functions if item.__code__.co_filename == module.__file__)
+
+
+def test_parsing_a_library_functions_own_lines_gives_the_tree_of_the_whole_file(monkeypatch):
+    def trees():
+        return [ast.dump(source.find_definition(function), include_attributes=True) for function in functions]
+
+    functions = [function for function in library_functions() if function.__code__.co_name != "<lambda>"]
+    assert sum(source._library_definition(function) is not None for function in functions) > 100
+    quick = trees()
+    monkeypatch.setattr(source, "LIBRARY_FILES", {})
+    assert quick == trees()
+
+
+def test_a_library_file_that_was_edited_after_import_is_not_trusted(tmp_path, monkeypatch):
+    path = tmp_path / "edited.py"
+    path.write_text("def f(a):\n    return a\n")
+    function = runpy.run_path(str(path))["f"]
+    function.__globals__["__file__"] = str(path)
+    monkeypatch.setitem(source.LIBRARY_FILES, str(path), (path.stat().st_size, path.stat().st_mtime_ns))
+    path.write_text("def f(a):\n    return -a\n")
+    assert source.find_definition(function) is None
+
+
+def test_a_build_leaves_the_garbage_collector_as_it_was(run_llvm):
+    before = gc.get_threshold()
+    assert_as_python(run_llvm, lambda a, b: a - 3 * b)
+    with pytest.raises(ctm.KernelError):
+        in_kernel(run_llvm, lambda a, b: [0][a], *SMALL)
+    assert gc.get_threshold() == before

@@ -18,6 +18,7 @@ from cute_ir.ir.core import Module
 from cute_ir.toolchain import linking
 from cute_ir.toolchain import tools as toolchain
 
+from ...tracing.source import LIBRARY_FILES
 from .known import OUR_FOLDERS, library_settings, origin_of
 from .store import Store
 
@@ -43,6 +44,7 @@ def _library_stamps() -> list[Any]:
 
 # Taken at import, since a file edited later is not the one that this process runs.
 _STAMPS = _library_stamps()
+LIBRARY_FILES.update({path: (size, time) for path, size, time in _STAMPS})
 _LIBRARY = _digest((_STAMPS, sys.version, sys.flags.optimize, np.__version__, ml_dtypes.__version__))
 
 
