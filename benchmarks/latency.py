@@ -1,17 +1,23 @@
-"""The host's time for a cached call."""
+"""The host's time for a call with nothing to build: repeated, and on shapes that it has never seen."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator
 
 import torch
 
 import ctm_py as ctm
 import cute_py as cute
-from cute_py.kernels import elementwise, gemm
+from cute_py.kernels import elementwise, gemm, rmsnorm
 
 from .gemm import operands
 from .timing import Result, check, host_seconds, poisoned
+
+_ROWS, _WIDTH = 4096, 1024
+_BATCH = 50  # calls between two waits for the GPU
 
 
 @ctm.kernel(block=256)
@@ -21,20 +27,61 @@ def add(a: cute.Tensor, b: cute.Tensor, c: cute.TensorMut) -> None:
         c[index] = a[index] + b[index]
 
 
-def run() -> Iterator[Result]:
+def _repeated() -> Iterator[Result]:
     x, y = torch.randn(2, 1024, device="cuda")
-    z = poisoned(1024, dtype=torch.float32)
-    calls = {
-        "host time of elementwise": lambda: elementwise(lambda a, b: a + b, x, y, out=z),
-        "host time of a user's kernel": lambda: add.launch(x, y, z, grid=4),
+    z, stream = poisoned(1024, dtype=torch.float32), torch.cuda.Stream()
+    a, b, _ = operands(256, 256, 256)
+    scales = a[0]
+    add.launch(x, y, z, grid=4)
+    check("a user's kernel", z, x.double() + y.double())
+    check("elementwise", elementwise(lambda a, b: a + b, x, y), x.double() + y.double())
+    check("gemm", gemm(a, b), a.double() @ b.double())
+
+    def torch_add() -> None:
+        torch.add(x, y, out=z)
+
+    rms_norm = torch.nn.functional.rms_norm
+    pairs = {
+        "elementwise": ("torch.add", lambda: elementwise(lambda a, b: a + b, x, y), lambda: torch.add(x, y)),
+        "elementwise with out=": ("torch.add", lambda: elementwise(lambda a, b: a + b, x, y, out=z), torch_add),
+        "a user's kernel": ("torch.add", lambda: add.launch(x, y, z, grid=4), torch_add),
+        "a user's kernel with stream=": ("torch.add", lambda: add.launch(x, y, z, grid=4, stream=stream), torch_add),
+        "rmsnorm": ("torch's", lambda: rmsnorm(a, scales), lambda: rms_norm(a, (256,), scales, 1e-6)),
+        "gemm": ("torch.mm", lambda: gemm(a, b), lambda: torch.mm(a, b)),
     }
-    for name, call in calls.items():
-        z.fill_(float("nan"))
-        call()
-        check(name, z, x.double() + y.double())
-        yield Result(name, "torch.add", *host_seconds(call, lambda: torch.add(x, y, out=z)))
-    a, b, c = operands(256, 256, 256)
-    check("gemm", gemm(a, b, out=c), a.double() @ b.double())
-    yield Result(
-        "host time of gemm", "torch.mm", *host_seconds(lambda: gemm(a, b, out=c), lambda: torch.mm(a, b, out=c))
-    )
+    for name, (peer, ours, theirs) in pairs.items():
+        yield Result(f"host time of {name}", peer, *host_seconds(ours, theirs, rounds=40))
+
+
+def _on_new_shapes(ours: Callable[[torch.Tensor], object], theirs: Callable[[torch.Tensor], object]) -> list[float]:
+    """Ours gets each number of rows once, after others have built its kernels. The peer repeats one shape."""
+    x = torch.randn(_ROWS, _WIDTH, device="cuda", dtype=torch.bfloat16)
+    views = [x[:rows] for rows in random.Random(0).sample(range(1, _ROWS + 1), 40 * _BATCH)]
+    ctm.prebuild(ours, views[: 10 * _BATCH], run=True)
+    samples: tuple[list[float], list[float]] = [], []
+    for first in range(10 * _BATCH, len(views), _BATCH):
+        batches = views[first : first + _BATCH], [views[0]] * _BATCH
+        for times, call, batch in zip(samples, (ours, theirs), batches, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for view in batch:
+                call(view)
+            times.append((time.perf_counter() - start) / _BATCH)
+    return [*map(statistics.median, samples)]
+
+
+def _new_shapes() -> Iterator[Result]:
+    weight = torch.randn(_WIDTH, _WIDTH, device="cuda", dtype=torch.bfloat16).T
+    scales, rms_norm = weight[:, 0], torch.nn.functional.rms_norm
+    pairs = {
+        "elementwise": ("torch.add", lambda x: elementwise(lambda a, b: a + b, x, x), lambda x: torch.add(x, x)),
+        "rmsnorm": ("torch's", lambda x: rmsnorm(x, scales), lambda x: rms_norm(x, (_WIDTH,), scales, 1e-6)),
+        "gemm": ("torch.mm", lambda x: gemm(x, weight), lambda x: torch.mm(x, weight)),
+    }
+    for name, (peer, ours, theirs) in pairs.items():
+        yield Result(f"host time of {name} on a new shape", f"{peer}, repeated", *_on_new_shapes(ours, theirs))
+
+
+def run() -> Iterator[Result]:
+    yield from _repeated()
+    yield from _new_shapes()

@@ -36,7 +36,7 @@ from . import lazy
 from .disjoint import DisjointSlice, ThreadIndex
 from .errors import BundleError, LaunchError
 from .hints import Array, ArrayT, LaunchOptions
-from .interop.arrays import ArrayView, as_array_view, empty
+from .interop.arrays import ArrayView, as_array_view, broadcast_shapes, empty
 from .interop.autograd import differentiable
 from .interop.backward import Backward
 from .interop.driver import gpu_target
@@ -55,6 +55,7 @@ from .numbers import math
 from .numbers import numpy_functions as numpy_functions
 from .numbers.mapping import where
 from .numbers.packed import BFloat16x2, Float16x2, Float32x2
+from .runtime.ahead import forbid_builds, prebuild
 from .runtime.compiled import CompiledKernel, kernels_of, load
 from .runtime.launch.placement import placement
 from .runtime.launch.replay import replayed
@@ -128,11 +129,13 @@ __all__ = [
     "atomic",
     "autotune",
     "block",
+    "broadcast_shapes",
     "cluster",
     "differentiable",
     "empty",
     "external_function",
     "fence",
+    "forbid_builds",
     "gpu_target",
     "grid",
     "inline_ptx",
@@ -147,6 +150,7 @@ __all__ = [
     "on_host",
     "placement",
     "pointer_to",
+    "prebuild",
     "replayed",
     "require",
     "require_tensor",
@@ -173,7 +177,7 @@ __all__ = [
 for _entry in (
     *(Kernel.__init__, Kernel.compile, Kernel.trace, TunedKernel.compile, TunedKernel.tune, CompiledKernel.save),
     *(as_array_view, autotune, empty, gpu_target, kernel, kernels_of, load, placement, result_type, torch_op),
-    *(lazy.copy, lazy.defer, lazy.parallel, lazy.sequence),
+    *(prebuild, lazy.copy, lazy.defer, lazy.parallel, lazy.sequence),
     *(lazy.Operation.sync, lazy.Operation.capture, lazy.Operation._start, lazy.Graph.replay),
 ):
     _opaque_to_dynamo(_entry)

@@ -26,8 +26,10 @@ from cute_ir.verifier import verify
 
 from .errors import LaunchError
 from .hints import Dimensions, Stream
-from .interop.recorder import forbid_replay
+from .interop.driver import Device
+from .interop.recorder import current_recorder, forbid_replay, forbid_symbols
 from .launch import launch_with
+from .runtime.ahead import check_may_build
 from .runtime.backends import DEFAULT_BACKEND, find_backend
 from .runtime.cache import builds
 from .runtime.cache.ir_digest import ir_digest
@@ -36,7 +38,7 @@ from .runtime.cache.retraces import Retraces
 from .runtime.compiled import CompiledKernel
 from .runtime.launch.placement import choose_device, choose_target, note_default_target
 from .runtime.launch.plan import dimensions
-from .runtime.launch.replay import replayed
+from .runtime.launch.replay import replayed_launch
 from .runtime.manifest import Manifest
 from .signature import Bound, Signature, enclosing_names, option_hint
 from .tracing.entry import trace_function
@@ -138,7 +140,7 @@ class Kernel(Immutable):
             note_default_target(error, bound.values, arch, device)
             raise
 
-    @replayed
+    @replayed_launch
     def launch(
         self,
         *args: object,
@@ -160,6 +162,10 @@ class Kernel(Immutable):
         bound = version.signature.bind(args, kwargs)
         gpu = choose_device(zip((a.name for a in bound.declared), bound.values, strict=True), device)
         target = choose_target(gpu, arch)
+        if (recorder := current_recorder.get()) and recorder.postponed is not None:
+            return self._postpone(
+                recorder.postponed, gpu, version, bound, block, target, backend or DEFAULT_BACKEND, debug
+            )
         try:
             compiled, retraced = self._specialise(version, bound, block, target, backend or DEFAULT_BACKEND, debug)
             found = time.perf_counter()
@@ -195,21 +201,38 @@ class Kernel(Immutable):
             version = self._version = _Version(signature, reads, self._numbers.setdefault(reads.key, next(_versions)))
         return version
 
+    def _postpone(self, builds: dict[Hashable, Callable[[], Any]], gpu: Device | None, *call: Any) -> None:
+        def build() -> CompiledKernel:
+            compiled = self._specialise(*call)[0]
+            if gpu:
+                compiled._on(gpu)
+            return compiled
+
+        constants, key = self._key(*call)
+        builds.setdefault((self, gpu, key) if not (constants.unknown or call[0].reads.unknown) else build, build)
+
+    @staticmethod
+    def _key(
+        version: _Version, bound: Bound, block: Any, target: Target, backend: str, debug: bool
+    ) -> tuple[Reads, tuple[Hashable, ...]]:
+        constants = Reads(bound.constants, outer=version.reads)
+        options = (block if block is None else dimensions(block, "the block"), target, debug, *bound.kinds)
+        return constants, (version.number, constants.key, backend, options)
+
     def _specialise(
         self, version: _Version, bound: Bound, block: Any, target: Target, backend: str, debug: bool
     ) -> tuple[CompiledKernel, str | None]:
         """The build, and the cause if it took a trace only to find one that this kernel already had."""
-        constants = Reads(bound.constants, outer=version.reads)
-        options = (block if block is None else dimensions(block, "the block"), target, debug, *bound.kinds)
-        key = version.number, constants.key, backend, options
+        constants, key = self._key(version, bound, block, target, backend, debug)
         if compiled := self._by_call.get(key):
             return compiled, None
+        forbid_symbols()
         with self._building.setdefault(key, threading.Lock()):
             if compiled := self._by_call.get(key):
                 return compiled, None
             unknown, builds_before = version.reads.unknown or constants.unknown, len(self._by_ir)
             is_shareable = not unknown and version.reads.is_shareable and constants.is_shareable
-            call = (self.name, version.reads.key, constants.key, options) if is_shareable else None
+            call = (self.name, version.reads.key, constants.key, key[-1]) if is_shareable else None
             compiled = self._load_or_build(bound, block, target, backend, debug, call)
             if len(self._building) >= _MOST_CALLS:
                 self._building.clear()
@@ -276,6 +299,7 @@ class Kernel(Immutable):
 def _compile(module: Module, backend: str, build_key: str | None) -> Binary:
     binary = builds.read_build(build_key) if build_key else None
     if binary is None:
+        check_may_build(module.name)
         binary = find_backend(backend).compile(module)
         if build_key:
             builds.write_build(build_key, binary)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
+import functools
 import itertools
 import math
-import os
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +16,7 @@ from cute_ir import KernelError, Target
 from .errors import LaunchError
 from .interop.arrays import ArrayView, current_stream, stream_handle
 from .interop.driver import Device
+from .interop.recorder import forbid_symbols
 from .kernel import Kernel
 from .runtime.cache.reads import Reads
 from .runtime.cache.store import Store
@@ -26,10 +25,12 @@ from .runtime.compiled import CompiledKernel
 from .runtime.contract import TensorType
 from .runtime.launch.placement import choose_device, choose_target
 from .runtime.launch.plan import make_plan
-from .runtime.launch.replay import replayed
+from .runtime.launch.replay import replayed_launch
 from .runtime.launch.staging import on_device
 from .runtime.launch.streams import among_producers
 from .runtime.launch.trials import time_launches
+from .runtime.parallel import build_each
+from .symbolic.symbols import Symbol, pinned
 from .tracing.state import Immutable
 
 Config = dict[str, Any]
@@ -55,7 +56,7 @@ def _size_class(value: Any) -> Hashable:
     """Sizes are rounded up to a power of two, and floats do not count."""
     if isinstance(value, ArrayView):
         return tuple(map(_size_class, value.shape))
-    return (abs(value) - 1).bit_length() if isinstance(value, int) else None
+    return int((abs(value) - 1).bit_length()) if isinstance(value, int | Symbol) else None
 
 
 class TunedKernel(Immutable):
@@ -75,7 +76,7 @@ class TunedKernel(Immutable):
     def __reads__(self) -> Reads:
         return Reads([self.kernel, self.configs])
 
-    @replayed
+    @replayed_launch
     def launch(self, *args: object, **kwargs: object) -> None:
         """As `Kernel.launch`, less the tuned parameters. `grid` may be a function of the configuration."""
         self._launch(self.tune(*args, **kwargs).best, args, kwargs)
@@ -115,8 +116,8 @@ class TunedKernel(Immutable):
             kwargs.get("backend"),
             kwargs.get("debug"),
         )
-        size_classes = [*map(_size_class, bound.values)]
-        key = tuning_key(self.kernel.function, self.configs, place, bound.kinds, bound.constants, size_classes)
+        size_classes, constants = [*map(_size_class, bound.values)], [*map(pinned, bound.constants)]
+        key = tuning_key(self.kernel.function, self.configs, place, bound.kinds, constants, size_classes)
 
         def fitting(config: Config) -> CompiledKernel:
             compiled = self._compile(config, args, kwargs)
@@ -131,9 +132,11 @@ class TunedKernel(Immutable):
         with self._lock:
             tuning = self._tunings.get(key)
             if tuning is None or all(tuning.best is not config for config in self.configs):
+                forbid_symbols()
                 tuning = self._recall(key, gpu)
             # A winner may still break its contract on another size of the same class.
             if tuning is None or isinstance(_attempt(fitting, tuning.best), str):
+                forbid_symbols()
                 tuning = self._search(fitting, bound.values, gpu, kwargs)
                 if tuning.seconds:
                     self._remember(key, tuning, place, bound.values)
@@ -155,7 +158,8 @@ class TunedKernel(Immutable):
     def _search(
         self, fitting: Callable[[Config], CompiledKernel], values: list[Any], gpu: Device | None, kwargs: dict[str, Any]
     ) -> Tuning:
-        outcomes = dict(enumerate(_attempt_all(fitting, self.configs, f"Tuning {self.kernel.name}")))
+        attempt = functools.partial(_attempt, fitting)
+        outcomes = dict(enumerate(build_each(attempt, self.configs, f"Tuning {self.kernel.name}")))
         dropped = {index: outcome for index, outcome in outcomes.items() if isinstance(outcome, str)}
         built = {index: outcome for index, outcome in outcomes.items() if not isinstance(outcome, str)}
         if not built:
@@ -200,19 +204,6 @@ def _attempt(build: Callable[[Config], CompiledKernel], config: Config) -> Compi
         return build(config)
     except (KernelError, LaunchError) as error:
         return str(error).partition("\n")[0]
-
-
-def _attempt_all(
-    build: Callable[[Config], CompiledKernel], configs: list[Config], title: str
-) -> list[CompiledKernel | str]:
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(file=sys.stderr)
-    with concurrent.futures.ThreadPoolExecutor(min(len(configs), os.cpu_count() or 1)) as pool:
-        outcomes = pool.map(lambda config: _attempt(build, config), configs)
-        hidden = not (console.is_terminal or console.is_jupyter)
-        return list(track(outcomes, title, total=len(configs), console=console, transient=True, disable=hidden))
 
 
 def autotune(

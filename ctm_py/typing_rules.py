@@ -11,7 +11,7 @@ from cute_ir.types.arithmetic import as_scalar
 from cute_ir.types.dtypes import NUMBERS, DType, as_dtype
 from cute_ir.types.hints import DTypeLike
 
-from .interop.recorder import forbid_replay
+from .interop.recorder import forbid_replay, forbid_symbols
 from .runtime.cache.reads import Reads
 from .tracing.calls import callee
 from .tracing.entry import trace_function
@@ -25,6 +25,7 @@ def result_type(function: Callable[..., object], *dtypes: DTypeLike) -> DType:
     reads = Reads([function, *dtypes])
     if known := _known.get(reads.key):
         return known
+    forbid_symbols()
     found: list[DType] = []
 
     def probe() -> None:

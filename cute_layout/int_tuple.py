@@ -152,7 +152,14 @@ def ceil_div(a: tuple[IntLike, ...], b: Shape) -> tuple[int, ...]: ...
 def ceil_div(a: Shape, b: Shape) -> NestedInts: ...
 def ceil_div(a: Shape, b: Shape) -> NestedInts:
     """Division that rounds up: mode by mode for two tuples, and from the first mode on for a tuple and an integer."""
+    if hasattr(a, "__stands_for_int__") or hasattr(b, "__stands_for_int__"):  # a size in a recorded host function
+        return _rounded_up(a, b)
     return _divided(as_stride(a), as_stride(b), divide_up)
+
+
+def _rounded_up(a: Int, b: Int) -> int:
+    quotient: int = (a + b - 1) // b if b > 0 else divide_up(int(a), int(b))
+    return quotient
 
 
 def _shape_quotient(a: Int, b: Int) -> Int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
 import operator
 import sys
@@ -21,6 +22,7 @@ from cute_ir.types.hints import DTypeLike
 
 from ..errors import LaunchError
 from ..hints import Array
+from ..symbolic.symbols import both_positive
 from . import dlpack, torch_tensors
 from .driver import device_of_address
 from .recorder import current_recorder
@@ -29,6 +31,16 @@ _ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface
 # JAX's arrays are immutable. Those that `empty` made are the exception, since kernels have yet to fill them.
 _unpublished: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 chosen_stream: ContextVar[int | None] = ContextVar("stream", default=None)  # the `stream=` of the running call
+
+
+def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """As NumPy's, for host functions that are replayed on any shape. Raises `ValueError` if they do not broadcast."""
+    merged = []
+    for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        merged.append(next((extent for extent in extents if extent != 1), 1))
+        if any(extent != merged[-1] and extent != 1 for extent in extents):
+            raise ValueError(f"the shapes {', '.join(map(str, shapes))} do not broadcast")
+    return tuple(merged[::-1])
 
 
 class ArrayView(NamedTuple):
@@ -61,7 +73,7 @@ class ArrayView(NamedTuple):
         """As in NumPy. Raises `ValueError` if the shapes do not allow it."""
         if self.shape == shape:
             return self
-        if np.broadcast_shapes(self.shape, shape) != shape:
+        if broadcast_shapes(self.shape, shape) != shape:
             raise ValueError(f"{self.shape} does not broadcast to {shape}")
         strides = tuple(stride if extent > 1 else 0 for extent, stride in zip(self.shape, self.strides, strict=True))
         return self.with_layout(shape, (0,) * (len(shape) - len(strides)) + strides)
@@ -84,7 +96,8 @@ class ArrayView(NamedTuple):
 
     def may_overlap(self, other: ArrayView) -> bool:
         (start, end), (other_start, other_end) = self.byte_range(), other.byte_range()
-        return self.device == other.device and max(start, other_start) < min(end, other_end)
+        is_possible = self.device == other.device and start < end and other_start < other_end
+        return is_possible and both_positive(other_end - start, end - other_start)
 
     def overlaps_itself(self) -> bool:
         """Whether two coordinates name one element."""
@@ -160,6 +173,9 @@ def _read(array: Any) -> ArrayView:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
         return _from_torch(array)
+    if framework_of(array) == "cupy" and type(array) is sys.modules["cupy"].ndarray:
+        interface = {"shape": array.shape, "strides": array.strides, "data": (array.data.ptr, False)}
+        return _from_interface(array, interface, array.device.id)
     if hasattr(array, "__dlpack__") and framework_of(array) != "cupy":
         exported = dlpack.export(array, chosen_stream.get() or 0)
         strides = exported.strides or row_major_strides(exported.shape)
@@ -256,8 +272,9 @@ def _framework_stream(stream: Any, arguments: Iterable[Any]) -> contextlib.Abstr
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike, like: Array) -> Any:
     """A new row-major array, of the framework and on the device of `like`."""
-    array = _allocate(shape, as_dtype(dtype), as_array_view(like))
-    if recorder := current_recorder.get():
+    recorder = current_recorder.get()
+    array = ((recorder and recorder.allocate) or _allocate)(shape, as_dtype(dtype), as_array_view(like))
+    if recorder:
         recorder.allocations.append(array)
     return array
 

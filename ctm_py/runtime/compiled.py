@@ -24,7 +24,7 @@ from .export.header import c_header
 from .launch.gpu import LoadedKernel
 from .launch.placement import choose_device
 from .launch.recording import Launch, recording
-from .launch.replay import replayed
+from .launch.replay import replayed_launch
 from .launch.staging import on_device
 from .launch.streams import among_producers
 from .manifest import Argument, Manifest
@@ -114,7 +114,7 @@ class CompiledKernel:
             )
         return bundle.write(Path(folder), name or self.manifest.name, self.manifest, contents)
 
-    @replayed
+    @replayed_launch
     def launch(
         self,
         *args: object,

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from cute_ir.types.dtypes import DTYPES, NUMBERS, Scalar
+from cute_ir.types.dtypes import DTYPES, NUMBERS, Float32, Float64, Scalar
 from cute_ir.types.narrow_floats import largest_finite
 
 from ..errors import LaunchError
 from ..interop.arrays import ArrayView
+from ..symbolic.symbols import FloatSymbol, as_integer, pinned
 
 VECTOR_BYTES = 16
 UNIT = 0  # in place of a stride's divisor: the stride is exactly 1
@@ -72,6 +73,9 @@ def _needs_wide_offsets(view: ArrayView) -> bool:
 def scalar_argument(name: str, dtype_name: str, value: Any) -> int | float:
     dtype = DTYPES[dtype_name]
     value = value.constant if isinstance(value, Scalar) else value
+    if type(value) is FloatSymbol and dtype in (Float32, Float64) and value.fits_f32():
+        return cast(float, value)
+    value = pinned(value) if dtype.is_float else value
     if dtype.is_float and isinstance(value, NUMBERS):
         if dtype.is_narrow and abs(float(value)) > largest_finite(dtype):
             raise LaunchError(f"`{name}` is {value}, which does not fit a {dtype}")
@@ -80,6 +84,6 @@ def scalar_argument(name: str, dtype_name: str, value: Any) -> int | float:
         raise LaunchError(
             f"`{name}` must be {'a number' if dtype.is_float else 'an integer'}, not {type(value).__name__}"
         )
-    if not dtype.min <= int(value) <= dtype.max:
+    if not dtype.min <= as_integer(value) <= dtype.max:
         raise LaunchError(f"`{name}` is {value}, which does not fit a {dtype}")
-    return int(value)
+    return cast(int, as_integer(value))

@@ -90,14 +90,18 @@ def terms_of(expression: Expression) -> Iterator[tuple[Expression, int]]:
             pending += [(operand, depth + 1) for operand in term[2:]]
 
 
-def evaluate(expression: Expression, leaf: Callable[..., Any]) -> Any:
+def operate(name: str, dtype: str, *operands: int) -> int:
+    return wrap(int(_OPERATIONS[name](*operands)), DTYPES[dtype])
+
+
+def evaluate(expression: Expression, leaf: Callable[..., Any], operate: Callable[..., Any] = operate) -> Any:
     """The value that the kernel would compute, with `leaf(*item)` giving each leaf's."""
     if not isinstance(expression, list):
         return expression
     if expression[0] not in _OPERATIONS:
         return leaf(*expression)
     name, dtype, *operands = expression
-    return wrap(int(_OPERATIONS[name](*map(evaluate, operands, itertools.repeat(leaf)))), DTYPES[dtype])
+    return operate(name, dtype, *map(evaluate, operands, itertools.repeat(leaf), itertools.repeat(operate)))
 
 
 def hidden_parameter(name: str, recipe: Any, make: Callable[[], Value]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TypeVar, cast
 
 import ctm_py as ctm
@@ -58,7 +57,6 @@ def with_tidy_strides(view: ctm.ArrayView) -> ctm.ArrayView:
     return view.with_layout(view.shape, tuple(strides))
 
 
-@functools.lru_cache(maxsize=1024)
 def _fewest_axes(
     shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...], whole: int
 ) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:

@@ -32,13 +32,12 @@ def function(
     needs: Sequence[Feature] = (),
     backward: ctm.Backward | None = None,
     ops: Sequence[Op] = (),
-    replayed: bool = True,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Declares a host function, which takes a launch's `**options`.
 
     `writes` names the parameters that it writes to: by default `out`, if it has one. It serves the targets that support
     one of the features in `needs`, or all. While torch traces, a call becomes the first of the `ops` that takes its
-    arguments. `replayed` is for a function that keeps the rules of `ctm.replayed`.
+    arguments. It keeps the rules of `ctm.replayed(any_shape=True)`.
     """
     if unknown := [feature for feature in needs if feature not in FEATURES]:
         raise ctm.KernelError(f"`needs` is a list of {', '.join(FEATURES)}, and {unknown[0]!r} is none of them")
@@ -50,12 +49,12 @@ def function(
             raise ctm.KernelError(f"`writes` is a list of parameters, and {body.__name__} has no `{missing[0]}`")
         # The inner replay serves the calls that autograd follows, and the outer one all others, in a single frame.
         declared = ctm.differentiable(
-            checked(ctm.replayed(body) if replayed else body),
+            checked(ctm.replayed(body, any_shape=True)),
             writes=written,
             backward=backward,
             as_op=_as_op(f"{namespace_of(body)}::{body.__name__}") if ops else None,
         )
-        declared = ctm.replayed(declared) if replayed else declared
+        declared = ctm.replayed(declared, any_shape=True)
         DECLARATIONS[declared] = Declaration(declared, written, tuple(needs), backward, tuple(ops))
         if ops and hasattr(getattr(sys.modules.get("torch"), "library", None), "custom_op"):
             from .custom_ops import register_new

@@ -3,20 +3,17 @@
 import contextlib
 import dataclasses
 import operator
-import types
-import typing
 import warnings
 import weakref
 
 import pytest
 from constant_ways import COMPARED, TRACED_AGAIN, WITH_TORCH, program
+from pretend_gpu import PretendGpu
 
 import ctm_py as ctm
 import cute_py as cute
-from ctm_py.interop import arrays, driver
+from ctm_py.interop import autograd, frameworks
 from ctm_py.runtime.launch import replay, replay_keys
-from ctm_py.runtime.launch.simulated import simulate
-from cute_ir import Target
 from cute_py import kernels
 from cute_py.kernels import elementwise, gelu, gemm
 
@@ -89,36 +86,6 @@ def test_a_tensor_that_is_reshaped_in_place_is_noticed():
         assert torch.equal(elementwise(lambda v: v + 1, x.t_(), out=out), x + 1)
 
 
-class PretendGpu:
-    """Passes host tensors off as a GPU's, and simulates what is launched on them."""
-
-    kept: typing.ClassVar = []  # or a later test's tensor could take an address that a recording knows
-
-    def __init__(self, patch):
-        self.full_launches, self.simulates = 0, True
-        read, run = arrays._read, ctm.CompiledKernel._run
-        gpu = types.SimpleNamespace(name="pretend", ordinal=0, target=Target(90, "a"), multiprocessors=4)
-
-        def counted(*arguments):
-            self.full_launches += 1
-            run(*arguments)
-
-        patch.setattr(arrays, "_read", lambda array: self.kept.append(array) or read(array)._replace(device=0))
-        patch.setattr(driver, "device", lambda ordinal: gpu)
-        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
-        patch.setattr(ctm.CompiledKernel, "_on", lambda kernel, gpu: self.load(kernel))
-        patch.setattr(ctm.CompiledKernel, "_run", counted)
-
-    def load(self, kernel):
-        def prepare(arguments, grid):
-            on_host = [a._replace(device=None) if type(a) is ctm.ArrayView else a for a in arguments]
-            return types.SimpleNamespace(
-                enqueue=lambda stream: self.simulates and simulate(kernel.manifest, kernel.ptx, on_host, grid, {})
-            )
-
-        return types.SimpleNamespace(prepare=prepare, launch=lambda given, grid, _: prepare(given, grid).enqueue(0))
-
-
 @pytest.fixture
 def pretend(monkeypatch):
     return PretendGpu(monkeypatch)
@@ -147,7 +114,8 @@ def store_result(out: cute.TensorMut, function: ctm.Const):
 def test_a_change_behind_a_kernel_an_argument_or_a_host_function_is_seen(name, pretend, folder, monkeypatch):
     module = program(WAYS[name], folder, lambda *given: monkeypatch.setattr(*given, raising=False))
     value, outs = module.value, torch.zeros(3, 4)
-    host = ctm.replayed(lambda out: store.launch(out, float(value()), grid=1))
+    own = ctm.kernel(block=1)(store.function)  # which no other test's recording serves
+    host = ctm.replayed(lambda out: own.launch(out, float(value()), grid=1))
 
     def results():
         module.fill.launch(outs[0], grid=1)
@@ -175,21 +143,20 @@ def test_common_calls_are_replayed(pretend):
 
 
 LIBRARY_CALLS = {
-    "gemm": lambda x: gemm(x, x),
+    "gemm": lambda x, **options: gemm(x, x, **options),
     "softmax": kernels.softmax,
-    "rmsnorm": lambda x: kernels.rmsnorm(x, x[0]),
+    "rmsnorm": lambda x, **options: kernels.rmsnorm(x, x[0], **options),
     "transpose": kernels.transpose,
-    "attention": lambda x: kernels.attention(*[x[None, None]] * 3, causal=True),
+    "attention": lambda x, **options: kernels.attention(*[x[None, None]] * 3, causal=True, **options),
 }
 
 
 @pytest.mark.parametrize("call", LIBRARY_CALLS.values(), ids=LIBRARY_CALLS)
 def test_a_replay_of_library_code_alone_checks_none_of_it(call, pretend, monkeypatch):
-    pretend.simulates, recorded, record = False, [], replay._Replay
-    monkeypatch.setattr(replay, "_Replay", lambda *given: recorded.append(record(*given)) or recorded[-1])
-    call(torch.ones(64, 64).half())
-    forward_mode = torch.autograd.forward_ad, "_current_level"  # which any call must notice, and is read in C
-    assert [[getattr(read, "args", read) for read, _ in one.checks] for one in recorded] == [[forward_mode]]
+    pretend.simulates, recorded, record = False, [], replay.ShapeClass
+    monkeypatch.setattr(replay, "ShapeClass", lambda *given: recorded.append(record(*given)) or recorded[-1])
+    call(torch.ones(64, 64, dtype=torch.bfloat16), debug=False)
+    assert recorded and all([read for read, _ in one.checks] == [autograd._dual_level()] for one in recorded)
 
 
 def test_a_tensor_that_is_a_constant_is_read_at_each_launch_with_one_warning(pretend):
@@ -287,7 +254,7 @@ def test_versions_are_raised_one_by_one_where_torch_takes_no_sequence(monkeypatc
 
     x, frozen = torch.ones(1), torch.inference_mode()(torch.ones)(1)
     monkeypatch.setattr(torch._C, "_increment_version", takes_one)
-    replay._version_raiser.__wrapped__()((x, frozen))
+    frameworks.version_raiser.__wrapped__()((x, frozen))
     assert x._version == 1
 
 

@@ -1,13 +1,12 @@
 """Cards that are not at hand, through a mock of the driver."""
 
-import ctypes
 import re
 import subprocess
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from card_cases import ALL_BITS, ROOM_CASES, padded, persistent, reads_by_tma
+from pretend_gpu import MockDriver
 
 import ctm_py as ctm
 from ctm_py.interop import driver
@@ -16,45 +15,10 @@ from cute_ir import TARGETS
 from cute_ir.toolchain import tools as toolchain
 from cute_py import kernels
 
-bindings = pytest.importorskip("cuda.bindings.driver")
-
-
-class MockDriver:
-    """The bindings' types, and functions that succeed."""
-
-    def __init__(self, number, clusters):
-        self.number, self.clusters, self.grids = number, clusters, []
-        self.map = ctypes.create_string_buffer(b"\xff" * 128)
-
-    def __getattr__(self, name):
-        return (lambda *_: (0, 1)) if re.match("cu[A-Z]", name) else getattr(bindings, name)
-
-    def cuDeviceGetName(self, *_):
-        return 0, b"Mock\0"
-
-    def cuDeviceGetAttribute(self, attribute, _):
-        return 0, {"MAJOR": self.number // 10, "MINOR": self.number % 10, "COUNT": 4}[attribute.name[-5:]]
-
-    def cuOccupancyMaxActiveClusters(self, *_):
-        return 0, self.clusters
-
-    def cuTensorMapEncodeTiled(self, *_):
-        return 0, SimpleNamespace(getPtr=lambda: ctypes.addressof(self.map))
-
-    def cuLaunchKernelEx(self, config, *_):
-        self.grids.append(config.gridDimX)
-        return (0,)
-
 
 @pytest.fixture
 def card(monkeypatch):
-    def install(number, clusters=2):
-        mock = MockDriver(number, clusters)
-        for module in (driver, gpu):
-            monkeypatch.setattr(module, "cuda", lambda: mock)
-        return driver.Device(0)
-
-    return install
+    return lambda number, clusters=2: MockDriver(number, clusters).install(monkeypatch)
 
 
 def loaded(kernel, device):
@@ -67,9 +31,11 @@ def test_bit_85_of_a_small_map_is_cleared_on_blackwell(card, number, cleared):
     compiled = reads_by_tma.compile(padded(8), arch=device.target)
     kernel = loaded(compiled, device)
 
+    driver.cuda().fill = b"\xff" * 128
+
     def encoded(rows):
-        (described,) = (item for item in kernel._plan([padded(rows)], None).parameters if type(item) is gpu.TensorMapOf)
-        return int.from_bytes(kernel._with_address(described, [padded(rows)]), "little")
+        (described,) = (value for value in kernel.prepare([padded(rows)], None).values if type(value) is bytes)
+        return int.from_bytes(described, "little")
 
     assert (encoded(512), encoded(513)) == (ALL_BITS - (cleared << 85), ALL_BITS)
 

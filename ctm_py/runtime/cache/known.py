@@ -27,7 +27,7 @@ _MACHINERY = (
 )
 _OURS_THAT_READ_FILES = {("ctm_py.intrinsics.external", "external_function"), ("ctm_py.runtime.compiled", "load")}
 _MADE_BY_DATACLASS = "__create_fn__."
-_OUR_WRAPPERS = {"replayed.<locals>.call", "differentiable.<locals>.call"}
+_OUR_WRAPPERS = {"_replayed.<locals>.call", "differentiable.<locals>.call"}
 
 _WHOLE_MODULES = {
     *("abc", "bisect", "cmath", "collections", "collections.abc", "contextlib", "copy", "enum", "fractions"),

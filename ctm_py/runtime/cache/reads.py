@@ -26,6 +26,7 @@ from typing import Any, Final, cast
 
 import numpy as np
 
+from ...symbolic.symbols import FloatSymbol, Symbol
 from ...tracing.calls import undecorated
 from .bytecode import Path, names_of
 from .known import (
@@ -232,6 +233,8 @@ class Reads:
             tokens += kind.__name__, _ATOMS[kind](value)
         elif kind is tuple:
             self._visit_all(value)
+        elif kind is Symbol or kind is FloatSymbol:
+            self._visit(value.pinned())
         elif value is MISSING:
             tokens.append("missing")
         elif (identity := id(value)) in _fixed:

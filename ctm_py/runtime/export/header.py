@@ -14,8 +14,8 @@ from cute_ir.source import c_text
 from cute_ir.types.dtypes import DTYPES, storage_bits
 
 from ..contract import LARGEST_NARROW_OFFSET, LARGEST_WIDE_OFFSET, UNIT, TensorType
-from ..launch.gpu import has_tensor_map_fault, tensor_map_type
 from ..launch.plan import GRID_LIMITS, no_room, stand_in_facts
+from ..launch.tensor_maps import has_tensor_map_fault, tensor_map_type
 from ..manifest import Manifest
 
 _MOST_AXES = 8

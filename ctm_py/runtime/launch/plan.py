@@ -12,6 +12,8 @@ from cute_ir.ir.host import DEVICE_FACTS, evaluate
 from cute_ir.types.dtypes import DTYPES, DType
 
 from ...errors import LaunchError
+from ...symbolic.expressions import operate_on_symbols
+from ...symbolic.symbols import as_integer
 from ..contract import TensorType
 from ..manifest import Manifest
 
@@ -46,10 +48,10 @@ def dimensions(value: Any, what: str, least: int = 1) -> tuple[int, int, int]:
     """One to three whole numbers, padded with ones."""
     extents = tuple(value) if isinstance(value, tuple | list) else (value,)
     if not 1 <= len(extents) <= 3 or not all(
-        isinstance(n, numbers.Integral) and not isinstance(n, bool) and int(n) >= least for n in extents
+        isinstance(n, numbers.Integral) and not isinstance(n, bool) and as_integer(n) >= least for n in extents
     ):
         raise LaunchError(f"{what} must be one to three integers of at least {least}, not {value!r}")
-    x, y, z = (*map(int, extents), 1, 1)[:3]
+    x, y, z = (*map(as_integer, extents), 1, 1)[:3]
     return x, y, z
 
 
@@ -102,7 +104,7 @@ def _check_room(manifest: Manifest, blocks: Sequence[int], is_own_grid: bool, le
         def imagined(kind: str, *place: int) -> Any:
             return fact if kind in DEVICE_FACTS else leaf(kind, *place)
 
-        return is_own_grid and all(evaluate(extent, imagined) for extent in manifest.grid or ())
+        return is_own_grid and all(evaluate(extent, imagined, operate_on_symbols) for extent in manifest.grid or ())
 
     least, ample = stand_in_facts(manifest)
     if "resident_blocks" in manifest.device_facts and not leaf("resident_blocks"):
@@ -122,7 +124,7 @@ def make_plan(manifest: Manifest, arguments: Sequence[Any], grid: Any, device_fa
         return _grid(manifest, grid, value)[argument] if kind == "grid" else device_fact(kind)
 
     def value(expression: Any) -> Any:
-        return evaluate(expression, leaf)
+        return evaluate(expression, leaf, operate_on_symbols)
 
     tensors = [
         (d.name, d.type, view)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ...interop.arrays import ArrayView
@@ -28,8 +28,8 @@ class Launch(NamedTuple):
 
 
 @contextlib.contextmanager
-def recording(dry: bool) -> Iterator[Recorder[Launch]]:
-    recorder: Recorder[Launch] = Recorder(dry)
+def recording(dry: bool, allocate: Callable[..., ArrayView] | None = None) -> Iterator[Recorder[Launch]]:
+    recorder: Recorder[Launch] = Recorder(dry, allocate)
     token = current_recorder.set(recorder)
     try:
         yield recorder

@@ -1,95 +1,64 @@
 """Repeats a call's launches without the Python that chose them.
 
-A host function's launches depend only on its constants and on the addresses, shapes and strides of its tensors. So a
-call on torch tensors is recorded, and the next one with the same of each goes straight to the driver.
+A host function's launches depend only on its constants and on the addresses, shapes and strides of its arrays. So a
+call is recorded, and a later one takes the first of these ways that is open to it:
+
+1. The latest call with these constants and addresses had these layouts too: run what was bound for it.
+2. A recording's guards hold for the call's shapes, strides and addresses: bind it to them, and run that.
+3. Call the function, and record it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
-from cute_ir.errors import KernelWarning
+from cute_ir.errors import KernelError, KernelWarning
 
-from ...interop.arrays import ArrayView, made_current
+from ...errors import LaunchError
+from ...interop.arrays import chosen_stream, made_current, stream_handle
+from ...interop.driver import Device
 from ...interop.dynamo import opaque_to_dynamo, traced_as_of
-from ...interop.recorder import Recorder, current_recorder
+from ...interop.frameworks import Run
+from ...interop.recorder import NotReplayable, Recorder, current_recorder
+from ..cache.known import is_ours
 from ..cache.reads import Check, Reads
-from .gpu import PreparedLaunch
 from .recording import Launch, recording
+from .replay_code import compile_script
 from .replay_keys import (
+    CLASS_KEY_MAKERS,
     KEY_MAKERS,
-    NotReplayable,
+    LAUNCH_KEY_MAKERS,
+    Guard,
     guards_of,
     has_twins,
+    is_replayable_array,
     is_strided,
     is_tensor_type,
     layout_of,
     parts_of,
     reads_behind,
 )
+from .scripts import class_script, exact_script, gpu_of
+from .shape_classes import ShapeClass, ShapeClasses
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _MOST_RECORDINGS = 4096
-_MOST_PLACEMENTS = 256  # of one recording's new tensors
+_A_STREAM = "a stream"  # in place of the call's, which no recording depends on
 _recorder, _key_maker = current_recorder.get, KEY_MAKERS.__getitem__  # each quicker than its plain spelling
 
 
-def _shifted(value: Any, moves: list[tuple[int, int, int]]) -> Any:
-    if type(value) is ArrayView:
-        for start, end, shift in moves:
-            if start <= value.address < end:
-                return value._replace(address=value.address + shift)
-    return value
+class _Replay(NamedTuple):
+    """A recording that is bound to one call's addresses and layouts."""
 
-
-@functools.cache
-def _version_raiser() -> Callable[[Sequence[Any]], None]:
-    """What tells autograd that tensors were written. Tensors made in inference mode have no version."""
-    increment: Callable[[Any], None] = sys.modules["torch"]._C._increment_version
-
-    def one_by_one(tensors: Sequence[Any]) -> None:
-        for tensor in tensors:
-            if not tensor.is_inference():
-                increment(tensor)
-
-    try:
-        increment(())
-    except (TypeError, RuntimeError):  # torch 2.4 takes one tensor
-        return one_by_one
-    return increment
-
-
-def _written_picker(recorder: Recorder[Launch], given: tuple[Any, ...]) -> Callable[[Any], Sequence[Any]] | None:
-    """What picks from a call's arguments the tensors that its launches write, if there are any."""
-    owners = {
-        id(view.owner): view.owner for launch in recorder.launches for view in launch.kernel._written(launch.arguments)
-    }
-    for tensor in recorder.allocations:
-        owners.pop(id(tensor), None)
-    if not owners:
-        return None
-    parts = parts_of(given)
-    identities = [*map(id, parts)]
-    # The host function may have launched on a view of an argument, which shares that argument's version.
-    views = [owner for key, owner in owners.items() if key not in identities and is_tensor_type(type(owner))]
-    if storages := {view.untyped_storage().data_ptr() for view in views}:
-        tensors = [part for part in parts if is_tensor_type(type(part))]
-        owners |= {id(tensor): tensor for tensor in tensors if tensor.untyped_storage().data_ptr() in storages}
-    places = [place for place, identity in enumerate(identities) if identity in owners]
-    if not places:
-        return None
-    top = [place for place, value in enumerate(given) if id(value) in owners]
-    is_flat = len(top) == len(places)
-    first, *rest = top if is_flat else places
-    pick: Callable[[Any], Sequence[Any]] = itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
-    return pick if is_flat else lambda arguments: pick(parts_of(arguments))
+    guards: list[tuple[Guard, Callable[[Any], Any]]]
+    checks: list[Check]
+    run: Run
+    on_stream: Callable[[Run, Sequence[Any], Any], Any]
 
 
 def _has_memory(tensor: Any) -> bool:
@@ -97,132 +66,170 @@ def _has_memory(tensor: Any) -> bool:
     return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel())
 
 
-class _Replay:
-    """The launches of one call, the tensors that it made, and which tensors it returned."""
+class _Recordings:
+    """Those of one function. A key is a call's constants and addresses, and a class key its constants alone."""
 
-    def __init__(self, recorder: Recorder[Launch], given: tuple[Any, ...], result: Any, checks: list[Check]) -> None:
-        made, launches = recorder.allocations, recorder.launches
-        views = [view for launch in launches for view in launch.arguments if type(view) is ArrayView]
-        if (
-            not views
-            or recorder.seen_by_autograd
-            or any(view.device is None for view in views)
-            or any(launch.stream is not None for launch in launches)
-        ):
-            raise NotReplayable
-        self.device = views[0].device
-        self.current_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
-        self.allocators = [
-            functools.partial(sys.modules["torch"].empty, tensor.shape, dtype=tensor.dtype, device=tensor.device)
-            for tensor in made
-        ]
-        self._ranges = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in made]
-        self.guards = guards_of(given)
-        self.checks = [*checks, *recorder.conditions.items()]
-        self.written, self.raise_versions = _written_picker(recorder, given), _version_raiser()
-        # No tensor is kept alive: a later call with the same key brings the same memory.
-        self._launches = [
-            (
-                launch.kernel._on(launch.gpu),
-                [a._replace(owner=None) if type(a) is ArrayView else a for a in launch.arguments],
-                launch.grid,
-            )
-            for launch in launches
-            if launch.gpu
-        ]
-        self._prepared: dict[tuple[int, ...], list[PreparedLaunch]] = {}
-        places = {id(value): place for place, value in enumerate((None, *given, *made))}
-        returned = result if type(result) is tuple else (result,)
-        if any(id(value) not in places for value in returned):
-            raise NotReplayable
-        self.returns = [places[id(value)] - 1 for value in returned]
-        self.returns_one = None if type(result) is tuple else self.returns[0]
-        self.launches = [] if made else self._prepare(())
+    def __init__(self, function: Callable[..., Any], any_shape: bool, numbers_vary: bool) -> None:
+        self.function, self._any_shape, self._numbers_vary = function, any_shape, numbers_vary
+        self.latest: dict[Hashable, _Replay] = {}  # by key
+        self._exact: dict[Hashable, _Replay] = {}  # by key and layouts
+        self._classes: dict[Hashable, ShapeClasses] = {}  # by class key
+        self._sizes: dict[Hashable, Hashable] = {}  # by key: those of the latest call that had to be bound
+        self._class_key_maker = (LAUNCH_KEY_MAKERS if numbers_vary else CLASS_KEY_MAKERS).__getitem__
+        self._host: Reads | None = None
+        self._has_warned = False
 
-    def _prepare(self, addresses: tuple[int, ...]) -> list[PreparedLaunch]:
-        if len(self._prepared) >= _MOST_PLACEMENTS:
-            self._prepared.clear()
-        moves = [(start, end, address - start) for (start, end), address in zip(self._ranges, addresses, strict=True)]
-        launches = (
-            loaded.prepare([_shifted(a, moves) for a in arguments], grid) for loaded, arguments, grid in self._launches
-        )
-        prepared = self._prepared[addresses] = [launch for launch in launches if launch]
-        return prepared
-
-    def allocate(self, given: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[PreparedLaunch]]:
-        """The arguments followed by the new tensors, and the launches on those."""
-        made = [allocate() for allocate in self.allocators]
-        addresses = tuple([tensor.data_ptr() for tensor in made])
-        return (*given, *made), self._prepared.get(addresses) or self._prepare(addresses)
-
-
-def replayed(function: FunctionT) -> FunctionT:
-    """Makes repeated calls of a host function on torch tensors cost little more than their launches.
-
-    The function must do nothing but launch kernels, make tensors with `ctm.empty`, and return those or its arguments.
-    Of a tensor it may read the shape, the strides and the type, but not the contents.
-    """
-    replays: dict[Hashable, _Replay] = {}  # by key and layouts
-    latest: dict[Hashable, _Replay] = {}  # by key alone
-    host: Reads | None = None
-    has_warned = False
-
-    def unrecorded(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def unrecorded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs.get("stream") is None:
-            return function(*args, **kwargs)
+            return self.function(*args, **kwargs)
         with made_current(kwargs["stream"], (*args, *kwargs.values())):
-            return function(*args, **kwargs)
+            return self.function(*args, **kwargs)
 
-    def find(key: Hashable, given: tuple[Any, ...]) -> _Replay | None:
-        if key not in latest:
-            return None
-        tensors = [value for value in given if is_tensor_type(type(value))]
-        replay = replays.get((key, *map(layout_of, tensors))) if all(map(is_strided, tensors)) else None
-        if replay is None or not all(read() is value for read, value in replay.checks):
-            return None
-        latest[key] = replay
-        return replay
+    def call(self, key: Hashable, given: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Where `latest` does not serve."""
+        stream, classes = kwargs.get("stream"), None
+        if self._any_shape:
+            parts: list[Hashable] = [len(args), *kwargs]
+            for value in given:
+                parts.append(self._class_key_maker(type(value))(value))
+            classes = self._classes.get(class_key := tuple(parts))
+            if classes is None:
+                if len(self._classes) >= _MOST_RECORDINGS:
+                    self._classes.clear()
+                classes = self._classes[class_key] = ShapeClasses()
+            elif found := classes.find(given) if stream is None else self._find_on(stream, classes, given):
+                shapes, run, sizes = found
+                if self._sizes.get(key) != sizes:  # guards take time to make, so wait until a call comes again
+                    if len(self._sizes) >= _MOST_RECORDINGS:
+                        self._sizes.clear()
+                    self._sizes[key] = sizes
+                elif not shapes.keeps_arrays:
+                    self._keep(key, _Replay(guards_of(given), shapes.checks, run, shapes.on_stream))
+                return run(given, None) if stream is None else shapes.on_stream(run, given, stream)
+        if stream is None and key in self.latest:
+            tensors = [value for value in given if is_tensor_type(type(value))]
+            replay = self._exact.get((key, *map(layout_of, tensors))) if all(map(is_strided, tensors)) else None
+            if replay and all(read() is value for read, value in replay.checks):
+                self.latest[key] = replay
+                return replay.run(given, None)
+        return self._record(key, classes, given, args, kwargs)
 
-    def record(key: tuple[Hashable, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        nonlocal host, has_warned
-        given = (*args, *kwargs.values())
-        parts = parts_of(given)
-        tensors = [part for part in parts if is_tensor_type(type(part))]
-        can_replay = "torch" in sys.modules and kwargs.get("stream") is None
-        if not can_replay or not all(is_strided(tensor) and _has_memory(tensor) for tensor in tensors):
-            return unrecorded(args, kwargs)
-        own = host = host if host and host.is_current() else Reads([function])
-        if own.unknown and not has_warned and any(tensor.is_cuda for tensor in tensors):
-            has_warned = True
+    @staticmethod
+    def _find_on(stream: Any, classes: ShapeClasses, given: tuple[Any, ...]) -> tuple[ShapeClass, Run, Hashable] | None:
+        token = chosen_stream.set(stream_handle(stream))  # which DLPack's producers are told
+        try:
+            return classes.find(given)
+        finally:
+            chosen_stream.reset(token)
+
+    def _keep(self, key: Hashable, replay: _Replay) -> None:
+        if max(len(self.latest), len(self._exact)) >= _MOST_RECORDINGS:
+            self.latest.clear()
+            self._exact.clear()
+        self.latest[key] = replay
+
+    def _warn(self, predicate: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{self.function.__name__} {predicate}", KernelWarning, stacklevel=6)
+
+    def _host_reads(self, tensors: list[Any]) -> Reads:
+        own = self._host = self._host if self._host and self._host.is_current() else Reads([self.function])
+        if own.unknown and any(tensor.is_cuda for tensor in tensors):
             remedy = "Read that outside, and pass the result as an argument."
-            message = f"{function.__name__} is not replayed, because it reads {own.unknown}. {remedy}"
-            warnings.warn(message, KernelWarning, stacklevel=3)
+            self._warn(f"is not replayed, because it reads {own.unknown}. {remedy}")
+        return own
+
+    def _record(
+        self,
+        key: Any,
+        classes: ShapeClasses | None,
+        given: tuple[Any, ...],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        parts, stream = parts_of(given), kwargs.get("stream")
+        arrays = [part for part in parts if is_replayable_array(type(part))]
+        tensors = [array for array in arrays if is_tensor_type(type(array))]
+        may_be_exact = stream is None and len(tensors) == len(arrays)
+        if not (classes or may_be_exact) or not all(is_strided(tensor) and _has_memory(tensor) for tensor in tensors):
+            return self.unrecorded(args, kwargs)
+        own = self._host_reads(tensors)
         reads = reads_behind(parts, own)
         if own.unknown or (reads and reads.unknown):
-            return unrecorded(args, kwargs)  # so the launches within it may be replayed one by one
+            return self.unrecorded(args, kwargs)  # so the launches within it may be replayed one by one
         with recording(dry=False) as recorder:
-            result = function(*args, **kwargs)
-        if len(replays) >= _MOST_RECORDINGS:
-            replays.clear()
-            latest.clear()
+            result = self.unrecorded(args, kwargs)
         with contextlib.suppress(NotReplayable):
             # A call that changed what it read, such as a counter, would not do the same again.
             is_repeatable = recorder.is_replayable and own.is_current() and (reads is None or reads.is_current())
-            if is_repeatable and len(parts) > len(tensors):
+            if is_repeatable and len(parts) > len(arrays):
                 keys = tuple([KEY_MAKERS[type(value)](value) for value in given])
                 is_repeatable = key[-len(keys) :] == keys and not has_twins(parts, reads or Reads((), own))
-            if is_repeatable:
-                checks = own.checks + reads.checks if reads else own.checks
-                layouts = [layout_of(value) for value in given if is_tensor_type(type(value))]
-                replays[(key, *layouts)] = latest[key] = _Replay(recorder, given, result, checks)
+            if not is_repeatable or recorder.seen_by_autograd:
+                return result
+            gpu = gpu_of(recorder, stream)
+            checks = [*own.checks, *(reads.checks if reads else ()), *recorder.conditions.items()]
+            if classes and classes.may_grow():
+                if shapes := self._class_of(recorder, gpu, given, kwargs, result, checks):
+                    classes.add(shapes)
+                    return result
+                classes.note_failure()
+            if may_be_exact:
+                bind, on_stream = compile_script(exact_script(recorder, gpu, given, result))
+                replay = _Replay(guards_of(given), checks, cast(Run, bind(given)[0]), on_stream)
+                self._keep(key, replay)
+                self._exact[(key, *[layout_of(value) for value in given if is_tensor_type(type(value))])] = replay
         return result
+
+    def _class_of(
+        self,
+        recorder: Recorder[Launch],
+        gpu: Device,
+        given: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        checks: list[Check],
+    ) -> ShapeClass | None:
+        stream = kwargs.get("stream")
+
+        def call(values: tuple[Any, ...]) -> Any:
+            count = len(values) - len(kwargs)
+            named = dict(zip(kwargs, values[count:], strict=True))
+            return self.function(*values[:count], **named | ({} if stream is None else {"stream": stream}))
+
+        token = chosen_stream.set(None if stream is None else stream_handle(stream))
+        try:
+            script = class_script(call, recorder, gpu, given, result, self._numbers_vary)
+            shapes = ShapeClass(*compile_script(script), checks, not script.framework, {})
+            return shapes if shapes.attempt(given)[0] else None
+        except (NotReplayable, KernelError, LaunchError, AttributeError, TypeError, ValueError) as error:
+            # The real call worked, so the function does with its arrays what symbols cannot.
+            if not is_ours(self.function.__module__):
+                cause = str(error) or "it then launches something else"
+                self._warn(f"is replayed only on the same tensors, since it does not run on views of any size: {cause}")
+            return None
+        finally:
+            chosen_stream.reset(token)
+
+
+def _replayed(function: FunctionT, any_shape: bool, numbers_vary: bool) -> FunctionT:
+    recordings = _Recordings(function, any_shape, numbers_vary)
+    latest = recordings.latest.get
 
     # Written out in one piece: each Python call here is a twentieth of what torch takes for a whole launch.
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if _recorder() is not None:
-            return unrecorded(args, kwargs)
-        given = (*args, *kwargs.values()) if kwargs else args
+            return recordings.unrecorded(args, kwargs)
+        if not kwargs:
+            given, stream = args, None
+        elif (stream := kwargs.get("stream")) is None:
+            given = (*args, *kwargs.values())
+        elif any_shape:
+            given = (*args, *(kwargs | {"stream": _A_STREAM}).values())
+        else:
+            return recordings.unrecorded(args, kwargs)
         parts: Any = [len(args), *kwargs]
         try:
             for value in given:
@@ -230,31 +237,42 @@ def replayed(function: FunctionT) -> FunctionT:
         except (NotReplayable, RuntimeError):  # torch raises the second for a tensor without memory
             parts = None
         if parts is None:
-            return unrecorded(args, kwargs)
+            return recordings.unrecorded(args, kwargs)
         key = tuple(parts)
-        replay = latest.get(key)
-        if replay is not None:
-            for guard, tensors_of in replay.guards:
+        if (replay := latest(key)) is not None:
+            guards, checks, run, on_stream = replay
+            for guard, tensors_of in guards:
                 if not guard(*tensors_of(given)):
-                    replay = None
                     break
             else:
-                for read, value in replay.checks:
+                for read, value in checks:
                     if read() is not value:
-                        replay = None
                         break
-        if replay is None and (replay := find(key, given)) is None:
-            return record(key, args, kwargs)
-        if replay.written:
-            replay.raise_versions(replay.written(given))
-        launches = replay.launches
-        if replay.allocators:
-            given, launches = replay.allocate(given)
-        stream = replay.current_stream(replay.device)
-        for launch in launches:
-            launch.enqueue(stream)
-        if (place := replay.returns_one) is not None:
-            return None if place < 0 else given[place]
-        return tuple([None if place < 0 else given[place] for place in replay.returns])
+                else:
+                    return run(given, None) if stream is None else on_stream(run, given, stream)
+        return recordings.call(key, given, args, kwargs)
 
     return cast(FunctionT, opaque_to_dynamo(call, traced_as_of(function)))
+
+
+@overload
+def replayed(function: FunctionT, *, any_shape: bool = False) -> FunctionT: ...
+@overload
+def replayed(*, any_shape: bool) -> Callable[[FunctionT], FunctionT]: ...
+def replayed(function: Any = None, *, any_shape: bool = False) -> Any:
+    """Makes repeated calls of a host function on torch tensors cost little more than their launches.
+
+    The function must do nothing but launch kernels, make tensors with `ctm.empty`, and return those or its arguments.
+    Of a tensor it may read the shape, the strides and the type, but not the contents.
+
+    With `any_shape` a recording also serves other sizes, addresses and streams, and every framework. The function must
+    then read arrays only through `ctm.as_array_view`, and test no size with `type` or `isinstance`.
+    """
+    if function is None:
+        return functools.partial(replayed, any_shape=any_shape)
+    return _replayed(function, any_shape, numbers_vary=False)
+
+
+def replayed_launch(launch: FunctionT) -> FunctionT:
+    """For a kernel's `launch`, whose scalars and grid vary as freely as its shapes."""
+    return _replayed(launch, any_shape=True, numbers_vary=True)

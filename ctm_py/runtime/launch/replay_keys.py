@@ -7,14 +7,15 @@ import enum
 import functools
 import struct
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import itemgetter
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
-from ...interop.arrays import is_array
+from ...interop.arrays import ArrayView, is_array
+from ...interop.recorder import NotReplayable
 from ...tracing.state import slots_of
 from ..cache.bytecode import names_of
 from ..cache.known import is_ours
@@ -23,45 +24,63 @@ from ..cache.reads import Reads, cell_value
 Guard = Callable[..., bool]
 
 
-class NotReplayable(Exception):
-    pass
-
-
 def is_tensor_type(cls: type) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and cls in (torch.Tensor, torch.nn.Parameter)
+
+
+def is_replayable_array(cls: type) -> bool:
+    """Of a class that a GPU's arrays may have. Torch's other subclasses may change what an access means."""
+    return CLASS_KEY_MAKERS[cls] is type
 
 
 def is_strided(tensor: Any) -> bool:
     return tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
 
 
-def layout_of(tensor: Any) -> Hashable:
+def layout_of(tensor: Any) -> tuple[Hashable, ...]:
     """All that a launch takes from a tensor, but for its address."""
     modes = sys.modules["torch"]._C._len_torch_dispatch_stack()  # under one of these, torch may be tracing
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg(), tensor.requires_grad, modes
 
 
-def _native_guard(*tensors: Any) -> Guard:
+def _kind_of(tensor: Any) -> Hashable:
+    return tensor.ndim, tensor.device, *layout_of(tensor)[2:]
+
+
+def _native_guard(tensors: Sequence[Any], any_sizes: bool) -> Guard:
     guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
-    check: Guard = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    free = [[None] * tensor.ndim for tensor in tensors] if any_sizes else None
+    check: Guard = guards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
     return check
 
 
-def _plain_guard(*tensors: Any) -> Guard:
-    layouts = [*map(layout_of, tensors)]
-    return lambda *others: all(map(is_strided, others)) and [*map(layout_of, others)] == layouts
+def _plain_guard(tensors: Sequence[Any], any_sizes: bool) -> Guard:
+    read = _kind_of if any_sizes else layout_of
+    layouts = [*map(read, tensors)]
+    return lambda *others: all(map(is_strided, others)) and [*map(read, others)] == layouts
 
 
 @functools.cache
-def _guard_maker() -> Callable[..., Guard]:
+def _guard_maker() -> Callable[[Sequence[Any], bool], Guard]:
     """torch.compile's check is thrice as quick as reading the layouts. It is private, so it is first tried out."""
     with contextlib.suppress(AttributeError, TypeError, RuntimeError):
         tensor = sys.modules["torch"].empty(2, 2, device="cpu").float()
-        check, others = _native_guard(tensor), (tensor[:1], tensor.T, tensor.int(), tensor._neg_view())
-        if check(tensor) and not any(map(check, others)):
+        resized, unlike = (tensor[:1], tensor.T), (tensor[0], tensor.int(), tensor._neg_view())
+        exact, loose = _native_guard([tensor], False), _native_guard([tensor], True)
+        passes = exact(tensor) and all(map(loose, resized))
+        if passes and not any(map(exact, (*resized, *unlike))) and not any(map(loose, unlike)):
             return _native_guard
     return _plain_guard
+
+
+def _distinct_groups(given: Sequence[Any]) -> list[list[int]]:
+    """The places of the tensors, with no tensor twice in a group, on which torch's guard would fail."""
+    groups: dict[int, list[int]] = {}
+    for place, value in enumerate(given):
+        if is_tensor_type(type(value)):
+            groups.setdefault(sum(value is other for other in given[:place]), []).append(place)
+    return [*groups.values()]
 
 
 def guards_of(given: tuple[Any, ...]) -> list[tuple[Guard, Callable[[Any], Any]]]:
@@ -69,14 +88,16 @@ def guards_of(given: tuple[Any, ...]) -> list[tuple[Guard, Callable[[Any], Any]]
 
     They pass no tensors of other layouts, but may fail some of the same, such as in another mode of torch.
     """
-    groups: dict[int, list[int]] = {}  # torch's guard fails on meeting one tensor twice
-    for place, value in enumerate(given):
-        if is_tensor_type(type(value)):
-            groups.setdefault(sum(value is other for other in given[:place]), []).append(place)
     pickers = [
-        itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1)) for first, *rest in groups.values()
+        itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
+        for first, *rest in _distinct_groups(given)
     ]
-    return [(_guard_maker()(*pick(given)), pick) for pick in pickers]
+    return [(_guard_maker()(pick(given), False), pick) for pick in pickers]
+
+
+def kind_guards(tensors: Sequence[Any]) -> list[tuple[Guard, list[int]]]:
+    """Likewise, with places, for all but the extents and strides."""
+    return [(_guard_maker()([tensors[place] for place in group], True), group) for group in _distinct_groups(tensors)]
 
 
 def _value_key(value: Any) -> Hashable:
@@ -134,6 +155,10 @@ def _itself(value: Hashable) -> Hashable:
     return value
 
 
+def _class_itself(cls: type) -> Hashable:
+    return "the class", cls  # since an array may have its class for a key
+
+
 def _member_key(member: enum.Enum) -> Hashable:
     return type(member), member._name_, repr(member._value_) if member._name_ is None else None
 
@@ -159,16 +184,34 @@ def _record_key(record: Any) -> Hashable:
     return record.__class__, tuple(slots), whole_keys(slots.values())
 
 
+def _cupy_key(array: Any) -> Hashable:
+    return array.data.ptr, array.shape, array.strides, array.dtype
+
+
+def _may_be_on_gpu(cls: type) -> bool:
+    torch = sys.modules.get("torch")
+    return not issubclass(cls, np.ndarray | ArrayView) and not (torch and issubclass(cls, torch.Tensor))
+
+
 class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
-    """A tensor's key is its address, and no other key is an integer. Classes and kernels stand for themselves."""
+    """A tensor's key is its address, and no other key is an integer. Classes and kernels stand for themselves.
+
+    An array whose address costs an export has only its class, so no call with one is known by its key alone.
+    """
 
     def __missing__(self, cls: type) -> Callable[[Any], Hashable]:
         if is_tensor_type(cls):
             self[cls] = sys.modules["torch"].Tensor.data_ptr
-        elif issubclass(cls, type | BuiltinFunctionType | np.ufunc) or hasattr(cls, "__replay_by_identity__"):
+        elif issubclass(cls, type):
+            self[cls] = _class_itself
+        elif issubclass(cls, BuiltinFunctionType | np.ufunc) or hasattr(cls, "__replay_by_identity__"):
             self[cls] = _itself
         elif cls is getattr(sys.modules.get("torch"), "dtype", None):
             self[cls] = _itself
+        elif cls is getattr(sys.modules.get("cupy"), "ndarray", None):
+            self[cls] = _cupy_key
+        elif is_array(cls) and _may_be_on_gpu(cls):
+            self[cls] = type
         elif issubclass(cls, dict) or is_array(cls):
             self[cls] = _refuse
         elif issubclass(cls, enum.Enum):
@@ -186,6 +229,34 @@ _ATOM_KEYS: dict[type, Callable[[Any], Hashable]] = {
     **dict.fromkeys((bool, str, type(None)), repr),
 }
 KEY_MAKERS = _KeyMakers({FunctionType: _function_key, tuple: whole_keys, **_ATOM_KEYS})
+
+
+def items_of(value: Any) -> dict[Any, Any] | None:
+    """Those of a tuple, a list or a record, where each has a key of its own."""
+    maker = KEY_MAKERS[type(value)]
+    if maker is whole_keys or (maker is _sequence_key and not getattr(value, "__dict__", None)):
+        return dict(enumerate(value))
+    return slots_of(value) if maker is _record_key else None
+
+
+class _ClassKeyMakers(dict[type, Callable[[Any], Hashable]]):
+    """As `KEY_MAKERS`, but an array has only its class."""
+
+    def _of_items(self, value: Any) -> Hashable:
+        if (items := items_of(value)) is None:
+            return _value_key(value)
+        return value.__class__, tuple(items), tuple([self[type(item)](item) for item in items.values()])
+
+    def __missing__(self, cls: type) -> Callable[[Any], Hashable]:
+        maker = KEY_MAKERS[cls]
+        if is_tensor_type(cls) or maker is _cupy_key:
+            maker = type
+        self[cls] = self._of_items if maker in (whole_keys, _sequence_key, _record_key) else maker
+        return self[cls]
+
+
+CLASS_KEY_MAKERS = _ClassKeyMakers()
+LAUNCH_KEY_MAKERS = _ClassKeyMakers({int: lambda _: "an int", float: lambda _: "a float"})
 
 
 def parts_of(values: Iterable[Any]) -> list[Any]:
@@ -208,7 +279,7 @@ def reads_behind(parts: list[Any], host: Reads) -> Reads | None:
             roots.append(type(part))
         elif maker is _function_key:
             roots += [] if _is_closed(part.__code__) and not part.__defaults__ else [part]
-        elif maker is _member_key or maker is _itself:
+        elif maker in (_member_key, _itself, _class_itself):
             roots.append(part)
     return Reads(roots, outer=host) if roots else None
 

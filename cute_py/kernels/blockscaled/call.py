@@ -57,7 +57,7 @@ def with_tensor_scales(
     return scaled if count else epilogue, [*factors, *epilogue_inputs(epilogue, inputs, shape)]
 
 
-@library.function(needs=["tcgen05", "mma.sync.block_scale"], replayed=False)
+@library.function(needs=["tcgen05", "mma.sync.block_scale"])
 def blockscaled_gemm(
     a: BlockScaled,
     b: BlockScaled,

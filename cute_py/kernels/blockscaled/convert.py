@@ -148,7 +148,7 @@ def _with_new_scales(
     return BlockScaled(data, scales, name, _as_array(tensor_scale, view, options))
 
 
-@library.function(replayed=False)
+@library.function()
 def quantize(
     x: ctm.Array, format: str, *, tensor_scale: ctm.Array | float | None = None, **options: Unpack[ctm.LaunchOptions]
 ) -> BlockScaled:
@@ -172,7 +172,7 @@ def quantize(
     return result
 
 
-@library.function(replayed=False)
+@library.function()
 def dequantize(
     x: BlockScaled,
     dtype: ctm.DTypeLike = ctm.Float32,
@@ -192,7 +192,7 @@ def dequantize(
     return out
 
 
-@library.function(replayed=False)
+@library.function()
 def from_row_scales(
     data: ctm.Array,
     scales: ctm.Array,
@@ -211,7 +211,7 @@ def from_row_scales(
     return result
 
 
-@library.function(replayed=False)
+@library.function()
 def row_scales(x: BlockScaled, **options: Unpack[ctm.LaunchOptions]) -> ctm.Array:
     """The scales of `x` as a plain (rows, K / block) matrix."""
     (rows, depth), (dtype, block) = x.shape, x.form.scaling

@@ -105,7 +105,7 @@ def _vector_views(a: BlockScaled, x: ctm.Array | BlockScaled) -> tuple[ctm.Array
     return view, None
 
 
-@library.function(replayed=False)
+@library.function()
 def gemv(
     a: BlockScaled,
     x: ctm.Array | BlockScaled,

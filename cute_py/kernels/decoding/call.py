@@ -27,7 +27,7 @@ def choose_splits(teams: int, keys: int, sms: int, config: DecodeConfig) -> int:
     wanted = _ROUNDS * resident // teams
     if wanted > _CHEAP_SPLITS:  # the merge would cost more than further rounds gain
         wanted = resident // teams
-    return max(min(wanted, int(ceil_div(keys, config.keys * config.fewest_tiles)), _MOST_SPLITS), 1)
+    return max(min(wanted, ceil_div(keys, config.keys * config.fewest_tiles), _MOST_SPLITS), 1)
 
 
 def _invariant_splits(keys: int, config: DecodeConfig) -> int:
@@ -37,15 +37,17 @@ def _invariant_splits(keys: int, config: DecodeConfig) -> int:
 
 
 def _check_query(q: ctm.ArrayView, keys: ctm.ArrayView) -> None:
-    shapes = f"`q` is {q.shape} and `k_cache` is {keys.shape}"
+    def shapes() -> str:
+        return f"`q` is {q.shape} and `k_cache` is {keys.shape}"
+
     if len(q.shape) != 3:
         raise ctm.LaunchError(f"`q` must be (batch, heads, head size), but it is {q.shape}")
     if q.dtype is not keys.dtype:
         raise ctm.LaunchError(f"`q` holds {q.dtype.short_name}, but `k_cache` holds {keys.dtype.short_name}")
     if q.shape[2] != keys.shape[3] or q.shape[2] > HEAD_DIMS[-1]:
-        raise ctm.LaunchError(f"the head sizes must agree and be at most {HEAD_DIMS[-1]}, but {shapes}")
+        raise ctm.LaunchError(f"the head sizes must agree and be at most {HEAD_DIMS[-1]}, but {shapes()}")
     if q.shape[1] % keys.shape[2]:
-        raise ctm.LaunchError(f"the heads of `k_cache`, its axis 2, must divide those of `q`, but {shapes}")
+        raise ctm.LaunchError(f"the heads of `k_cache`, its axis 2, must divide those of `q`, but {shapes()}")
 
 
 def _grouped(view: ctm.ArrayView, axis: int, kv_heads: int) -> ctm.ArrayView:

@@ -45,13 +45,13 @@ def _check_operands(q: ctm.ArrayView, k: ctm.ArrayView, v: ctm.ArrayView) -> Non
             raise ctm.LaunchError(f"`{name}` holds {view.dtype.short_name}, but `q` holds {q.dtype.short_name}")
         if view.shape[2] > MOST_TOKENS:
             raise ctm.LaunchError(f"`{name}` has {view.shape[2]} tokens, and attention takes up to {MOST_TOKENS}")
-    (batches, heads, _, head_dim), shapes = q.shape, f"`q` is {q.shape} and `k` is {k.shape}"
+    batches, heads, _, head_dim = q.shape
     if v.shape != k.shape:
         raise ctm.LaunchError(f"`v` must have the shape of `k`, {k.shape}, not {v.shape}")
     if (k.shape[0], k.shape[3]) != (batches, head_dim):
-        raise ctm.LaunchError(f"the batches and the head sizes must agree, but {shapes}")
+        raise ctm.LaunchError(f"the batches and the head sizes must agree, but `q` is {q.shape} and `k` is {k.shape}")
     if heads and (not k.shape[1] or heads % k.shape[1]):
-        raise ctm.LaunchError(f"the heads of `k` must divide those of `q`, but {shapes}")
+        raise ctm.LaunchError(f"the heads of `k` must divide those of `q`, but `q` is {q.shape} and `k` is {k.shape}")
     if head_dim % _HEAD_DIM_UNIT or not 0 < head_dim <= HEAD_DIMS[-1]:
         raise ctm.LaunchError(f"the head size of `q` must be a multiple of {_HEAD_DIM_UNIT} up to 128, not {head_dim}")
 

@@ -9,8 +9,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
-import numpy as np
-
 import ctm_py as ctm
 from cute_py import host, library
 
@@ -41,18 +39,17 @@ class _Operands:
 
 def _result_shape(a: ctm.ArrayView, bs: list[ctm.ArrayView]) -> tuple[int, ...]:
     b = bs[0]
-    shapes = f"`a` is {a.shape} and `b` is {b.shape}"
     if min(len(a.shape), len(b.shape)) < 2 or a.shape[-1] != b.shape[-2]:
-        raise ctm.LaunchError(f"gemm multiplies (..., M, K) by (..., K, N), but {shapes}")
+        raise ctm.LaunchError(f"gemm multiplies (..., M, K) by (..., K, N), but `a` is {a.shape} and `b` is {b.shape}")
     if any(other.dtype is not a.dtype for other in bs) or a.dtype not in _OPERAND_TYPES:
         types = " and ".join(view.dtype.short_name for view in (a, *bs))
         raise ctm.LaunchError(f"gemm needs operands of one type out of f16, bf16, e4m3 and e5m2, not {types}")
     if bs[-1].shape != b.shape:
         raise ctm.LaunchError(f"`gate` must have the shape of `b`, {b.shape}, not {bs[-1].shape}")
     try:
-        return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        return (*ctm.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     except ValueError:
-        raise ctm.LaunchError(f"the batches do not broadcast: {shapes}") from None
+        raise ctm.LaunchError(f"the batches do not broadcast: `a` is {a.shape} and `b` is {b.shape}") from None
 
 
 def _merge_batches(view: ctm.ArrayView) -> ctm.ArrayView:

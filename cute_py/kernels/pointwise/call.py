@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Unpack
 
-import numpy as np
-
 import ctm_py as ctm
 import cute_py as cute
 from cute_py import host, library
@@ -66,14 +64,10 @@ def elementwise(
     if not callable(fn) or not tensors:
         raise ctm.LaunchError("elementwise takes a function and then at least one tensor")
     inputs = [ctm.as_array_view(tensor, f"tensors[{index}]") for index, tensor in enumerate(tensors)]
-    shape = inputs[0].shape
-    if any(view.shape != shape for view in inputs):
-        try:
-            shape = np.broadcast_shapes(*(view.shape for view in inputs))
-        except ValueError:
-            raise ctm.LaunchError(
-                f"the shapes {', '.join(str(view.shape) for view in inputs)} do not broadcast"
-            ) from None
+    try:
+        shape = ctm.broadcast_shapes(*(view.shape for view in inputs))
+    except ValueError as error:
+        raise ctm.LaunchError(str(error)) from None
     if out is None:
         out = ctm.empty(shape, ctm.result_type(fn, *(view.dtype for view in inputs)), like=inputs[0])
     result = ctm.as_array_view(out, "out")

@@ -1,0 +1,90 @@
+"""Encodes tensor maps. Each new shape needs some, so it calls the driver by ctypes: the bindings are slower."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+
+from cute_ir import Target
+from cute_ir.types.dtypes import DType
+
+from ...interop.driver import Device, call, cuda, failure
+
+TENSOR_MAP_BYTES = 128
+_ALIGNMENT = 64
+_MOST_MAPS = 4096  # that one encoder remembers
+_FIRST_DRIVER_VERSION = 12000
+_SMALL_TENSOR_BYTES = 128 << 10
+_LARGE_TENSOR_BIT = 85
+_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32", "f64": "FLOAT64", "i32": "INT32", "i64": "INT64"}
+
+_int, _pointer, _array = ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p
+_ENCODE_TILED = ctypes.CFUNCTYPE(_int, _pointer, _int, _int, _pointer, *[_array] * 4, *[_int] * 4)
+
+_spare_maps: list[tuple[int, memoryview]] = []  # one for each thread that has encoded at once
+
+
+def tensor_map_type(dtype: DType) -> str:
+    return "CU_TENSOR_MAP_DATA_TYPE_" + _TYPES.get(dtype.short_name, f"UINT{max(dtype.bits, 8)}")
+
+
+def has_tensor_map_fault(chip: Target) -> bool:
+    """On Blackwell the driver marks some maps of under 128 KiB as large, and TMA then faults now and then.
+
+    NVIDIA's remedy is to clear that bit. Drivers after the announced fix are affected too, so their version is ignored.
+    """
+    return chip.number // 10 in (10, 11, 12)
+
+
+def _new_map() -> tuple[int, memoryview]:
+    memory = (ctypes.c_char * (TENSOR_MAP_BYTES + _ALIGNMENT))()
+    start = -ctypes.addressof(memory) % _ALIGNMENT
+    return ctypes.addressof(memory) + start, memoryview(memory).cast("B")[start : start + TENSOR_MAP_BYTES]
+
+
+@functools.lru_cache(maxsize=1024)
+def encoder(dtype: DType, box: tuple[int, ...], swizzle: int, device: Device) -> Callable[..., bytes]:
+    """It takes the address, each extent and then each stride in bytes: innermost axis first, which has no stride."""
+    api, rank, has_fault = cuda(), len(box), has_tensor_map_fault(device.chip)
+    function = _ENCODE_TILED(call("cuGetProcAddress", b"cuTensorMapEncodeTiled", _FIRST_DRIVER_VERSION, 0)[0])
+    element, itemsize = int(getattr(api.CUtensorMapDataType, tensor_map_type(dtype))), max(dtype.bits // 8, 1)
+    pack_extents, pack_strides = struct.Struct(f"{rank}Q").pack, struct.Struct(f"{rank - 1}Q8x").pack
+    swizzled = getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}")
+    # The arguments after the strides, by whether rows straddle the wider fetches, which stream from memory faster.
+    rest = [
+        (
+            struct.pack(f"{rank}I", *box),
+            struct.pack(f"{rank}I", *[1] * rank),
+            int(api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(swizzled),
+            int(getattr(api.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch}B")),
+            int(api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
+        for fetch in (256, 128)
+    ]
+
+    @functools.lru_cache(_MOST_MAPS)
+    def encode(address: int, *sizes: int) -> bytes:
+        extents, strides, straddles = sizes[:rank], sizes[rank:], False
+        for stride in strides:
+            straddles |= stride % 256 != 0
+        try:
+            place, encoded = spare = _spare_maps.pop()
+        except IndexError:
+            place, encoded = spare = _new_map()
+        arguments = (place, element, rank, address, pack_extents(*extents), pack_strides(*strides), *rest[straddles])
+        if function(*arguments):
+            with device.current():  # a thread's first call may find no context
+                if status := function(*arguments):
+                    raise failure("cuTensorMapEncodeTiled", api.CUresult(status))
+        if has_fault:
+            span = sum((extent - 1) * stride for extent, stride in zip(extents, (itemsize, *strides), strict=True))
+            if span + itemsize < _SMALL_TENSOR_BYTES:
+                encoded[_LARGE_TENSOR_BIT // 8] &= ~(1 << _LARGE_TENSOR_BIT % 8)
+        result = encoded.tobytes()
+        _spare_maps.append(spare)
+        return result
+
+    return encode

@@ -1,0 +1,297 @@
+"""One recording serves a class of shapes, and launches for each the very bytes that the full path would."""
+
+import dataclasses
+import operator
+import random
+import threading
+import typing
+
+import numpy as np
+import pytest
+from pretend_gpu import PretendGpu, exported
+
+import ctm_py as ctm
+import cute_py as cute
+from ctm_py.runtime.launch.recording import recording
+from cute_py import host, kernels
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    return PretendGpu(monkeypatch)
+
+
+def new(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def launched(pretend, call, kept):
+    """The launches of a call, with the addresses of the arrays that it made counted from their starts."""
+    pretend.launches, pretend.made = [], (made := [])
+    kept.append(call())
+
+    def placed(value):
+        address = int.from_bytes(value[:8], "little") if type(value) is bytes else value
+        for index, array in enumerate(made):
+            if type(address) is int and 0 <= address - array.data_ptr() < array.nbytes:
+                return index, address - array.data_ptr(), value[8:] if type(value) is bytes else None
+        return value
+
+    shapes = [(array.shape, array.dtype, array.stride()) for array in made]
+    return shapes, [(*launch[:3], [*map(placed, launch.parameters)]) for launch in pretend.launches]
+
+
+def compare_with_full_path(pretend, calls):
+    """Returns how many of the calls were not replayed."""
+    pretend.simulates, missed, kept = False, 0, []
+    for call in calls:
+        before = pretend.full_launches
+        quick = launched(pretend, call, kept)
+        missed += pretend.full_launches > before
+        with recording(dry=False):
+            assert quick == launched(pretend, call, kept)
+    return missed
+
+
+def paged(rows, *tokens):
+    caches = new(2, rows + 3, 16, 2, 64)
+    return *caches, new(rows, 40, dtype=torch.int32), new(rows, *tokens, dtype=torch.int32)
+
+
+def quantised(rows):
+    scales = new(-(-rows // 128) * 1024, dtype=torch.uint8)
+    return kernels.BlockScaled(new(rows, 128, dtype=torch.uint8), scales, "mxfp4")
+
+
+def of(function, *args, **kwargs):
+    return lambda: function(*args, **kwargs)
+
+
+LIBRARY = {
+    "elementwise": lambda m: of(kernels.elementwise, lambda a, b: a + b, new(m, 64), new(64)),
+    "elementwise in place": lambda m: of(kernels.elementwise, operator.neg, x := new(m), out=x),
+    "gemm": lambda m: of(kernels.gemm, new(m, 256), new(512, 256).T, config=kernels.GemmConfig((64, 64, 64), (1, 1))),
+    "gemm by way of copies": lambda m: of(
+        kernels.gemm, new(m, 100), new(100, 52), config=kernels.GemmConfig((64, 64, 64), (1, 1))
+    ),
+    "rmsnorm": lambda m: of(kernels.rmsnorm, new(m, 256), new(256)),
+    "rmsnorm with a residual": lambda m: of(kernels.rmsnorm, new(2, m, 256), new(256), residual=new(2, m, 256)),
+    "layernorm": lambda m: of(kernels.layernorm, new(m, 256), new(256), new(256)),
+    "softmax of any length": lambda m: of(kernels.softmax, new(5, 1024 + 8 * (m % 100))),
+    "reduce": lambda m: of(kernels.reduce, operator.add, new(m, 256)),
+    "swiglu": lambda m: of(kernels.swiglu, new(m, 256)),
+    "transpose": lambda m: of(kernels.transpose, new(8 * m, 64)),
+    "rope": lambda m: of(kernels.rope, new(m, 4, 64), new(m, 1, 32), new(m, 1, 32)),
+    "attention": lambda m: of(kernels.attention, *new(3, 2, 3, m + 500, 64), causal=True),
+    "decode": lambda m: of(kernels.decode_attention, new(m, 4, 64), *paged(m)),
+    "append": lambda m: of(kernels.append_to_cache, new(m, 1, 2, 64), new(m, 1, 2, 64), *paged(m, 1)),
+    "quantize": lambda m: of(kernels.quantize, new(m, 256), "nvfp4"),
+    "dequantize": lambda m: of(kernels.dequantize, quantised(m)),
+    "gemv": lambda m: of(kernels.gemv, quantised(m), new(256)),
+}
+
+
+@pytest.mark.parametrize("make", LIBRARY.values(), ids=LIBRARY)
+def test_a_few_recordings_serve_a_library_function_on_all_sizes(pretend, make):
+    assert compare_with_full_path(pretend, map(make, random.Random(1).sample(range(130, 190), 16))) <= 4
+
+
+@pytest.mark.slow
+def test_gemm_chooses_its_kernel_for_each_new_shape(pretend):
+    weight, rows = new(512, 2048).T, random.Random(2).sample(range(1, 100), 40)
+    assert compare_with_full_path(pretend, [of(kernels.gemm, new(m, 2048), weight) for m in rows]) <= 25
+
+
+def any_view(rng, memory, shape):
+    """Of any alignment and order, perhaps repeating, in memory that others share."""
+    strides, step = [0] * len(shape), rng.choice([1, 1, 1, 2])
+    for axis in rng.choice([range(len(shape))[::-1]] * 2 + [range(len(shape))]):
+        strides[axis], step = step, step * shape[axis] + rng.choice([0, 0, 0, 8])
+    return memory.as_strided(shape, strides, rng.choice([0, 0, 1, 512, 1024, 2048]))
+
+
+@pytest.mark.slow
+def test_views_that_overlap_or_are_misaligned_take_their_own_paths(pretend):
+    rng, memory = random.Random(3), new(1 << 14, dtype=torch.float32)
+
+    def call():
+        shape = rng.choice([1, 2, 4, 7]), rng.choice([0, 1, 4, 8, 12, 13, 16])
+        return of(kernels.elementwise, operator.neg, any_view(rng, memory, shape), out=any_view(rng, memory, shape))
+
+    assert compare_with_full_path(pretend, [call() for _ in range(500)]) < 400
+
+
+@dataclasses.dataclass
+class Scaling:
+    source: cute.Tensor
+    factor: ctm.Float32
+
+
+def new_scale_kernel():
+    @ctm.kernel(block=32)
+    def scale(by: Scaling, out: cute.TensorMut, count: ctm.Int32, shift: ctm.Const[int]):
+        if (index := ctm.thread.index_1d()) < count:
+            out[index] = by.source[index] * by.factor + shift
+
+    return scale
+
+
+def test_a_users_kernel_takes_any_scalars_and_grid(pretend):
+    scale = new_scale_kernel()
+    for count in range(30, 130, 17):
+        for shift in (1, 2):
+            x, out = torch.arange(count + 0.0), torch.zeros(count + 4)
+            scale.launch(Scaling(x, count / 4), out, count, shift, grid=(-(-count // 32),))
+            assert torch.equal(out, torch.cat([x * count / 4 + shift, torch.zeros(4)])) and out._version
+    assert pretend.full_launches == 2
+
+
+def test_what_the_full_path_refuses_or_rounds_is_never_replayed(pretend):
+    scale, x, out = new_scale_kernel(), torch.ones(8), torch.zeros(8)
+    for factor, wanted in [(2.0, 2.0), (1e300, np.inf), (-np.inf, -np.inf), (-0.0, 0.0), (3, 3.0), (4, 4.0)]:
+        scale.launch(Scaling(x, factor), out, 8, 0, grid=1)
+        assert out[0] == wanted
+    for count, grid, message in [(1 << 31, 1, "does not fit"), (1 << 90, 1, "does not fit"), (8, -1, "at least 0")]:
+        with pytest.raises(ctm.LaunchError, match=message):
+            scale.launch(Scaling(x, 2.0), out, count, 0, grid=grid)
+    with pytest.raises(ctm.LaunchError, match="overlaps itself"):
+        scale.launch(Scaling(x, 2.0), out[:1].expand(8), 8, 0, grid=1)
+    shrunk = torch.ones(4000)
+    shrunk.untyped_storage().resize_(8)
+    with pytest.raises(ctm.LaunchError, match="shrunk"):
+        scale.launch(Scaling(shrunk, 2.0), out, 8, 0, grid=1)
+    pretend.launches.clear()
+    scale.launch(Scaling(x, 2.0), out, 8, 0, grid=0)
+    assert not pretend.launches
+
+
+def test_a_tuned_kernel_is_recorded_for_each_class_that_it_is_tuned_for(pretend, monkeypatch):
+    monkeypatch.setattr(ctm.TunedKernel, "_time", lambda *arguments: {})
+
+    @ctm.autotune(block=[1], step=[2])
+    @ctm.kernel
+    def count(out: cute.TensorMut, start: ctm.Int32, sign: ctm.Const[int], step: ctm.Const[int]):
+        out[0] = sign * (start + step * out.size)
+
+    for size in range(20, 45):
+        count.launch(out := torch.zeros(size), size, -1, grid=1)
+        assert out[0] == -3 * size
+    assert pretend.full_launches == 2
+
+
+def test_a_call_goes_to_the_stream_that_it_names(pretend):
+    for stream in (5, 7, 7, 7, 9):
+        x = torch.arange(stream + 0.0)
+        assert torch.equal(kernels.elementwise(lambda v: v - 5, x, stream=stream), x - 5)
+    assert [launch.stream for launch in pretend.launches] == [5, 7, 7, 7, 9] and pretend.full_launches == 1
+
+
+def test_arrays_of_any_framework_are_replayed(pretend):
+    for size in (5, 9, 9, 9, 12):
+        x, out = torch.arange(size + 0.0), torch.zeros(size)
+        given = exported(out)
+        assert kernels.elementwise(lambda v: v - 6, exported(x), out=given) is given and torch.equal(out, x - 6)
+    assert pretend.full_launches == 1
+
+
+def test_a_record_is_returned_whole(pretend):
+    pretend.simulates = False
+    for rows in (3, 5):
+        result = kernels.quantize(torch.ones(rows, 64), "mxfp8")
+        assert (result.format, result.shape, result.tensor_scale) == ("mxfp8", (rows, 64), None)
+        assert result.data is pretend.made[-2] and result.scales is pretend.made[-1]
+    assert pretend.full_launches == 1
+
+
+@ctm.kernel(block=1)
+def note(out: cute.TensorMut, value: ctm.Int64):
+    out[0] = value
+
+
+class Choice(typing.NamedTuple):
+    kind: str
+    steps: int
+
+
+@host.cached
+def choose(size):
+    return Choice("odd" if bin(size).count("1") % 2 else "even", sum(range(size)))
+
+
+WAYS_TO_USE_A_SIZE = {  # each with the most recordings that the sizes from 2 to 21 need
+    "arithmetic": (lambda n: (n * n - 7) // 3 % (n + 1) + cute.ceil_div(n, 4) + n.bit_length(), 1),
+    "branches": (lambda n: max(n, 10) if n % 2 else min(n, 10), 5),
+    "a cached choice": (lambda n: choose(n).steps + len(choose(size=n).kind), 2),
+    "a table": (lambda n: {3: 30, 4: 40}.get(n, 0), 20),
+    "text": (lambda n: len(f"{n}"), 20),
+    "floats": (lambda n: int(n**0.5 + n / 3), 20),
+    "NumPy": (lambda n: int(np.prod((n, 2))), 20),
+    "a loop": (lambda n: sum(range(n)), 20),
+    "its type": (lambda n: n if type(n) is int else -1, 20),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*only on the same")
+@pytest.mark.parametrize(("use", "most"), WAYS_TO_USE_A_SIZE.values(), ids=WAYS_TO_USE_A_SIZE)
+def test_a_host_function_may_do_anything_with_a_size(pretend, use, most):
+    @ctm.replayed(any_shape=True)
+    def function(out):
+        note.launch(out, use(ctm.as_array_view(out).shape[0]), grid=1)
+
+    for size in range(2, 22):
+        out = torch.zeros(size, dtype=torch.int64)
+        function(out)
+        assert out[0] == use(size)
+    assert pretend.full_launches <= most
+
+
+def test_a_function_that_reads_a_tensor_itself_is_told_why_it_is_slow(pretend):
+    function = ctm.replayed(lambda out: note.launch(out, out.numel(), grid=1), any_shape=True)
+    outs = [torch.zeros(size, dtype=torch.int64) for size in (3, 4)]
+    with pytest.warns(ctm.KernelWarning, match="only on the same tensors.*numel") as caught:
+        [*map(function, outs * 2)]
+    assert [out[0] for out in outs] == [3, 4] and len(caught) == 1 and pretend.full_launches == 2
+
+
+def test_threads_do_not_mix_their_launches(pretend):
+    pretend.simulates, out = False, torch.zeros(4, dtype=torch.int64)
+
+    def work(stream):
+        for value in range(300):
+            note.launch(out, 1000 * stream + value, grid=stream, stream=stream)
+
+    work(1)
+    threads = [threading.Thread(target=work, args=(stream,)) for stream in (2, 3, 4)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert len(pretend.launches) == 1200
+    assert all(one.grid[0] == one.stream == one.parameters[-1] // 1000 for one in pretend.launches)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stream", [False, True])
+def test_new_shapes_on_a_gpu(stream):
+    options = {"stream": torch.cuda.Stream()} if stream else {}
+    weight, scales = torch.randint(-2, 3, (2, 384, 512), device="cuda").bfloat16()
+    for rows in random.Random(4).sample(range(1, 700), 25) * 3:
+        x = torch.randint(-2, 3, (rows, 512), device="cuda").bfloat16()
+        torch.cuda.synchronize()
+        product = kernels.gemm(x, weight.T, out_dtype=torch.float32, **options)
+        normed, summed = kernels.rmsnorm(x, scales[0], **options), kernels.elementwise(operator.add, x, x, **options)
+        torch.cuda.synchronize()
+        assert torch.equal(product.double(), x.double() @ weight.double().T) and torch.equal(summed, x + x)
+        assert torch.allclose(normed, torch.nn.functional.rms_norm(x, (512,), scales[0], 1e-6), rtol=0.02)
+        assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cupy", "jax.numpy"])
+def test_new_shapes_of_other_frameworks_on_a_gpu(name, monkeypatch):
+    framework, full, execute = pytest.importorskip(name), [], ctm.CompiledKernel._execute
+    monkeypatch.setattr(ctm.CompiledKernel, "_execute", lambda *given: full.append(execute(*given)))
+    for size in [*range(100, 110), 109, 109, 109]:
+        x = framework.arange(size, dtype=framework.float32)
+        result = kernels.elementwise(lambda v: v * 3 + 1, x)
+        assert type(result) is type(x) and result.tolist() == [*range(1, 3 * size, 3)]
+    assert len(full) == 1
