@@ -23,6 +23,11 @@ class Source:
     def held(self, value: object) -> str:
         return self.name(self.guards.held(value))
 
+    def stored(self, value: object) -> str:
+        """A global that is this very object."""
+        self.namespace[name := f"held{len(self.namespace)}"] = value
+        return name
+
     def inline(self, formula: Formula) -> str:
         """For another function than that of `lines`."""
         parts = [self.inline(part) if type(part) is Formula else self.name(part) for part in formula.operands]
@@ -34,8 +39,7 @@ class Source:
             if type(operand) is Held and type(operand.value) in (int, bool):
                 text = repr(operand.value)
             elif type(operand) is Held:
-                text = f"held{len(self.namespace)}"
-                self.namespace[text] = operand.value
+                text = self.stored(operand.value)
             elif isinstance(operand, Formula):
                 text = self._assigned(operand.text.format(*map(self.name, operand.operands)))
             else:

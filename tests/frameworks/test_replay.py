@@ -32,10 +32,6 @@ def guard(request, monkeypatch):
     monkeypatch.setattr(replay_keys, "_guard_maker", lambda: getattr(replay_keys, request.param))
 
 
-def passes(guards, *given):
-    return all(guard(*tensors_of(given)) for guard, tensors_of in guards)
-
-
 def test_this_torch_has_the_quick_guard():
     assert replay_keys._guard_maker() is replay_keys._native_guard
 
@@ -43,17 +39,17 @@ def test_this_torch_has_the_quick_guard():
 @pytest.mark.parametrize("view", [*OTHER_VIEWS.values(), torch._neg_view], ids=[*OTHER_VIEWS, "negation"])
 def test_a_guard_tells_views_of_one_address_apart(guard, view):
     x, y = torch.ones(2, 4, 4)
-    guards = replay_keys.guards_of((x, 7, y, x))
-    assert passes(guards, x, 7, y, x) and passes(guards, x[:], 7, y, x[:])
-    assert not any(passes(guards, *given) for given in ((view(x), 7, y, x), (x, 7, view(y), x), (x, 7, y, view(x))))
+    passes = replay_keys.guard_of((x, y, x))
+    assert passes(x, y, x) and passes(x[:], y, x[:])
+    assert not any(passes(*given) for given in ((view(x), y, x), (x, view(y), x), (x, y, view(x))))
     assert replay_keys.whole_keys([(x,)]) != replay_keys.whole_keys([(view(x),)])
 
 
 def test_a_guard_keeps_no_tensor_alive(guard):
     x = torch.ones(4)
-    guards, reference = replay_keys.guards_of((x,)), weakref.ref(x)
+    passes, reference = replay_keys.guard_of((x,)), weakref.ref(x)
     del x
-    assert reference() is None and passes(guards, torch.ones(4))
+    assert reference() is None and passes(torch.ones(4))
 
 
 def test_values_that_python_finds_equal_have_different_keys():
@@ -153,10 +149,10 @@ LIBRARY_CALLS = {
 
 @pytest.mark.parametrize("call", LIBRARY_CALLS.values(), ids=LIBRARY_CALLS)
 def test_a_replay_of_library_code_alone_checks_none_of_it(call, pretend, monkeypatch):
-    pretend.simulates, recorded, record = False, [], replay.ShapeClass
-    monkeypatch.setattr(replay, "ShapeClass", lambda *given: recorded.append(record(*given)) or recorded[-1])
+    pretend.simulates, checked, write = False, [], replay.compile_script
+    monkeypatch.setattr(replay, "compile_script", lambda *given: checked.append(given[1]) or write(*given))
     call(torch.ones(64, 64, dtype=torch.bfloat16), debug=False)
-    assert recorded and all([read for read, _ in one.checks] == [autograd._dual_level()] for one in recorded)
+    assert [[read for read, _ in checks] for checks in checked] == [[autograd._dual_level()]]  # which is read in C
 
 
 def test_a_tensor_that_is_a_constant_is_read_at_each_launch_with_one_warning(pretend):

@@ -14,7 +14,8 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast, overload
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast, overload
 
 from cute_ir.errors import KernelError, KernelWarning
 
@@ -26,14 +27,15 @@ from ...interop.frameworks import Run
 from ...interop.recorder import NotReplayable, Recorder, current_recorder
 from ..cache.known import is_ours
 from ..cache.reads import Check, Reads
+from .fronts import Front, make_front
 from .recording import Launch, recording
-from .replay_code import compile_script
+from .replay_code import STALE, compile_script
 from .replay_keys import (
     CLASS_KEY_MAKERS,
     KEY_MAKERS,
     LAUNCH_KEY_MAKERS,
     Guard,
-    guards_of,
+    guard_of,
     has_twins,
     is_replayable_array,
     is_strided,
@@ -41,6 +43,7 @@ from .replay_keys import (
     layout_of,
     parts_of,
     reads_behind,
+    refuse,
 )
 from .scripts import class_script, exact_script, gpu_of
 from .shape_classes import ShapeClass, ShapeClasses
@@ -48,17 +51,20 @@ from .shape_classes import ShapeClass, ShapeClasses
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _MOST_RECORDINGS = 4096
-_A_STREAM = "a stream"  # in place of the call's, which no recording depends on
-_recorder, _key_maker = current_recorder.get, KEY_MAKERS.__getitem__  # each quicker than its plain spelling
+_recorder = current_recorder.get  # quicker than its plain spelling
 
 
-class _Replay(NamedTuple):
-    """A recording that is bound to one call's addresses and layouts."""
+@dataclass(slots=True)
+class _Replay:
+    """A recording that is bound to one call's addresses and layouts. `guard` takes the call's own tensors."""
 
-    guards: list[tuple[Guard, Callable[[Any], Any]]]
-    checks: list[Check]
+    guard: Guard
     run: Run
     on_stream: Callable[[Run, Sequence[Any], Any], Any]
+
+
+def _tensors_of(given: Sequence[Any]) -> list[Any]:
+    return [value for value in given if is_tensor_type(type(value))]
 
 
 def _has_memory(tensor: Any) -> bool:
@@ -75,7 +81,8 @@ class _Recordings:
         self._exact: dict[Hashable, _Replay] = {}  # by key and layouts
         self._classes: dict[Hashable, ShapeClasses] = {}  # by class key
         self._sizes: dict[Hashable, Hashable] = {}  # by key: those of the latest call that had to be bound
-        self._class_key_maker = (LAUNCH_KEY_MAKERS if numbers_vary else CLASS_KEY_MAKERS).__getitem__
+        self.recent_fronts: dict[Hashable, Front] = {}  # by the number of positional arguments, and the keywords
+        self._fronts: dict[Hashable, Front] = {}  # by those and the types
         self._host: Reads | None = None
         self._has_warned = False
 
@@ -85,33 +92,57 @@ class _Recordings:
         with made_current(kwargs["stream"], (*args, *kwargs.values())):
             return self.function(*args, **kwargs)
 
-    def call(self, key: Hashable, given: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def by_types(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Where the recent front is for other types."""
+        names, types = (len(args), *kwargs), (*map(type, args), *map(type, kwargs.values()))
+        front = self._fronts.get((names, types))
+        if front is None:
+            stream = None if kwargs.get("stream") is None else len(args) + [*kwargs].index("stream")
+            keyed = [cls for place, cls in enumerate(types) if place != stream]
+            if refuse in map(KEY_MAKERS.__getitem__, keyed) or (stream is not None and not self._any_shape):
+                return self.unrecorded(args, kwargs)
+            makers = LAUNCH_KEY_MAKERS if self._numbers_vary else CLASS_KEY_MAKERS if self._any_shape else None
+            front = make_front(
+                types,
+                len(args),
+                stream,
+                makers,
+                latest=self.latest.get,
+                missed=self._missed,
+                other=self.by_types,
+                unrecorded=self.unrecorded,
+            )
+            if len(self._fronts) >= _MOST_RECORDINGS:
+                self._fronts.clear()
+                self.recent_fronts.clear()
+            front = self._fronts.setdefault((names, types), front)
+        self.recent_fronts[names if kwargs else len(args)] = front
+        return front(args, kwargs)
+
+    def _missed(
+        self, key: Hashable, class_key: Hashable, given: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         """Where `latest` does not serve."""
-        stream, classes = kwargs.get("stream"), None
-        if self._any_shape:
-            parts: list[Hashable] = [len(args), *kwargs]
-            for value in given:
-                parts.append(self._class_key_maker(type(value))(value))
-            classes = self._classes.get(class_key := tuple(parts))
-            if classes is None:
-                if len(self._classes) >= _MOST_RECORDINGS:
-                    self._classes.clear()
-                classes = self._classes[class_key] = ShapeClasses()
-            elif found := classes.find(given) if stream is None else self._find_on(stream, classes, given):
-                shapes, run, sizes = found
-                if self._sizes.get(key) != sizes:  # guards take time to make, so wait until a call comes again
-                    if len(self._sizes) >= _MOST_RECORDINGS:
-                        self._sizes.clear()
-                    self._sizes[key] = sizes
-                elif not shapes.keeps_arrays:
-                    self._keep(key, _Replay(guards_of(given), shapes.checks, run, shapes.on_stream))
-                return run(given, None) if stream is None else shapes.on_stream(run, given, stream)
-        if stream is None and key in self.latest:
-            tensors = [value for value in given if is_tensor_type(type(value))]
-            replay = self._exact.get((key, *map(layout_of, tensors))) if all(map(is_strided, tensors)) else None
-            if replay and all(read() is value for read, value in replay.checks):
+        stream, classes = kwargs.get("stream"), self._classes.get(class_key)
+        if classes is None and self._any_shape:
+            if len(self._classes) >= _MOST_RECORDINGS:
+                self._classes.clear()
+            classes = self._classes[class_key] = ShapeClasses()
+        elif classes and (found := classes.find(given) if stream is None else self._find_on(stream, classes, given)):
+            shapes, run, sizes = found
+            if self._sizes.get(key) != sizes:  # a guard takes time to make, so wait until a call comes again
+                if len(self._sizes) >= _MOST_RECORDINGS:
+                    self._sizes.clear()
+                self._sizes[key] = sizes
+            elif not shapes.keeps_arrays:
+                self._keep(key, _Replay(guard_of(_tensors_of(given)), run, shapes.on_stream))
+            if (result := run(given, None) if stream is None else shapes.on_stream(run, given, stream)) is not STALE:
+                return result
+        if stream is None and key in self.latest and all(map(is_strided, tensors := _tensors_of(given))):
+            replay = self._exact.get((key, *map(layout_of, tensors)))
+            if replay and (result := replay.run(given, None)) is not STALE:
                 self.latest[key] = replay
-                return replay.run(given, None)
+                return result
         return self._record(key, classes, given, args, kwargs)
 
     @staticmethod
@@ -131,7 +162,7 @@ class _Recordings:
     def _warn(self, predicate: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"{self.function.__name__} {predicate}", KernelWarning, stacklevel=6)
+            warnings.warn(f"{self.function.__name__} {predicate}", KernelWarning, stacklevel=7)
 
     def _host_reads(self, tensors: list[Any]) -> Reads:
         own = self._host = self._host if self._host and self._host.is_current() else Reads([self.function])
@@ -176,10 +207,10 @@ class _Recordings:
                     return result
                 classes.note_failure()
             if may_be_exact:
-                bind, on_stream = compile_script(exact_script(recorder, gpu, given, result))
-                replay = _Replay(guards_of(given), checks, cast(Run, bind(given)[0]), on_stream)
+                bind, on_stream = compile_script(exact_script(recorder, gpu, given, result), checks)
+                replay = _Replay(guard_of(_tensors_of(given)), cast(Run, bind(given)[0]), on_stream)
                 self._keep(key, replay)
-                self._exact[(key, *[layout_of(value) for value in given if is_tensor_type(type(value))])] = replay
+                self._exact[(key, *map(layout_of, _tensors_of(given)))] = replay
         return result
 
     def _class_of(
@@ -201,7 +232,7 @@ class _Recordings:
         token = chosen_stream.set(None if stream is None else stream_handle(stream))
         try:
             script = class_script(call, recorder, gpu, given, result, self._numbers_vary)
-            shapes = ShapeClass(*compile_script(script), checks, not script.framework, {})
+            shapes = ShapeClass(*compile_script(script, checks), not script.framework, {})
             return shapes if shapes.attempt(given)[0] else None
         except (NotReplayable, KernelError, LaunchError, AttributeError, TypeError, ValueError) as error:
             # The real call worked, so the function does with its arrays what symbols cannot.
@@ -215,42 +246,13 @@ class _Recordings:
 
 def _replayed(function: FunctionT, any_shape: bool, numbers_vary: bool) -> FunctionT:
     recordings = _Recordings(function, any_shape, numbers_vary)
-    latest = recordings.latest.get
+    front_for, by_types = recordings.recent_fronts.get, recordings.by_types
 
-    # Written out in one piece: each Python call here is a twentieth of what torch takes for a whole launch.
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if _recorder() is not None:
             return recordings.unrecorded(args, kwargs)
-        if not kwargs:
-            given, stream = args, None
-        elif (stream := kwargs.get("stream")) is None:
-            given = (*args, *kwargs.values())
-        elif any_shape:
-            given = (*args, *(kwargs | {"stream": _A_STREAM}).values())
-        else:
-            return recordings.unrecorded(args, kwargs)
-        parts: Any = [len(args), *kwargs]
-        try:
-            for value in given:
-                parts.append(_key_maker(type(value))(value))
-        except (NotReplayable, RuntimeError):  # torch raises the second for a tensor without memory
-            parts = None
-        if parts is None:
-            return recordings.unrecorded(args, kwargs)
-        key = tuple(parts)
-        if (replay := latest(key)) is not None:
-            guards, checks, run, on_stream = replay
-            for guard, tensors_of in guards:
-                if not guard(*tensors_of(given)):
-                    break
-            else:
-                for read, value in checks:
-                    if read() is not value:
-                        break
-                else:
-                    return run(given, None) if stream is None else on_stream(run, given, stream)
-        return recordings.call(key, given, args, kwargs)
+        return front_for((len(args), *kwargs) if kwargs else len(args), by_types)(args, kwargs)
 
     return cast(FunctionT, opaque_to_dynamo(call, traced_as_of(function)))
 

@@ -20,7 +20,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from cute_ir.types.dtypes import DType
 
@@ -31,11 +31,13 @@ from ...interop.frameworks import Run
 from ...symbolic.guards import Formula, Guards
 from ...symbolic.source import Source
 from ...symbolic.symbols import FloatSymbol, Integer, Symbol, polynomial_of, value_of
+from ..cache.reads import Check
 from .gpu import Encoded, LoadedKernel
 from .streams import among_producers
 
 Bind = Callable[[Sequence[Any]], tuple[Run | None, Hashable, Hashable]]
 
+STALE: Final = object()  # what `run` returns, having done nothing, if a global that the call read has changed
 _SPACING = 1 << 256  # beyond all that is worked out of real addresses
 
 
@@ -117,6 +119,11 @@ class _Writer:
         offset = self.number(value - address_of_allocation(index))
         return f"address{index}" if offset == "0" else f"address{index} + {offset}"
 
+    def call(self, function: Callable[[], Any]) -> str:
+        if type(function) is functools.partial and not function.keywords:
+            return f"{self.held(function.func)}({', '.join(map(self.source.stored, function.args))})"
+        return f"{self.held(function)}()"
+
     def view(self, given: Given) -> str:
         return self.source.name(view_formula(self.script.guards, given.path))
 
@@ -183,23 +190,26 @@ def view_formula(guards: Guards, path: Formula) -> Formula:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(text: str) -> CodeType:
+def compiled(text: str) -> CodeType:
     return compile(text, "<replay>", "exec")
 
 
-def compile_script(script: Script) -> tuple[Bind, Callable[[Run, Sequence[Any], Any], Any]]:
+def compile_script(script: Script, checks: Sequence[Check]) -> tuple[Bind, Callable[[Run, Sequence[Any], Any], Any]]:
     """`bind`, and what calls a `run` of it on a stream. They keep no array alive.
 
     `bind` returns a `run` and the arrays' sizes, or else None, the guard that failed, and the value that it met.
     """
     writer = _Writer(script)
     source = writer.source
+    is_stale = " or ".join(f"{writer.call(read)} is not {source.stored(value)}" for read, value in checks)
+    source.lines.append(f"if {is_stale or False}: return None, None, None")
     source.check_guards()
-    run, sizes = writer.run(), "".join(f"{source.name(formula)}, " for formula in script.sizes)
+    run = [f"if {is_stale or False}: return {source.held(STALE)}", *writer.run()]
+    sizes = "".join(f"{source.name(formula)}, " for formula in script.sizes)
     body = [*source.lines, "def run(given, stream):", *(f"    {line}" for line in run), f"return run, ({sizes}), None"]
     lines = ["def bind(given):", *(f"    {line}" for line in body)]
     lines.append(f"def on_stream(run, given, stream): return {writer.on_stream()}")
     namespace: dict[str, Any] = source.namespace
     script.guards.is_open = False
-    exec(_compiled("\n".join(lines)), namespace)
+    exec(compiled("\n".join(lines)), namespace)
     return namespace["bind"], namespace["on_stream"]

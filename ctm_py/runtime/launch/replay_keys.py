@@ -8,7 +8,6 @@ import functools
 import struct
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from operator import itemgetter
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
@@ -74,29 +73,35 @@ def _guard_maker() -> Callable[[Sequence[Any], bool], Guard]:
     return _plain_guard
 
 
-def _distinct_groups(given: Sequence[Any]) -> list[list[int]]:
+def _distinct_groups(tensors: Sequence[Any]) -> list[list[int]]:
     """The places of the tensors, with no tensor twice in a group, on which torch's guard would fail."""
     groups: dict[int, list[int]] = {}
-    for place, value in enumerate(given):
-        if is_tensor_type(type(value)):
-            groups.setdefault(sum(value is other for other in given[:place]), []).append(place)
+    for place, tensor in enumerate(tensors):
+        groups.setdefault(sum(tensor is other for other in tensors[:place]), []).append(place)
     return [*groups.values()]
 
 
-def guards_of(given: tuple[Any, ...]) -> list[tuple[Guard, Callable[[Any], Any]]]:
-    """Guards, each with what picks its tensors from a call's arguments. They keep no tensor alive.
+def guard_of(tensors: Sequence[Any]) -> Guard:
+    """It takes as many tensors, and keeps none alive.
 
-    They pass no tensors of other layouts, but may fail some of the same, such as in another mode of torch.
+    It passes no tensors of other layouts, but may fail some of the same, such as in another mode of torch.
     """
-    pickers = [
-        itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
-        for first, *rest in _distinct_groups(given)
-    ]
-    return [(_guard_maker()(pick(given), False), pick) for pick in pickers]
+    groups = _distinct_groups(tensors)
+    guards = [(_guard_maker()([tensors[place] for place in group], False), group) for group in groups]
+    if len(guards) == 1:
+        return guards[0][0]
+
+    def passes(*others: Any) -> bool:
+        for guard, group in guards:
+            if not guard(*[others[place] for place in group]):
+                return False
+        return True
+
+    return passes
 
 
 def kind_guards(tensors: Sequence[Any]) -> list[tuple[Guard, list[int]]]:
-    """Likewise, with places, for all but the extents and strides."""
+    """Guards of all but the extents and strides, each with the places of its tensors."""
     return [(_guard_maker()([tensors[place] for place in group], True), group) for group in _distinct_groups(tensors)]
 
 
@@ -163,7 +168,7 @@ def _member_key(member: enum.Enum) -> Hashable:
     return type(member), member._name_, repr(member._value_) if member._name_ is None else None
 
 
-def _refuse(value: Any) -> Hashable:
+def refuse(value: Any) -> Hashable:
     raise NotReplayable
 
 
@@ -213,7 +218,7 @@ class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
         elif is_array(cls) and _may_be_on_gpu(cls):
             self[cls] = type
         elif issubclass(cls, dict) or is_array(cls):
-            self[cls] = _refuse
+            self[cls] = refuse
         elif issubclass(cls, enum.Enum):
             self[cls] = _member_key
         elif issubclass(cls, tuple | list):
@@ -256,7 +261,7 @@ class _ClassKeyMakers(dict[type, Callable[[Any], Hashable]]):
 
 
 CLASS_KEY_MAKERS = _ClassKeyMakers()
-LAUNCH_KEY_MAKERS = _ClassKeyMakers({int: lambda _: "an int", float: lambda _: "a float"})
+LAUNCH_KEY_MAKERS = _ClassKeyMakers({int: type, float: type})
 
 
 def parts_of(values: Iterable[Any]) -> list[Any]:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from ...errors import LaunchError
 from ...interop.frameworks import Run
-from ..cache.reads import Check
 from .replay_code import Bind
 
 _MOST_CLASSES = 128
@@ -21,14 +20,10 @@ class ShapeClass(NamedTuple):
 
     bind: Bind
     on_stream: Callable[[Run, Sequence[Any], Any], Any]
-    checks: list[Check]
     keeps_arrays: bool  # whether its `run` serves only the very arrays that were bound
     hints: dict[Hashable, ShapeClass]
 
     def attempt(self, given: Sequence[Any]) -> tuple[Run | None, Hashable, Hashable]:
-        for read, value in self.checks:
-            if read() is not value:
-                return None, None, None
         try:
             return self.bind(given)
         except (LaunchError, ArithmeticError, struct.error):  # the full path says what is wrong
