@@ -202,14 +202,26 @@ class Kernel(Immutable):
         return version
 
     def _postpone(self, builds: dict[Hashable, Callable[[], Any]], gpu: Device | None, *call: Any) -> None:
+        version, bound, block, target, backend, debug = call
+        constants, key = self._key(*call)
+        unknown = version.reads.unknown or constants.unknown
+        if (self, gpu, key) in builds:
+            return
+        known, module = self._by_call.get(key), None
+        if not known and (unknown or version.reads.checks or constants.checks):
+            with _TRACING:  # now, since the next case may change what it reads
+                module = self._trace(bound, block, target, debug)
+        is_current = version.reads.is_current() and constants.is_current()
+
         def build() -> CompiledKernel:
-            compiled = self._specialise(*call)[0]
+            compiled = known or (self._built(module, bound, backend)[0] if module else self._specialise(*call)[0])
+            if is_current:
+                self._by_call[key] = compiled
             if gpu:
                 compiled._on(gpu)
             return compiled
 
-        constants, key = self._key(*call)
-        builds.setdefault((self, gpu, key) if not (constants.unknown or call[0].reads.unknown) else build, build)
+        builds[(self, gpu, key) if is_current else build] = build
 
     @staticmethod
     def _key(
@@ -281,6 +293,14 @@ class Kernel(Immutable):
         if call_key and (stored := builds.read_call(call_key)):
             return CompiledKernel(Manifest.from_json(stored[0]), stored[1], lambda: module_text(trace()))
         module = trace()
+        compiled, build_key = self._built(module, bound, backend)
+        # A trace that warns must do so in every process, and the linker's version is known only from the trace.
+        if call_key and build_key and not module.has_warnings and not toolchain.external_code(module):
+            builds.write_call(call_key, compiled.manifest.to_json(), build_key)
+        return compiled
+
+    def _built(self, module: Module, bound: Bound, backend: str) -> tuple[CompiledKernel, str | None]:
+        """With its key on disk."""
         digest = ir_digest(module)
         build_key = builds.build_key(backend, module, digest) if digest else None
         key = digest, backend, *bound.declared, *bound.absent
@@ -290,10 +310,7 @@ class Kernel(Immutable):
             manifest = Manifest.describe(self.name, module, backend, bound.declared, binary.resources, bound.absent)
             compiled = CompiledKernel(manifest, binary, lambda: module_text(module))
             compiled = self._by_ir.setdefault(key, compiled) if digest else compiled
-        # A trace that warns must do so in every process, and the linker's version is known only from the trace.
-        if call_key and build_key and not module.has_warnings and not toolchain.external_code(module):
-            builds.write_call(call_key, compiled.manifest.to_json(), build_key)
-        return compiled
+        return compiled, build_key
 
 
 def _compile(module: Module, backend: str, build_key: str | None) -> Binary:

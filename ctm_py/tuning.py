@@ -18,6 +18,7 @@ from .interop.arrays import ArrayView, current_stream, stream_handle
 from .interop.driver import Device
 from .interop.recorder import forbid_symbols
 from .kernel import Kernel
+from .runtime.ahead import BuildForbidden
 from .runtime.cache.reads import Reads
 from .runtime.cache.store import Store
 from .runtime.cache.tuning_key import tuning_key
@@ -30,7 +31,7 @@ from .runtime.launch.staging import on_device
 from .runtime.launch.streams import among_producers
 from .runtime.launch.trials import time_launches
 from .runtime.parallel import build_each
-from .symbolic.symbols import Symbol, pinned
+from .symbolic.symbols import pinned
 from .tracing.state import Immutable
 
 Config = dict[str, Any]
@@ -56,7 +57,7 @@ def _size_class(value: Any) -> Hashable:
     """Sizes are rounded up to a power of two, and floats do not count."""
     if isinstance(value, ArrayView):
         return tuple(map(_size_class, value.shape))
-    return int((abs(value) - 1).bit_length()) if isinstance(value, int | Symbol) else None
+    return int((abs(value) - 1).bit_length()) if isinstance(value, int) else None
 
 
 class TunedKernel(Immutable):
@@ -202,6 +203,8 @@ def _attempt(build: Callable[[Config], CompiledKernel], config: Config) -> Compi
     """The kernel, or why there is none."""
     try:
         return build(config)
+    except BuildForbidden:  # or the best of those that happen to be built would be kept as the winner
+        raise
     except (KernelError, LaunchError) as error:
         return str(error).partition("\n")[0]
 

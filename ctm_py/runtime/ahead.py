@@ -18,6 +18,10 @@ CaseT = TypeVar("CaseT")
 _bans: list[object] = []  # of every thread, since a server's requests have their own
 
 
+class BuildForbidden(KernelError):
+    """It says nothing against the kernel."""
+
+
 def prebuild(function: Callable[[CaseT], object], cases: Iterable[CaseT], *, run: bool = False) -> list[CompiledKernel]:
     """Builds, in parallel, every kernel that `function(case)` would launch, and loads those that are for a GPU.
 
@@ -49,7 +53,7 @@ def forbid_builds() -> Iterator[None]:
 
 def check_may_build(name: str) -> None:
     if _bans:
-        raise KernelError(
+        raise BuildForbidden(
             f"{name} would have to be built, within `ctm.forbid_builds()`",
             remedy="Add a case like this call to `ctm.prebuild`.",
         )

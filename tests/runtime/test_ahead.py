@@ -1,6 +1,7 @@
 """A program that has built ahead of time never compiles."""
 
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -51,3 +52,28 @@ def test_builds_overlap_in_time(fill, monkeypatch):
 def test_a_kernel_that_is_refused_stops_it(fill):
     with pytest.raises(ctm.KernelError):
         ctm.prebuild(lambda value: fill.launch(np.zeros(1, np.int32), value, grid=1), [1, "one"])
+
+
+def test_a_case_may_change_what_the_kernel_reads(fill):
+    settings, out = types.SimpleNamespace(), np.zeros(1, np.int32)
+
+    @ctm.kernel(block=1)
+    def configured(out: cute.TensorMut):
+        out[0] = settings.value
+
+    def case(value):
+        settings.value = value
+        configured.launch(out, grid=1)
+        return out[0]
+
+    assert len(ctm.prebuild(case, [1, 2, 1, 3])) == 3
+    with ctm.forbid_builds():
+        assert [*map(case, [1, 2, 3])] == [1, 2, 3]
+
+
+def test_no_winner_is_chosen_among_those_that_happen_to_be_built(fill):
+    out, tuned = np.zeros(1, np.int32), ctm.autotune(value=[1, 2])(fill)
+    fill.launch(out, 2, grid=1)
+    with ctm.forbid_builds(), pytest.raises(ctm.KernelError, match="would have to be built"):
+        tuned.launch(out, grid=1)
+    assert tuned.tune(out, grid=1).best == {"value": 1}
