@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import LaunchError
+from .recorder import NotReplayable
 
 # Torch has a dispatch key for each thing that changes a tensor's meaning. These change nothing.
 _PLAIN_KEYS = {
@@ -97,6 +101,31 @@ def check_storage(tensor: Any, end: int) -> None:
         raise LaunchError("its storage has been freed, as FSDP does with a parameter that is not gathered")
     if end > start + size:
         raise LaunchError(f"its storage has been shrunk to {size} bytes, but its elements reach to byte {end - start}")
+
+
+@functools.cache
+def _views_only_mode() -> Callable[[], contextlib.AbstractContextManager[object]]:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class ViewsOnly(TorchDispatchMode):  # type: ignore[misc]
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:  # or its first use would import dynamo, which takes seconds
+            return False
+
+        def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if operation.is_view:  # in inference mode so are `to` and `reshape`, which may copy
+                result = operation(*args, **kwargs or {})
+                views = result if isinstance(result, tuple | list) else [result]
+                if all(view.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr() for view in views):
+                    return result
+            raise NotReplayable(f"it calls torch's {operation.overloadpacket.__name__}")
+
+    return ViewsOnly
+
+
+def views_only() -> contextlib.AbstractContextManager[object]:
+    """Within it, an operation of torch that does more than make a view raises `NotReplayable`, and changes nothing."""
+    return _views_only_mode()()
 
 
 def torch_dtype(name: str) -> Any:

@@ -1,7 +1,8 @@
 """Integers that have a value, and also a formula for it.
 
 Arithmetic extends the formula. Whatever else could learn something of the value adds a guard: a comparison guards its
-outcome, and hashing, indexing and printing guard the value itself. A symbol is no `int`, so no C code reads one unseen.
+outcome, and hashing, indexing and printing guard the value itself. A symbol is an `int` to `isinstance` alone, so no C
+code reads one unseen.
 """
 
 from __future__ import annotations
@@ -141,6 +142,10 @@ class Symbol:
     def __init__(self, guards: Guards, polynomial: Polynomial, value: int) -> None:
         self.guards, self.polynomial, self.value = guards, polynomial, value
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[int]:  # type: ignore[override]
+        return int
+
     def pinned(self) -> int:
         """Its value, which every replay must have too."""
         self.guards.assume_zero(polynomial_of(self - self.value))
@@ -153,6 +158,12 @@ class Symbol:
     def __neg__(self) -> Integer:
         return self * -1
 
+    def __pos__(self) -> Integer:
+        return self
+
+    def __invert__(self) -> Integer:
+        return -1 - self
+
     def __abs__(self) -> Integer:
         return self if self >= 0 else -self
 
@@ -162,8 +173,10 @@ class Symbol:
     def __rdivmod__(self, other: Integer) -> tuple[Integer, Integer]:
         return other // self, other % self
 
-    def __deepcopy__(self, memo: object) -> Symbol:
+    def __deepcopy__(self, memo: object = None) -> Symbol:
         return self
+
+    __copy__ = __deepcopy__
 
     def bit_length(self) -> Integer:
         most = max(map(int.bit_length, bounds_of(self)))
@@ -186,6 +199,7 @@ class Symbol:
     __pow__, __rpow__ = _binary(_pinning(operator.pow), operator.pow)
     __index__ = __int__ = pinned
     __float__, __hash__, __repr__, __format__ = map(_pinning, (float, hash, repr, format))
+    __round__, bit_count = _pinning(round), _pinning(int.bit_count)
 
 
 class FloatSymbol:

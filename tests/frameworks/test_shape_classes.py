@@ -229,6 +229,10 @@ WAYS_TO_USE_A_SIZE = {  # each with the most recordings that the sizes from 2 to
     "floats": (lambda n: int(n**0.5 + n / 3), 20),
     "NumPy": (lambda n: int(np.prod((n, 2))), 20),
     "a loop": (lambda n: sum(range(n)), 20),
+    "isinstance": (lambda n: min(n, 8) if isinstance(n, int) else n, 2),
+    "signs": (lambda n: ~n + +n * 3, 1),
+    "rounding": (lambda n: round(n, -1) + n.bit_count(), 20),
+    "a table of types": (lambda n: {int: n}[type(n)], 20),
     "its type": (lambda n: n if type(n) is int else -1, 20),
 }
 
@@ -253,6 +257,68 @@ def test_a_function_that_reads_a_tensor_itself_is_told_why_it_is_slow(pretend):
     with pytest.warns(ctm.KernelWarning, match="only on the same tensors.*numel") as caught:
         [*map(function, outs * 2)]
     assert [out[0] for out in outs] == [3, 4] and len(caught) == 1 and pretend.full_launches == 2
+
+
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, exported], ids=["torch", "DLPack"])
+def test_a_host_function_may_ask_whether_two_arrays_are_one(pretend, wrap):
+    function = ctm.replayed(lambda x, out: note.launch(out, 1 + (x is out), grid=1), any_shape=True)
+    for size in (3, 4):
+        out = torch.zeros(size, dtype=torch.int64)
+        x, given = wrap(out.clone()), wrap(out)
+        assert [function(first, given) or int(out[0]) for first in (x, given, x)] == [1, 2, 1]
+    assert pretend.full_launches == 2
+
+
+STREAMS = {
+    "its own": (lambda out, stream: note.launch(out, 0, grid=1, stream=7), [(7, 0), (7, 0)]),
+    "a number": (lambda out, stream: note.launch(out, int(stream == 7), grid=1, stream=stream), [(7, 1), (9, 0)]),
+}
+
+
+@pytest.mark.parametrize(("body", "wanted"), STREAMS.values(), ids=STREAMS)
+def test_a_host_function_that_tells_streams_apart_is_not_replayed(pretend, body, wanted):
+    function, out = ctm.replayed(body, any_shape=True), torch.zeros(3, dtype=torch.int64)
+    with pytest.warns(ctm.KernelWarning, match="not replayed.*stream"):
+        function(out, stream=7), function(out, stream=9)
+    assert [(launch.stream, launch.parameters[-1]) for launch in pretend.launches] == wanted
+
+
+@ctm.kernel(block=1)
+def add_first(x: cute.Tensor, out: cute.TensorMut):
+    out[0] += x[0]
+
+
+def with_an_address(x, out):
+    note.launch(out, ctm.as_array_view(made := ctm.empty((2,), ctm.Int64, like=x)).address, grid=1)
+    return made
+
+
+MORE_THAN_LAUNCHES = {
+    "zero_": lambda x, out: add_first.launch(x, out.zero_(), grid=1),
+    "clone|contiguous": lambda x, out: add_first.launch(x.contiguous(), out[1:], grid=1),
+    "to": lambda x, out: add_first.launch(x.to(torch.int32), out[1:], grid=1),
+    "scalar|item": lambda x, out: note.launch(out, int(x[0]), grid=1),
+    "address": with_an_address,
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("any_shape", [False, True])
+@pytest.mark.parametrize("cause", MORE_THAN_LAUNCHES)
+def test_a_host_function_that_does_more_than_launch_runs_each_time(pretend, cause, any_shape, inference):
+    body = MORE_THAN_LAUNCHES[cause]
+    function = ctm.replayed(body, any_shape=any_shape)
+    with torch.inference_mode(inference), pytest.warns(ctm.KernelWarning, match=f"not replayed.*({cause})"):
+        x, out, plain = torch.zeros(3, 4, dtype=torch.int64)[:, ::2]
+        for value in (1, 2, 3):
+            made, _ = function(x.fill_(value), out), body(x, plain)
+            assert torch.equal(out, plain) if made is None else out[0] == made.data_ptr()
+
+
+def test_a_host_function_may_make_views_of_its_tensors(pretend):
+    function = ctm.replayed(lambda x: add_first.launch(x.contiguous().view(2, 2).T[0], x.chunk(2)[1], grid=1))
+    x = torch.ones(4, dtype=torch.int64)
+    assert [function(x) or int(x[2]) for _ in range(3)] == [2, 3, 4] and pretend.full_launches == 1
 
 
 def test_threads_do_not_mix_their_launches(pretend):

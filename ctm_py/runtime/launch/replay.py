@@ -17,9 +17,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 
-from cute_ir.errors import KernelError, KernelWarning
+from cute_ir.errors import KernelWarning
 
-from ...errors import LaunchError
 from ...interop.arrays import chosen_stream, made_current, stream_handle
 from ...interop.driver import Device
 from ...interop.dynamo import opaque_to_dynamo, traced_as_of
@@ -45,7 +44,7 @@ from .replay_keys import (
     reads_behind,
     refuse,
 )
-from .scripts import class_script, exact_script, gpu_of
+from .scripts import AnyStream, check_only_launches, class_script, exact_script, gpu_of
 from .shape_classes import ShapeClass, ShapeClasses
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -85,6 +84,8 @@ class _Recordings:
         self._fronts: dict[Hashable, Front] = {}  # by those and the types
         self._host: Reads | None = None
         self._has_warned = False
+        self._is_users = not is_ours(function.__module__)
+        self._does_more = False  # than launch, so that no call can be left out
 
     def unrecorded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs.get("stream") is None:
@@ -183,7 +184,8 @@ class _Recordings:
         arrays = [part for part in parts if is_replayable_array(type(part))]
         tensors = [array for array in arrays if is_tensor_type(type(array))]
         may_be_exact = stream is None and len(tensors) == len(arrays)
-        if not (classes or may_be_exact) or not all(is_strided(tensor) and _has_memory(tensor) for tensor in tensors):
+        has_memory = all(is_strided(tensor) and _has_memory(tensor) for tensor in tensors)
+        if self._does_more or not (classes or may_be_exact) or not has_memory:
             return self.unrecorded(args, kwargs)
         own = self._host_reads(tensors)
         reads = reads_behind(parts, own)
@@ -201,11 +203,24 @@ class _Recordings:
                 return result
             gpu = gpu_of(recorder, stream)
             checks = [*own.checks, *(reads.checks if reads else ()), *recorder.conditions.items()]
+            cause = None
             if classes and classes.may_grow():
-                if shapes := self._class_of(recorder, gpu, given, kwargs, result, checks):
-                    classes.add(shapes)
+                try:
+                    classes.add(self._class_of(recorder, gpu, given, kwargs, result, checks))
                     return result
-                classes.note_failure()
+                except Exception as error:  # the real call worked, so it does with its arrays what symbols cannot
+                    cause = str(error) or "it then launches something else"
+                    classes.note_failure()
+            if may_be_exact and self._is_users:
+                try:
+                    check_only_launches(functools.partial(self.function, *args, **kwargs), recorder, tensors)
+                except Exception as error:
+                    self._does_more = True
+                    self._warn(f"is not replayed, because {error}. Do that outside it.")
+                    return result
+            if cause and self._is_users:
+                served = "replayed only on the same tensors" if may_be_exact else "not replayed"
+                self._warn(f"is {served}, since it does not run on views of any size: {cause}")
             if may_be_exact:
                 bind, on_stream = compile_script(exact_script(recorder, gpu, given, result), checks)
                 replay = _Replay(guard_of(_tensors_of(given)), cast(Run, bind(given)[0]), on_stream)
@@ -221,25 +236,21 @@ class _Recordings:
         kwargs: dict[str, Any],
         result: Any,
         checks: list[Check],
-    ) -> ShapeClass | None:
-        stream = kwargs.get("stream")
+    ) -> ShapeClass:
+        handle = None if kwargs.get("stream") is None else stream_handle(kwargs["stream"])
 
         def call(values: tuple[Any, ...]) -> Any:
             count = len(values) - len(kwargs)
             named = dict(zip(kwargs, values[count:], strict=True))
-            return self.function(*values[:count], **named | ({} if stream is None else {"stream": stream}))
+            return self.function(*values[:count], **named | ({} if handle is None else {"stream": AnyStream(handle)}))
 
-        token = chosen_stream.set(None if stream is None else stream_handle(stream))
+        token = chosen_stream.set(handle)
         try:
-            script = class_script(call, recorder, gpu, given, result, self._numbers_vary)
+            script = class_script(call, recorder, gpu, given, result, self._numbers_vary, self._is_users)
             shapes = ShapeClass(*compile_script(script, checks), not script.framework, {})
-            return shapes if shapes.attempt(given)[0] else None
-        except (NotReplayable, KernelError, LaunchError, AttributeError, TypeError, ValueError) as error:
-            # The real call worked, so the function does with its arrays what symbols cannot.
-            if not is_ours(self.function.__module__):
-                cause = str(error) or "it then launches something else"
-                self._warn(f"is replayed only on the same tensors, since it does not run on views of any size: {cause}")
-            return None
+            if not shapes.attempt(given)[0]:
+                raise NotReplayable
+            return shapes
         finally:
             chosen_stream.reset(token)
 
@@ -268,7 +279,7 @@ def replayed(function: Any = None, *, any_shape: bool = False) -> Any:
     Of a tensor it may read the shape, the strides and the type, but not the contents.
 
     With `any_shape` a recording also serves other sizes, addresses and streams, and every framework. The function must
-    then read arrays only through `ctm.as_array_view`, and test no size with `type` or `isinstance`.
+    then read arrays only through `ctm.as_array_view`, and test no size with `type`.
     """
     if function is None:
         return functools.partial(replayed, any_shape=any_shape)

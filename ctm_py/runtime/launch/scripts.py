@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from cute_ir.types.dtypes import DType
 
 from ...interop.arrays import ArrayView, as_array_view, row_major_strides
 from ...interop.driver import Device
 from ...interop.recorder import NotReplayable, Recorder
+from ...interop.torch_tensors import views_only
 from ...symbolic.guards import Formula, Guards
 from ...symbolic.symbols import FloatSymbol, Integer, unknown, value_of
 from .gpu import LoadedKernel
@@ -27,6 +29,18 @@ from .replay_keys import is_replayable_array, is_tensor_type, items_of, kind_gua
 _GIVEN = Formula("given")
 _SIZE_BOUNDS, _SIGNED_BOUNDS = (0, 1 << 64), (-1 << 64, 1 << 64)
 _LEAST_VARYING = 2  # extents and strides of 0 and 1 are special everywhere, so they are not symbols
+
+
+class AnyStream:
+    """Stands for the call's stream in a run on symbols. It can only be passed on."""
+
+    def __init__(self, handle: int) -> None:
+        self.__cuda_stream__ = lambda: (0, handle)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise NotReplayable("it depends on which stream it is given")
+
+    __bool__ = __eq__ = __hash__ = __index__ = __repr__ = _refuse
 
 
 def _mapped(value: Any, path: Formula, guards: Guards, leaf: Callable[[Any, Formula], Any]) -> Any:
@@ -106,6 +120,22 @@ def _written_owners(launches: Sequence[Launch]) -> list[Any]:
     return [view.owner for launch in launches for view in launch.kernel._written(launch.arguments)]
 
 
+def check_only_launches(call: Callable[[], object], recorder: Recorder[Launch], tensors: Sequence[Any]) -> None:
+    """Raises `NotReplayable` with the cause, if the recorded `call` did what an exact script would leave out.
+
+    The call is made again, on the same allocations and without its launches.
+    """
+    if any(as_array_view(tensor).device is None for tensor in tensors):
+        raise NotReplayable("it takes a tensor on the host, whose contents it could read")
+    ranges = [as_array_view(array).byte_range() for array in recorder.allocations]
+    numbers = [value for launch in recorder.launches for value in launch.arguments if type(value) is int]
+    if any(start <= number < end for number in numbers for start, end in ranges):
+        raise NotReplayable("it passes the address of a new array as a number")
+    made = iter(recorder.allocations)
+    with recording(dry=True, allocate=lambda *_: next(made)), views_only():
+        call()
+
+
 def exact_script(recorder: Recorder[Launch], gpu: Device, given: tuple[Any, ...], result: Any) -> Script:
     """For torch tensors with the same addresses and layouts."""
     guards = Guards()
@@ -127,7 +157,7 @@ def exact_script(recorder: Recorder[Launch], gpu: Device, given: tuple[Any, ...]
 class _SymbolicCall:
     """A call's arguments as symbols, and the arrays that it makes."""
 
-    def __init__(self, given: tuple[Any, ...], numbers_vary: bool) -> None:
+    def __init__(self, given: tuple[Any, ...], numbers_vary: bool, sees_identity: bool) -> None:
         self.guards, self._numbers_vary = Guards(), numbers_vary
         self.arrays = _arrays_in(given, self.guards)
         self.sizes: list[Formula] = []
@@ -140,11 +170,18 @@ class _SymbolicCall:
         for guard, places in kind_guards([one.array for one in tensors]):
             paths = [tensors[place].path for place in places]
             self.guards.expect(Formula(f"{{}}({'{}, ' * len(paths)})", (self.guards.held(guard), *paths)), True)
+        self._by_id: dict[int, ArrayView] | None = {} if sees_identity else None
+        for one, other in itertools.combinations(self.arrays if sees_identity else (), 2):
+            self.guards.expect(Formula("{} is {}", (one.path, other.path)), one.array is other.array)
         self.given = _mapped(given, _GIVEN, self.guards, self._symbolic)
 
     def _symbolic(self, value: Any, path: Formula) -> Any:
         if is_replayable_array(type(value)):
-            return self._view(Given(path, value))
+            if self._by_id is None:
+                return self._view(Given(path, value))
+            if id(value) not in self._by_id:
+                self._by_id[id(value)] = self._view(Given(path, value))
+            return self._by_id[id(value)]
         if self._numbers_vary and type(value) is float:
             return FloatSymbol(self.guards, path, value)
         if self._numbers_vary and type(value) is int:
@@ -222,14 +259,17 @@ def class_script(
     given: tuple[Any, ...],
     result: Any,
     numbers_vary: bool,
+    sees_identity: bool,
 ) -> Script:
-    """`recorder` and `result` are those of the real `call(given)`."""
-    symbolic = _SymbolicCall(given, numbers_vary)
+    """`recorder` and `result` are those of the real `call(given)`. With `sees_identity` it may ask `x is out`."""
+    symbolic = _SymbolicCall(given, numbers_vary, sees_identity)
     with recording(dry=True, allocate=symbolic.allocate) as dry:
         places = _places(call(symbolic.given), symbolic.places)
     views = [view for launch in dry.launches for view in launch.arguments if type(view) is ArrayView]
     if not dry.is_replayable or any(type(view.owner) not in (Given, Allocation) for view in views):
         raise NotReplayable
+    if any(launch.stream is not None and type(launch.stream) is not AnyStream for launch in dry.launches):
+        raise NotReplayable("it launches on a stream of its own")
     launches = _enqueued(dry.launches, gpu)
 
     def outline(launches: Any, made: Iterable[Allocation | ArrayView], places: Result) -> Any:
