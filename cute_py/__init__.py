@@ -19,13 +19,15 @@ from .collective.ping_pong import PingPong, WarpgroupTurns
 from .collective.product import BlockScaling, OperandPlace
 from .collective.roles import Role, WarpRoles
 from .collective.schedulers import PersistentTiles
+from .collective.split_k import ClusterSplitK
+from .collective.stream_k import StreamK
 from .cooperative.reductions import Combine, block_reduce, cluster_reduce, warp_reduce
 from .cooperative.scan import block_scan, warp_scan
 from .cooperative.sort import block_sort, warp_sort
 from .cooperative.topk import block_topk, warp_topk
 from .copies.matrices import load_matrix, store_matrix
 from .copies.threads import TiledCopy, cooperative_copy, copy, copy_async, cp_async_commit_group, cp_async_wait_group
-from .copies.tma import Multicast, bulk_load, bulk_store, tma_load, tma_store
+from .copies.tma import Multicast, bulk_load, bulk_store, tma_load, tma_prefetch, tma_store
 from .mma.choice import MmaKind, make_mma, mma_kind
 from .mma.interface import Mma, Piece, Subtile
 from .mma.operands import contiguous_mode, operand_layout, staged_layout, vector_size
@@ -46,6 +48,7 @@ __all__ = [
     "Accumulator",
     "AccumulatorPipeline",
     "BlockScaling",
+    "ClusterSplitK",
     "Combine",
     "ComposedLayout",
     "CoordTensor",
@@ -67,6 +70,7 @@ __all__ = [
     "Role",
     "Scaling",
     "StorePipeline",
+    "StreamK",
     "Subtile",
     "Swizzle",
     "Tcgen05Atom",
@@ -126,6 +130,7 @@ __all__ = [
     "stages_that_fit",
     "store_matrix",
     "tma_load",
+    "tma_prefetch",
     "tma_store",
     "tmem_columns",
     "tmem_tensor",

@@ -43,6 +43,12 @@ def tma_load(rank: int, multicast: bool, pair: bool = False) -> Instruction:
     return Instruction("cp.async.bulk.tensor", ptx, (), operands, SINCE_SM90)
 
 
+def tma_prefetch(rank: int) -> Instruction:
+    """Operands: tensor map, the coordinates."""
+    ptx = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {placeholders(1, rank)}];"
+    return Instruction("cp.async.bulk.prefetch.tensor", ptx, (), (Uint64, *[Int32] * rank), SINCE_SM90)
+
+
 def tma_store(rank: int, reduce: str | None = None) -> Instruction:
     """Operands: source, tensor map, the coordinates."""
     name, how = ("cp.reduce.async.bulk.tensor", f".{reduce}") if reduce else ("cp.async.bulk.tensor", "")

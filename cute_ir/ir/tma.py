@@ -244,6 +244,14 @@ def tma_load(
     )
 
 
+def tma_prefetch(
+    shared: View, whole: View, first: tuple[Any, ...], coordinates: Layout, share: Any = 0, shares: int = 1
+) -> None:
+    """Brings to L2 what `tma_load` would load, through the same tensor map. `shared` is not touched."""
+    atom, _, tensor_map, start = _plan(whole, first, coordinates, shared, share, shares)
+    emit("tma_prefetch", (tensor_map, *start), steps=tuple(steps for _, steps in atom.boxes))
+
+
 def check_reduction(reduce: str | None, dtype: DType) -> None:
     if reduce is not None and reduce not in REDUCTIONS:
         raise KernelError(f"TMA has no reduction {reduce!r}", remedy=f"Choose one of {', '.join(REDUCTIONS)}.")

@@ -25,6 +25,7 @@ RULES: dict[str, Callable[[Op], Any]] = {
     "bulk_load": copies.lower_bulk_copy,
     "bulk_store": copies.lower_bulk_copy,
     "tma_load": copies.lower_tma_load,
+    "tma_prefetch": copies.lower_tma_prefetch,
     "tma_store": copies.lower_tma_store,
     "gemm": lambda op: GEMM_RULES[op.attrs["atom"].name](op),
     "wgmma_fence": wgmma.lower_fence,

@@ -74,6 +74,14 @@ def lower_tma_load(op: Op) -> None:
             instruction(pointer, _address(tensor_map), barrier, *coordinates, *rest[rank:])
 
 
+def lower_tma_prefetch(op: Op) -> None:
+    tensor_map, *start = op.operands
+    with when(threads.ELECT()):
+        for steps in op.attrs["steps"]:
+            coordinates = [first + step for first, step in zip(start, steps, strict=True)]
+            copies.tma_prefetch(len(start))(_address(tensor_map), *coordinates)
+
+
 def lower_tma_store(op: Op) -> None:
     _, tensor_map, *start = op.operands
     with when(threads.ELECT()):

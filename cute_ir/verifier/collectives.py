@@ -20,6 +20,7 @@ _OPS = {
     "wgmma_fence": ("wgmma.fence", Collective.WARPGROUP),
     "wgmma_wait": ("wgmma.wait_group", Collective.WARPGROUP),
     "tma_load": ("a TMA load", Collective.WARP),
+    "tma_prefetch": ("a TMA prefetch", Collective.WARP),
     "bulk_load": ("a bulk load", Collective.WARP),
     "bulk_store": ("a bulk store", Collective.WARP),
     "tcgen05_mma": ("tcgen05.mma", Collective.WARP),

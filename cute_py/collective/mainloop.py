@@ -11,26 +11,29 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import ctm_py as ctm
 import cute_layout as cl
 from ctm_py.tracing.iteration import is_traced_source
 from cute_ir.types.hints import NumberLike
 
-from ..copies.tma import Multicast
+from ..copies.tma import Multicast, tma_prefetch
 from ..mma.choice import WGMMA_ROWS, MmaKind, mma_kind
 from ..mma.interface import Mma, TileSpec
 from ..mma.operands import contiguous_mode
-from ..pipeline.rings import publish_barriers
+from ..pipeline.rings import Stage, publish_barriers
 from ..tensor.tensor import Tensor, TensorMut
 from .accumulator import Accumulator
+from .dependent_launch import follow_previous_kernel
 from .epilogue import Epilogue
 from .mma_loop import MmaLoop, Step
 from .mma_sync_loop import MmaSyncLoop
 from .product import BlockScaling, Index, Operand, Product, Transform
 from .roles import Role, WarpRoles
 from .schedulers import PersistentTiles
+from .split_k import ClusterSplitK, KSplit
+from .stream_k import StreamK
 from .tcgen05_loop import Tcgen05Loop
 from .wgmma_loop import WgmmaLoop
 
@@ -44,6 +47,11 @@ _LOOPS: dict[MmaKind, Callable[[Product], MmaLoop]] = {
 }
 _SWIZZLE_BITS = 1024
 _ROOMY_SHARED_BYTES = 128 << 10
+
+
+class _Dependent(NamedTuple):
+    next_starts_early: bool | ctm.Bool
+    prefetch: Index
 
 
 def default_tile(target: ctm.Target, bits: int, products: int = 1, mma: MmaKind | None = None) -> tuple[int, int, int]:
@@ -89,6 +97,7 @@ class Mainloop:
         two_cta: bool = True,
         tma: bool | None = None,
         extra_roles: Mapping[str, Role | int] | None = None,
+        cluster_k: int = 1,
     ) -> None:
         _check_operands(a, bs)
         target, kind = ctm.target(), mma_kind(ctm.target(), mma)
@@ -111,6 +120,12 @@ class Mainloop:
         self._multicasts = by_tma and target.supports("multicast")
         rows, columns = (1 + self._multicasts, 1) if cluster == "auto" else _extents(cluster, 2, "cluster")
         self.cluster: tuple[int, int] = rows, columns
+        (self._cluster_k,) = _extents((cluster_k,), 1, "cluster_k")
+        if cluster_k > 1 and (rows * columns > 1 or kind == "tcgen05"):
+            raise ctm.KernelError(
+                "a cluster can split K only with wgmma or mma.sync, and if its CTAs share no loads",
+                remedy="Use cluster=(1, 1), or `mainloop.stream_k`.",
+            )
         if rows * columns > 1 and not by_tma:
             raise ctm.KernelError("blocks that load by cp.async share nothing", remedy="Use cluster=(1, 1).")
         if rows * columns > 1 and not self._multicasts:
@@ -139,16 +154,56 @@ class Mainloop:
         }
         self._epilogues: list[Epilogue] = []
         self._started = False
+        self._dependent: _Dependent | None = None
         self.kind: MmaKind = kind
         self.mma: Mma = self._loop.mma
         self.roles = WarpRoles(**self._loop.roles(), **(extra_roles or {}))
-        ctm.launch_with(cluster=rows * columns)
+        ctm.launch_with(cluster=rows * columns * cluster_k)
 
     def tiles(self, shape: Sequence[Index], band: int = 16, batches: Index | None = None) -> PersistentTiles:
         """A persistent scheduler over a result of (M, N), with this mainloop's tile and cluster. It sets the grid."""
         tiles = PersistentTiles(shape, self.tile[:2], self.cluster, band, batches)
         ctm.launch_with(grid=tiles.grid())
         return tiles
+
+    def _accumulator_shape(self) -> tuple[int, int, int]:
+        """For a split of K, which takes shared memory."""
+        if self._started:
+            raise ctm.KernelError("the stages have taken the shared memory", remedy="Make the scheduler first.")
+        return *self._product.mma_shape, len(self._product.bs)
+
+    def stream_k(
+        self,
+        shape: Sequence[Index],
+        k_tiles: Index,
+        workspace: TensorMut,
+        band: int = 16,
+        batches: Index | None = None,
+        *,
+        split_tiles: Index | None = None,
+        workers: Index | None = None,
+    ) -> StreamK:
+        """As `tiles`, but the k-tiles of the last `split_tiles` are dealt out evenly to so many `workers`.
+
+        Both count whole clusters. By default all that can be resident share the last two waves, unless those are full.
+        """
+        tiles = PersistentTiles(shape, self.tile[:2], self.cluster, band, batches)
+        threads = self.roles.threads_of("consumer")
+        scheduler = StreamK(tiles, k_tiles, self._accumulator_shape(), threads, workspace, split_tiles, workers)
+        # Otherwise ptxas spills to leave room for further CTAs, which the stages do not.
+        ctm.launch_with(grid=scheduler.grid(), min_resident_blocks=1 if self.kind == "tcgen05" else None)
+        return scheduler
+
+    def cluster_split_k(
+        self, shape: Sequence[Index], k_tiles: Index, band: int = 16, batches: Index | None = None
+    ) -> ClusterSplitK:
+        """A scheduler with a cluster for each tile, for a mainloop with `cluster_k`. It sets the grid."""
+        if self._cluster_k == 1:
+            raise ctm.KernelError("this mainloop's cluster does not split K", remedy="Give it a `cluster_k` above 1.")
+        tiles = PersistentTiles(shape, self.tile[:2], self.cluster, band, batches)
+        scheduler = ClusterSplitK(tiles, k_tiles, self._accumulator_shape(), self.roles.threads_of("consumer"))
+        ctm.launch_with(grid=scheduler.grid())
+        return scheduler
 
     def epilogue(
         self,
@@ -185,46 +240,67 @@ class Mainloop:
 
     def _sharers(self) -> dict[str, Multicast]:
         modes = {f"{o.name}{part}": o.mode for o in self._product.operands for part in ("", "_scales")}
-        shared = [name for name in self._fetched_shapes if name in modes] if self._multicasts else []
-        return {name: self._loop.sharers(name, modes[name]) for name in shared}
+        shared = self._fetched_shapes if self._multicasts and self._cluster_k == 1 else ()
+        return {name: self._loop.sharers(name, modes[name]) for name in shared if name in modes}
 
-    @ctm.traced
-    def _load_tile(
-        self, load: Callable[..., None], name: str, source: Tensor | Sequence[Tensor], destination: TensorMut
-    ) -> None:
-        strips = [source] if isinstance(source, Tensor) else source
-        rows, wanted = cl.size(destination.shape[0]) // len(strips), self._fetched_shapes[name]
+    def _copies(self, name: str, source: Tensor | Sequence[Tensor], tile: TensorMut) -> list[tuple[Tensor, TensorMut]]:
+        """Each source and destination by which what `fetch` gave gets into a stage's tile."""
+        strips, copies = [source] if isinstance(source, Tensor) else source, []
+        rows, wanted = cl.size(tile.shape[0]) // len(strips), self._fetched_shapes[name]
         for index, strip in enumerate(strips):
             shape = tuple(map(cl.size, strip.shape))
-            if (shape[0] * len(strips), *shape[1:]) != wanted or strip.dtype is not destination.dtype:
+            if (shape[0] * len(strips), *shape[1:]) != wanted or strip.dtype is not tile.dtype:
                 raise ctm.KernelError(
                     f"`fetch` gives {f'{len(strips)} strips of ' if strips[1:] else ''}{cl.tuple_text(shape)} of "
-                    f"{strip.dtype} for `{name}`, but the mainloop takes {cl.tuple_text(wanted)} of {destination.dtype}"
+                    f"{strip.dtype} for `{name}`, but the mainloop takes {cl.tuple_text(wanted)} of {tile.dtype}"
                 )
             part = self._loop.own_share(name, strip)
             if strips[1:] and part is not strip:
                 raise ctm.KernelError("a 2-CTA MMA takes B whole, not in strips", remedy="Pass two_cta=False.")
-            place = destination.local_tile((rows, shape[1]), (index, 0)) if strips[1:] else destination
-            load(part, place)
+            copies.append((part, tile.local_tile((rows, shape[1]), (index, 0)) if strips[1:] else tile))
+        return copies
 
     @ctm.traced
-    def load(self, work: WorkT, k_tiles: Index, fetch: Fetch[WorkT]) -> None:
-        """The producer's step: loads `fetch(work, k)` for each k-tile."""
-        names, sharers = list(self._fetched_shapes), self._sharers()
+    def _fetched(self, work: WorkT, k_tile: Index, fetch: Fetch[WorkT]) -> dict[str, Tensor | Sequence[Tensor]]:
+        names, fetched = list(self._fetched_shapes), fetch(work, k_tile)
+        if not isinstance(fetched, tuple | list) or len(fetched) != len(names):
+            raise ctm.KernelError(f"`fetch` must return a tile for each of {', '.join(names)}")
+        return dict(zip(names, fetched, strict=True))
+
+    @ctm.traced
+    def load(self, work: WorkT, k_tiles: Index, fetch: Fetch[WorkT], first: Index = 0) -> None:
+        """The producer's step: loads `fetch(work, k)` for so many k-tiles, from `first` on."""
+        sharers = self._sharers()
         for k_tile in ctm.runtime_range(k_tiles, unroll=1):
-            fetched = fetch(work, k_tile)
-            if not isinstance(fetched, tuple | list) or len(fetched) != len(names):
-                raise ctm.KernelError(f"`fetch` must return a tile for each of {', '.join(names)}")
+            fetched = self._fetched(work, first + k_tile, fetch)
             for pipeline in self._loop.pipelines:
                 with pipeline.fill() as stage:
-                    for name, source in zip(names, fetched, strict=True):
-                        if name in pipeline.rings:
-                            shared: dict[str, Any] = {"multicast": sharers[name]} if name in sharers else {}
-                            self._load_tile(functools.partial(pipeline.load, **shared), name, source, stage[name])
+                    for name in [name for name in fetched if name in pipeline.rings]:
+                        shared: dict[str, Any] = {"multicast": sharers[name]} if name in sharers else {}
+                        for source, destination in self._copies(name, fetched[name], stage[name]):
+                            pipeline.load(source, destination, **shared)
 
-    def multiply(self, work: object, k_tiles: Index) -> Accumulator:
+    @ctm.traced
+    def _prefetch(self, work: WorkT, k_tiles: Index, fetch: Fetch[WorkT], first: Index) -> None:
+        sharers = self._sharers()
+        for k_tile in ctm.runtime_range(k_tiles, unroll=1):
+            fetched = self._fetched(work, first + k_tile, fetch)
+            for b in self._product.bs:
+                (pipeline,) = (pipeline for pipeline in self._loop.pipelines if b.name in pipeline.rings)
+                for source, destination in self._copies(b.name, fetched[b.name], Stage(pipeline.rings, 0)[b.name]):
+                    tma_prefetch(source, destination, sharers.get(b.name))
+
+    def multiply(self, work: object, k_tiles: Index, first: Index = 0) -> Accumulator:
         """The consumer's step. The result must be released before the next."""
-        return self._loop.multiply(work, k_tiles)
+        return self._loop.multiply(work, k_tiles, first)
+
+    def follow_previous_kernel(self, next_starts_early: bool | ctm.Bool = True, prefetch: Index = 0) -> None:
+        """As `cute.follow_previous_kernel`, but each role of `run` waits as late as it can.
+
+        The producer first finds its first item, so the scheduler and `fetch` must not read global memory. It also
+        brings the first `prefetch` k-tiles of that item's Bs to L2.
+        """
+        self._dependent = _Dependent(next_starts_early, prefetch)
 
     @ctm.traced
     def run(
@@ -247,37 +323,79 @@ class Mainloop:
             )
         self.start()
 
-        def count_of(work: WorkT) -> Index:
+        split = scheduler if isinstance(scheduler, KSplit) else None
+        if self._cluster_k > 1 and not isinstance(split, ClusterSplitK):
+            raise ctm.KernelError("a mainloop with `cluster_k` takes the scheduler of `mainloop.cluster_split_k`")
+        if split and (callable(k_tiles) or {"producer", "consumer"} & set(roles)):
+            raise ctm.KernelError("a split of K takes one number of k-tiles, and the mainloop's producer and consumer")
+        dependent, pending = self._dependent, self._dependent is not None
+
+        def follow() -> None:
+            if dependent:
+                follow_previous_kernel(dependent.next_starts_early)
+
+        def count_of(work: Any) -> Index:
             return k_tiles(work) if callable(k_tiles) else k_tiles
 
-        def each_work(step: Step) -> None:
-            for work in scheduler() if callable(scheduler) else scheduler:
-                step(work, max(count_of(work), 1))
+        def items() -> Iterable[Any]:
+            return scheduler() if callable(scheduler) else scheduler
 
-        def load(work: Any, count: Index) -> None:
-            # Only here: ptxas gives a role no more registers if it shares a trap with one that has fewer.
-            assert count_of(work) > 0  # a message would be a call, which serialises the kernel's wgmmas
-            self.load(work, count, fetch)
+        def parts_of(item: Any) -> tuple[Any, Index, Index]:
+            return (item.tile, max(item.k_tiles, 1), item.first) if split else (item, max(count_of(item), 1), 0)
 
-        def store(work: Any, count: Index) -> None:
-            acc = self.multiply(work, count)
-            epilogue(work, acc)
-            acc.release()
+        def load_all() -> None:
+            nonlocal pending
+            for item in items():
+                work, count, first = parts_of(item)
+                # Only here: ptxas gives a role no more registers if it shares a trap with one that has fewer.
+                assert count_of(work) > 0  # a message would be a call, which serialises the kernel's wgmmas
+                if dependent and pending:
+                    if self._product.by_tma and ctm.target().supports("pdl"):
+                        self._prefetch(work, min(count, dependent.prefetch), fetch, first)
+                    follow()
+                    pending = False
+                self.load(work, count, fetch, first)
+            if pending:  # even a kernel with no work must not end before the previous one
+                follow()
+
+        def store_all() -> None:
+            if split:
+                split.begin(follow)
+            if self._product.transformed:  # a transform may read global memory
+                follow()
+            for item in items():
+                work, count, first = parts_of(item)
+                acc = self.multiply(work, count, first)
+                follow()
+                if not split or split.reduce(item, acc):
+                    epilogue(work, acc)
+                    acc.release()
+                else:
+                    acc.release()
+
+        def after_previous(function: Callable[[], object]) -> None:
+            follow()
+            function()
+
+        own = {name: functools.partial(after_previous, function) for name, function in roles.items()}
 
         def produce() -> None:
-            roles.get("producer", functools.partial(each_work, load))()
+            own.get("producer", load_all)()
             for pipeline in self._loop.pipelines:
                 pipeline.drain()
 
         def consume() -> None:
-            roles.get("consumer", functools.partial(each_work, store))()
+            own.get("consumer", store_all)()
             for made in self._epilogues:
                 made.drain()
 
         def run_inner(name: str, step: Step) -> None:
+            if name == "transform":
+                follow()
             if name != "mma" or self.mma.is_leader():
-                each_work(step)
+                for item in items():
+                    step(*parts_of(item))
 
         inner = {name: functools.partial(run_inner, name, step) for name, step in self._loop.inner_steps().items()}
-        self.roles.run(**inner | roles | {"producer": produce, "consumer": consume})
+        self.roles.run(**inner | own | {"producer": produce, "consumer": consume})
         self._loop.finish()

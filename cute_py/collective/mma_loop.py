@@ -10,7 +10,7 @@ import ctm_py as ctm
 from ..copies.tma import Multicast
 from ..mma.interface import Mma, TileSpec
 from ..mma.tiled import TiledMma
-from ..pipeline.rings import CpAsyncPipeline, TmaPipeline, stages_that_fit
+from ..pipeline.rings import CpAsyncPipeline, LocalTmaPipeline, TmaPipeline, stages_that_fit
 from ..pipeline.tmem import TmaMmaPipeline
 from ..tensor.tensor import Tensor
 from .accumulator import Accumulator
@@ -18,8 +18,8 @@ from .product import Index, Product
 from .roles import Role
 from .scale_padding import ScalePadding
 
-Step = Callable[[object, Index], None]
-"""A role's share of one work item, which has so many k-tiles."""
+Step = Callable[[object, Index, Index], None]
+"""A role's share of one work item: so many k-tiles, from the one given last."""
 
 PRODUCER_REGISTERS = 32
 
@@ -45,7 +45,7 @@ class MmaLoop(abc.ABC):
         """Makes `pipelines`, with so many stages or with as many as fit."""
 
     @abc.abstractmethod
-    def multiply(self, work: object, k_tiles: Index) -> Accumulator:
+    def multiply(self, work: object, k_tiles: Index, first: Index) -> Accumulator:
         """The consumer's step."""
 
     def inner_steps(self) -> dict[str, Step]:
@@ -78,7 +78,8 @@ class RegisterLoop(MmaLoop):
         tiles: dict[str, TileSpec] = self.product.stage_tiles()
         count = stages or stages_that_fit(*tiles.values())
         if self.product.by_tma:
-            self.loads: TmaPipeline | CpAsyncPipeline = TmaPipeline(count, self.mma, **tiles)
+            kind = LocalTmaPipeline if self.product.cluster == (1, 1) else TmaPipeline
+            self.loads: TmaPipeline | CpAsyncPipeline = kind(count, self.mma, **tiles)
         else:
             self.loads = CpAsyncPipeline(count, self.mma, ctm.warpgroup.SIZE, **tiles)
         self.pipelines = [self.loads]

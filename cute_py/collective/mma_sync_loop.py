@@ -67,11 +67,11 @@ class MmaSyncLoop(RegisterLoop):
         self.loads.release()
         return pending
 
-    def multiply(self, work: object, k_tiles: Index) -> Accumulator:
+    def multiply(self, work: object, k_tiles: Index, first: Index) -> Accumulator:
         accs = [self.mma.accumulator(self.product.mma_shape, "acc", initial=0) for _ in self.product.bs]
-        pending = self._take_stage(accs, [], work, 0)
+        pending = self._take_stage(accs, [], work, first)
         for done in ctm.runtime_range(k_tiles - 1, unroll=1):
-            for latest, registers in zip(self._take_stage(accs, pending, work, done + 1), pending, strict=True):
+            for latest, registers in zip(self._take_stage(accs, pending, work, first + done + 1), pending, strict=True):
                 copy(latest, registers)
         self._multiply_block(accs, pending)
         return Accumulator(self.mma, accs)

@@ -52,7 +52,7 @@ class PersistentTiles:
         first_row = band * self.band
         column, row = divmod(within, max(min(self.band, self.rows - first_row), 1))
         column = ctm.where(band % 2, self.columns - 1 - column, column)  # a band starts where the last one ended
-        inner_row, inner_column = cl.idx2crd(ctm.cluster.rank(), self.cluster)
+        inner_row, inner_column = cl.idx2crd(ctm.cluster.rank() % cl.size(self.cluster), self.cluster)
         tile = (first_row + row) * self.cluster[0] + inner_row, column * self.cluster[1] + inner_column
         return cast(IntOrTuple, tile if self.batches is None else (*tile, batch))
 

@@ -85,7 +85,7 @@ class Tcgen05Loop(MmaLoop):
     def _transformed_tiles(self, side_by_side: TensorMut) -> dict[str, TensorMut]:
         return {o.name: side_by_side.local_tile(o.shape, (0, i)) for i, o in enumerate(self.product.transformed)}
 
-    def _transform(self, work: object, k_tiles: Index) -> None:
+    def _transform(self, work: object, k_tiles: Index, first: Index) -> None:
         raw = self.pipelines[0]
         for k_tile in ctm.runtime_range(k_tiles, unroll=1):
             stage = raw.wait()
@@ -93,7 +93,7 @@ class Tcgen05Loop(MmaLoop):
                 tiles = self._transformed_tiles(side_by_side)
                 for operand in self.product.transformed:
                     for subtile in self.mma.subtiles(tiles[operand.name], operand.shape[1], "32x32b"):
-                        operand.transform_into(subtile, stage, work, k_tile)
+                        operand.transform_into(subtile, stage, work, first + k_tile)
             raw.release()
 
     def _clear_padding(self, padding: ScalePadding, stage: Stage) -> None:
@@ -108,7 +108,7 @@ class Tcgen05Loop(MmaLoop):
             ctm.fence.async_all()
         ctm.warp.sync()
 
-    def _issue_k_tile(self, accs: list[TensorMut], k_tile: Index) -> None:
+    def _issue_k_tile(self, accs: list[TensorMut], k_tile: Index, accumulate: bool | ctm.Scalar) -> None:
         stage = self.loads.wait()
         if self.padding and k_tile == self.padding.k_tile:
             self._clear_padding(self.padding, stage)
@@ -118,20 +118,20 @@ class Tcgen05Loop(MmaLoop):
         in_tmem = self._transformed_tiles(self.transformed.wait()) if self.product.transformed else {}
         for acc, (left, right) in zip(accs, self.product.pairs, strict=True):
             a = in_tmem[left.name] if in_tmem else stage[left.name]
-            self.mma.multiply(acc, a, stage[right.name], k_tile > 0, scales=scales)
+            self.mma.multiply(acc, a, stage[right.name], accumulate, scales=scales)
         self.loads.release()
         if in_tmem:
             self.transformed.release()
 
-    def _issue(self, work: object, k_tiles: Index) -> None:
+    def _issue(self, work: object, k_tiles: Index, first: Index) -> None:
         with self.accs.fill() as side_by_side:
             for k_tile in ctm.runtime_range(k_tiles, unroll=1):
-                self._issue_k_tile(self._products(side_by_side), k_tile)
+                self._issue_k_tile(self._products(side_by_side), first + k_tile, k_tile > 0)
 
     def inner_steps(self) -> dict[str, Step]:
         return {"mma": self._issue, **({"transform": self._transform} if self.product.transformed else {})}
 
-    def multiply(self, work: object, k_tiles: Index) -> Accumulator:
+    def multiply(self, work: object, k_tiles: Index, first: Index) -> Accumulator:
         products = self._products(self.accs.wait())
         return Accumulator(self.mma, products, self.product.swapped, on_release=self.accs.release)
 

@@ -57,20 +57,20 @@ class WgmmaLoop(RegisterLoop):
     def _accumulators(self, initial: float | None = None) -> list[TensorMut]:
         return [self.mma.accumulator(self.product.mma_shape, "acc", initial=initial) for _ in self.product.bs]
 
-    def multiply(self, work: object, k_tiles: Index) -> Accumulator:
+    def multiply(self, work: object, k_tiles: Index, first: Index) -> Accumulator:
         promote = self.product.promote
         if promote or self.product.transformed:  # the registers of a k-tile are needed again for the next
             accs = self._accumulators(0 if promote else None)
             for k_tile in ctm.runtime_range(k_tiles, unroll=1):
                 partial = self._accumulators() if promote else accs
-                self._issue(partial, work, k_tile, accumulate=False if promote else k_tile > 0)
+                self._issue(partial, work, first + k_tile, accumulate=False if promote else k_tile > 0)
                 self._retire()
                 for acc, part in zip(accs, partial, strict=True) if promote else ():
                     acc.store(acc.load() + part.load())
             return Accumulator(self.mma, accs, self.product.swapped)
         accs = self._accumulators()
         for k_tile in ctm.runtime_range(k_tiles, unroll=1):
-            self._issue(accs, work, k_tile, accumulate=k_tile > 0)
+            self._issue(accs, work, first + k_tile, accumulate=k_tile > 0)
             self.mma.wait(pending=1)
             if k_tile > 0:
                 self.loads.release()

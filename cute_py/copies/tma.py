@@ -62,6 +62,15 @@ def tma_load(
     tma.tma_load(destination._accessed(), *_tile_in_whole(source), barrier.pointer, sharing, pair)
 
 
+def tma_prefetch(source: Tensor, destination: Tensor, multicast: Multicast | None = None) -> None:
+    """Brings to L2 what `tma_load` would load, and leaves `destination` alone. A whole warp calls it.
+
+    It reads no values, so it may come before the wait for the previous kernel, even if that writes `source`.
+    """
+    sharing = (multicast.share, multicast.count) if multicast else ()
+    tma.tma_prefetch(destination._accessed(), *_tile_in_whole(source), *sharing)
+
+
 def tma_store(source: Tensor, destination: Tensor, reduce: str | None = None) -> None:
     """Starts storing a tile, less the elements outside its tensor. A whole warp calls it; see `ctm.tma`.
 

@@ -257,6 +257,15 @@ class TmaPipeline(LoadPipeline):
 
 
 @ctm.traced
+class LocalTmaPipeline(TmaPipeline):
+    """For the blocks of a cluster that multicast nothing, and so need not keep in step."""
+
+    def __init__(self, stages: int, consumers: TiledMma | int, **tiles: TileSpec) -> None:
+        self._allocate(stages, tiles, counts_bytes=True)
+        self._initialise(1, consumers, 1)
+
+
+@ctm.traced
 class CpAsyncPipeline(LoadPipeline):
     """`producers` threads fill stages by cp.async or ordinary stores, and `consumers` read them.
 
