@@ -25,6 +25,7 @@ from .cooperative.reductions import Combine, block_reduce, cluster_reduce, warp_
 from .cooperative.scan import block_scan, warp_scan
 from .cooperative.sort import block_sort, warp_sort
 from .cooperative.topk import block_topk, warp_topk
+from .copies.cache_hints import load_streaming
 from .copies.matrices import load_matrix, store_matrix
 from .copies.threads import TiledCopy, cooperative_copy, copy, copy_async, cp_async_commit_group, cp_async_wait_group
 from .copies.tma import Multicast, bulk_load, bulk_store, tma_load, tma_prefetch, tma_store
@@ -114,6 +115,7 @@ __all__ = [
     "jobs",
     "library",
     "load_matrix",
+    "load_streaming",
     "make_mma",
     "make_tensor",
     "mma_kind",

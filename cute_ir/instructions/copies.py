@@ -87,6 +87,9 @@ def store_matrix(count: int, transpose: bool) -> Instruction:
     return Instruction("stmatrix", ptx, (), (Space.SHARED, *[Uint32] * count), SINCE_SM90, collective=Collective.WARP)
 
 
+LOAD_STREAMING = Instruction(
+    "ld.global.cs", "ld.global.cs.v4.b32 {$0, $1, $2, $3}, [$4];", (Uint32,) * 4, (Space.GLOBAL,)
+)
 ASYNC_COMMIT = Instruction("cp.async.commit_group", "cp.async.commit_group;", targets=SINCE_SM80)
 # It holds the phase open until this thread's copies so far are in, and is no arrival of its own.
 ASYNC_TRACK = Instruction(
