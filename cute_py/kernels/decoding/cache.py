@@ -10,7 +10,6 @@ With pages of 4 and the row [7, 2]:
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Generic, TypeVar, Unpack
 
@@ -115,6 +114,18 @@ def cache_views(k_cache: ctm.Array, v_cache: ctm.Array) -> tuple[ctm.ArrayView, 
     return keys, values
 
 
+def require_apart(keys: ctm.ArrayView, values: ctm.ArrayView, **others: ctm.ArrayView | None) -> None:
+    """The caches are written in place, so they must be on the others' device and share no memory with them."""
+    caches = {"k_cache": keys, "v_cache": values}
+    host.require_one_device(**others, **caches)
+    for name, cache in caches.items():
+        for other, view in others.items():
+            if view is not None and cache.may_overlap(view):
+                raise ctm.LaunchError(f"`{other}` overlaps `{name}`")
+    if keys.size and keys.address == values.address:
+        raise ctm.LaunchError("`k_cache` and `v_cache` are the same memory")
+
+
 @library.function(writes=["k_cache", "v_cache"])
 def append_to_cache(
     k: ctm.Array,
@@ -139,13 +150,6 @@ def append_to_cache(
             )
     table = index_view(page_table, "page_table", (new[0].shape[0], None), "batch, pages of a sequence")
     places = index_view(positions, "positions", new[0].shape[:2], "batch, tokens")
-    read = {"k": new[0], "v": new[1], "page_table": table, "positions": places}
-    written = {"k_cache": keys, "v_cache": values}
-    host.require_one_device(**read, **written)
-    for (name, view), (other, source) in itertools.product(written.items(), read.items()):
-        if view.may_overlap(source):
-            raise ctm.LaunchError(f"`{other}` overlaps `{name}`")
-    if keys.size and keys.address == values.address:
-        raise ctm.LaunchError("`k_cache` and `v_cache` are the same memory")
+    require_apart(keys, values, k=new[0], v=new[1], page_table=table, positions=places)
     append_kernel.launch(*map(without_idle_strides, new), keys, values, table, places, **options)
     return k_cache, v_cache

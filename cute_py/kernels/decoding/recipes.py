@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Unpack
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from cute_py.jobs import HostArray, Job, RandomInput, UsageError, aligned, wide
 
 from .cache import append_to_cache
 from .call import decode_attention
+from .rotary import rope_and_append
 
 
 def random_cache(
@@ -93,3 +95,69 @@ def append_to_cache_recipe(
     expected = np.stack(caches)
     expected[:, np.take_along_axis(table, positions // page_size, 1), positions % page_size] = new
     return Job.calling(append_to_cache, *new, *caches, table, positions).expecting(lambda: [*expected], roundings=0)
+
+
+def exact_rmsnorm(x: HostArray, gains: HostArray | None, eps: float = 1e-6) -> HostArray:
+    """With no gains there is no norm."""
+    x = wide(x)
+    return x if gains is None else x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * wide(gains)
+
+
+def exact_rope_and_append(
+    qkv: HostArray,
+    cos: HostArray,
+    sin: HostArray,
+    k_cache: HostArray,
+    v_cache: HostArray,
+    table: HostArray,
+    positions: HostArray,
+    norms: Sequence[HostArray | None] = (None, None),
+) -> list[HostArray]:
+    """`qkv` and the two caches after the call, in f64."""
+    qkv, k_cache, v_cache = map(wide, (qkv, k_cache, v_cache))
+    kv_heads = k_cache.shape[2]
+    for (batch, token), position in np.ndenumerate(positions):
+        if position >= 0:
+            q, k, v = np.split(qkv[batch, token], [-2 * kv_heads, -kv_heads])
+            c, s = wide(cos[position]), wide(sin[position])
+            for heads, gains in zip((q, k), norms, strict=True):
+                a, b = np.split(exact_rmsnorm(heads, gains), 2, axis=-1)
+                heads[:] = np.hstack([a * c - b * s, b * c + a * s])
+            entry, slot = divmod(position, k_cache.shape[1])
+            k_cache[table[batch, entry], slot], v_cache[table[batch, entry], slot] = k, v
+    return [qkv, k_cache, v_cache]
+
+
+def random_tables(random: RandomInput, positions: int, head_size: int) -> tuple[HostArray, HostArray]:
+    """Cosines and sines."""
+    angles = random((positions, head_size // 2), "f32")
+    return aligned(np.cos(angles)), aligned(np.sin(angles))
+
+
+def rope_and_append_recipe(
+    target: ctm.Target,
+    *,
+    dtype: str = "bf16",
+    batch: int = 2,
+    tokens: int = 5,
+    heads: int = 4,
+    kv_heads: int = 2,
+    head_size: int = 128,
+    page_size: int = 4,
+    norm: bool = True,
+) -> Job:
+    """RMSNorm and RoPE on the queries and keys of a QKV projection, and the write to a paged cache"""
+    if not page_size:
+        raise UsageError("-D page_size must be at least 1.")
+    random, positions = RandomInput(), aligned(np.tile(np.arange(tokens, dtype=np.int32), (batch, 1)))
+    qkv = random((batch, tokens, heads + 2 * kv_heads, head_size), dtype)
+    tables = random_tables(random, tokens, head_size)
+    paged = random_cache(random, [tokens] * batch, page_size, kv_heads, head_size, dtype)[:3]
+    q_norm, k_norm = (random(head_size, dtype) if norm else None for _ in "qk")
+    expected = exact_rope_and_append(qkv, *tables, *paged, positions, (q_norm, k_norm))
+
+    def call(**options: Unpack[ctm.LaunchOptions]) -> list[HostArray]:
+        turned = rope_and_append(aligned(qkv), *tables, *paged, positions, q_norm=q_norm, k_norm=k_norm, **options)
+        return [turned, *paged[:2]]
+
+    return Job("rope_and_append", call).expecting(lambda: expected)
