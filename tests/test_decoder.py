@@ -310,6 +310,21 @@ def test_another_kind_of_checkpoint_is_refused(change, message):
         qwen3.Qwen3({**TINY, "model_type": "qwen3", "rope_theta": 1e6, "rms_norm_eps": 1e-6, **change}, {})
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_the_command_names_a_damaged_or_missing_file(tmp_path, capsys, name):
+    def complaint(folder):
+        with pytest.raises(SystemExit):
+            qwen3.main(["w4", "--model", str(folder)])
+        return capsys.readouterr().err
+
+    saved_model(tmp_path, {**TINY, "num_hidden_layers": 1})
+    save_tokenizer(tmp_path)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-20])
+    assert f"{name} cannot be read" in complaint(tmp_path)
+    (tmp_path / name).unlink()
+    assert f"has no file {name}" in complaint(tmp_path) and "no folder" in complaint(tmp_path / name)
+
+
 def test_weights_may_be_torch_tensors_and_their_shapes_are_checked(tmp_path):
     reference = saved_model(tmp_path, {**TINY, "num_hidden_layers": 1}, "qwen2")
     config, weights = reference.config.to_dict(), reference.state_dict()

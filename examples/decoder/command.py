@@ -4,7 +4,8 @@ import argparse
 
 import ctm_py as ctm
 
-from .checkpoint import checkpoint_folder, stop_tokens
+from .checkpoint import checkpoint_folder, read_json, stop_tokens
+from .config import Config
 from .model import Decoder
 from .text import Tokenizer, print_growing
 
@@ -25,6 +26,7 @@ def _parser():
 def _generate(options):
     """The first text is printed as it grows, and the others after it."""
     folder = checkpoint_folder(options.model)
+    Config.parse(read_json(folder / "config.json"))  # the wrong kind of model is the first thing to say
     tokenizer = Tokenizer(folder)
     if options.chat or options.system is not None:
         system = [] if options.system is None else [{"role": "system", "content": options.system}]
@@ -54,3 +56,5 @@ def main(arguments=None):
         _generate(options)
     except (OSError, ValueError) as error:
         parser.exit(1, f"{options.model}: {error}\n")
+    except ModuleNotFoundError as error:
+        parser.exit(1, f"{error}. The decoder needs the `models` extra: pip install -e '.[models]'\n")

@@ -3,7 +3,7 @@
 import datetime
 import json
 
-from .checkpoint import checkpoint_folder, read_json
+from .checkpoint import checkpoint_folder, read_file, read_json
 
 
 def _refuse(message):
@@ -17,7 +17,7 @@ class Tokenizer:
         import tokenizers
 
         folder = checkpoint_folder(name)
-        self.tokenizer = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
+        self.tokenizer = read_file(folder / "tokenizer.json", tokenizers.Tokenizer.from_file)
         settings = read_json(file) if (file := folder / "tokenizer_config.json").exists() else {}
         self.special_tokens = {
             name: token["content"] if isinstance(token, dict) else token
