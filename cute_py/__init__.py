@@ -43,6 +43,7 @@ from .tensor.allocation import in_registers, make_tensor, register_tensor, share
 from .tensor.coordinates import CoordTensor, elem_less, identity_tensor
 from .tensor.fragment import Fragment, apply, full, where
 from .tensor.peeling import PeeledRow, peel
+from .tensor.realigning import load_unaligned
 from .tensor.tensor import Tensor, TensorMut
 
 __all__ = [
@@ -116,6 +117,7 @@ __all__ = [
     "library",
     "load_matrix",
     "load_streaming",
+    "load_unaligned",
     "make_mma",
     "make_tensor",
     "mma_kind",
