@@ -50,6 +50,10 @@ def _rmsnorm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return functional.rms_norm(x, weight.shape, weight, 1e-6)
 
 
+def _layernorm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return functional.layer_norm(x, weight.shape, weight, bias)
+
+
 def _rows_of(length: int, compiled: bool) -> Iterator[Result]:
     x, weight = _random(ELEMENTS // length, length), _random(length)
     out, name = poisoned(*x.shape, dtype=x.dtype), f"bf16, rows of {length}"
@@ -69,10 +73,7 @@ def _others(length: int = 4096, head_size: int = 128) -> Iterator[Result]:
         *(x, y, weight),
     )
     yield from _compare(
-        f"layernorm, {name}",
-        lambda: kernels.layernorm(x, weight, bias, out=out),
-        lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
-        *(x, weight, bias),
+        f"layernorm, {name}", lambda: kernels.layernorm(x, weight, bias, out=out), _layernorm, x, weight, bias
     )
     yield from _compare(
         f"swiglu, {name}", lambda: kernels.swiglu(x, y, out=out), lambda x, y: functional.silu(x) * y, x, y
@@ -91,6 +92,17 @@ def _others(length: int = 4096, head_size: int = 128) -> Iterator[Result]:
     yield from _compare(name, lambda: kernels.rope(heads, cos, sin, out=turned), rope, heads, cos, sin)
 
 
+def _unaligned(length: int = 50257) -> Iterator[Result]:
+    x, (weight, bias) = _random(ELEMENTS // length, length), _random(2, length)
+    out, name = poisoned(*x.shape, dtype=x.dtype), f"bf16, rows of {length}"
+    yield from _compare(
+        f"layernorm, {name}", lambda: kernels.layernorm(x, weight, bias, out=out), _layernorm, x, weight, bias
+    )
+    yield from _compare(
+        f"softmax, batch-invariant, {name}", lambda: kernels.softmax(x, out=out, batch_invariant=True), _softmax, x
+    )
+
+
 def _transpose(m: int, n: int) -> Iterator[Result]:
     x, out = _random(m, n), poisoned(n, m, dtype=torch.bfloat16)
     yield from _compare(
@@ -101,5 +113,6 @@ def _transpose(m: int, n: int) -> Iterator[Result]:
 def run(compiled: bool = True) -> Iterator[Result]:
     for length in LENGTHS:
         yield from _rows_of(length, compiled)
+    yield from _unaligned()
     yield from _transpose(16384, 16384)
     yield from _others()

@@ -34,6 +34,7 @@ _RENAMED = {
     },
     "cute_layout.coordinates.idx2crd": "cute_layout.int_tuple.idx2crd",
     "cute_py.mma.interface.Subtile": "cute_py.mma.Piece",
+    "cute_py.kernels.row.RowTile": "cute_py.kernels.row.Piece",
     "cute_py.turns.PingPong": "cute_py.turns.WarpgroupTurns",
     "cute_py.collective.dependent_launch.follow_previous_kernel": "cute_py.kernels.overlap.follow_previous_kernel",
 }

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import ctm_py as ctm
 import cute_py as cute
@@ -45,57 +46,89 @@ def _power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
+class _Choice(NamedTuple):
+    config: RowConfig
+
+
+class _Chip(NamedTuple):
+    """What a kernel asks of the chip to keep its rows, and what the target has."""
+
+    column_bytes: int
+    reductions: int
+    clusters: bool
+    cp_async: bool
+
+
+def _has_many_rows(x: ctm.ArrayView, fewest: int) -> bool:
+    return math.prod(x.shape[:-1]) >= fewest
+
+
 def choose_streamed(x: ctm.ArrayView, length: int | None = None) -> RowConfig:
     """For a kernel that reads its rows once. Lengths go by powers of two, so a new one seldom needs a new build."""
     length, width = x.shape[-1] if length is None else length, cute.vector_size(x.dtype)
-    if lies_across(x) and math.prod(x.shape[:-1]) >= _FEWEST_ROWS_ACROSS:
+    if lies_across(x) and _has_many_rows(x, _FEWEST_ROWS_ACROSS):
         return RowConfig(1, _SCALARS, threads=1)
-    return _spread(length, width if host.has_vectors(x) and length % width == 0 else 1)
+    return _spread(length, width if host.has_vectors(x) and length % width == 0 else 1).config
 
 
-def _spread(length: int, width: int) -> RowConfig:
+@host.cached
+def _spread(length: int, width: int) -> _Choice:
     count, most = _power_of_two(length // width), _VECTORS if width > 1 else _SCALARS
     threads = min(max(count // most, 8), count, _THREADS)
-    return RowConfig(width, min(count // threads, most), threads)
+    return _Choice(RowConfig(width, min(count // threads, most), threads))
 
 
-def _can_peel(views: Sequence[ctm.ArrayView]) -> bool:
-    alike = len({(view.itemsize, host.misalignment(view)) for view in views}) == 1
-    return alike and views[0].shape[-1] >= _SHORTEST_PEELED and all(view.strides[-1] == 1 for view in views)
+def _can_peel(x: ctm.ArrayView, others: Sequence[ctm.ArrayView]) -> bool:
+    alike = all(view.itemsize == x.itemsize and host.misalignment(view) == host.misalignment(x) for view in others)
+    return alike and x.shape[-1] >= _SHORTEST_PEELED and all(view.strides[-1] == 1 for view in (x, *others))
 
 
 def choose_kept(
-    kept: Sequence[ctm.ArrayView], written: Sequence[ctm.ArrayView], options: ctm.LaunchOptions, reductions: int = 1
+    kept: Sequence[ctm.ArrayView],
+    written: Sequence[ctm.ArrayView],
+    options: ctm.LaunchOptions,
+    reductions: int = 1,
+    batch_invariant: bool = False,
 ) -> RowConfig:
-    """For a kernel that reads the rows of the `kept` tensors again after each of its reductions."""
-    x, width = kept[0], cute.vector_size(kept[0].dtype)
-    length, target, config = x.shape[-1], ctm.placement(x, **options).target, choose_streamed(x)
-    if config.width == 1 and _can_peel([*kept, *written]):
-        body = length - length % width
-        peeled = _with_kept_pieces(_spread(body, width), body, kept, target, reductions)
-        if peeled.kept == 2:  # each thread pays for the row's ends, so fewer take more
-            peeled = replace(peeled, threads=peeled.threads // 2, vectors=peeled.vectors * 2)
-        if peeled.kept:
-            return replace(peeled, peeled=True)
-    return _with_kept_pieces(config, length, kept, target, reductions)
+    """For a kernel that reads the rows of the `kept` tensors again after each of its reductions.
+
+    The order of a row's sums follows from the configuration and, if that is peeled, from the row's address. So with
+    `batch_invariant` the length and the types decide all but where the row is kept, and no row is peeled.
+    """
+    x, width, target = kept[0], cute.vector_size(kept[0].dtype), ctm.placement(kept[0], **options).target
+    length, column_bytes = x.shape[-1], sum(view.itemsize for view in kept)
+    chip = _Chip(column_bytes, reductions, target.supports("clusters"), target.supports("cp.async"))
+    if batch_invariant:
+        config = _with_kept_tiles(_spread(length, 1 if length % width else width).config, length, True, chip).config
+        can_copy = config.width == 1 or all(map(host.has_vectors, kept))
+        return config if can_copy or config.kept == 1 else replace(config, kept=0)
+    config = choose_streamed(x)
+    if config.width == 1 and _can_peel(x, [*kept[1:], *written]):
+        return _peeled(length, width, chip).config
+    return _with_kept_tiles(config, length, _has_many_rows(x, _MANY_ROWS), chip).config
 
 
-def _with_kept_pieces(
-    config: RowConfig, length: int, kept: Sequence[ctm.ArrayView], target: ctm.Target, reductions: int
-) -> RowConfig:
+@host.cached
+def _peeled(length: int, width: int, chip: _Chip) -> _Choice:
+    body = length - length % width
+    return _Choice(replace(_with_kept_tiles(_spread(body, width).config, body, True, chip).config, peeled=True))
+
+
+@host.cached
+def _with_kept_tiles(config: RowConfig, length: int, many_rows: bool, chip: _Chip) -> _Choice:
     # Registers that a row leaves empty cost resident rows, unless the rows are too few to fill the GPU anyway.
-    wasteful = config.width > 1 and config.threads >= _THREADS // 2 and length <= config.piece * 3 // 4
-    if wasteful and kept[0].size >= _MANY_ROWS * length and target.supports("cp.async"):
-        return replace(config, vectors=config.vectors // 2, threads=config.threads // 2, kept=4)
-    if length <= config.piece or config.threads == 1:
-        return replace(config, kept=int(length <= config.piece))
-    capacity, column_bytes = _power_of_two(length), sum(view.itemsize for view in kept)
-    wanted = _power_of_two(cute.ceil_div(capacity * column_bytes, _KEPT_BYTES * reductions))
-    blocks = min(wanted, _LARGEST_CLUSTER if target.supports("clusters") else 1)
+    wasteful = config.width > 1 and config.threads >= _THREADS // 2 and length <= config.tile_columns * 3 // 4
+    if wasteful and many_rows and chip.cp_async:
+        return _Choice(replace(config, vectors=config.vectors // 2, threads=config.threads // 2, kept=4))
+    if length <= config.tile_columns or config.threads == 1:
+        return _Choice(replace(config, kept=int(length <= config.tile_columns)))
+    capacity = _power_of_two(length)
+    wanted = _power_of_two(cute.ceil_div(capacity * chip.column_bytes, _KEPT_BYTES * chip.reductions))
+    blocks = min(wanted, _LARGEST_CLUSTER if chip.clusters else 1)
     # The fewer blocks share an SM, the more threads each needs to keep its loads in flight.
-    block_bytes = capacity // blocks * column_bytes
+    block_bytes = capacity // blocks * chip.column_bytes
     config = replace(config, blocks=blocks, threads=_THREADS if block_bytes <= _MOST_KEPT_BYTES // 2 else 2 * _THREADS)
-    if block_bytes > _MOST_KEPT_BYTES or not target.supports("cp.async"):
-        return config
+    if block_bytes > _MOST_KEPT_BYTES or not chip.cp_async:
+        return _Choice(config)
     config = replace(config, vectors=config.vectors // 2)  # shared memory is quick, so registers matter more
-    return replace(config, kept=capacity // config.piece)
+    return _Choice(replace(config, kept=capacity // config.tile_columns))

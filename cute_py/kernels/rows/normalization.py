@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from typing import Any, Unpack
+from typing import Unpack, overload
 
 import numpy as np
 
@@ -14,7 +14,7 @@ import cute_py as cute
 from cute_py import host, library
 
 from .launch import choose_kept, float_output, with_axis_last
-from .row import Piece, Row, RowConfig, require_same_shape
+from .row import Row, RowConfig, RowTile, require_same_shape
 
 _LOWEST = float(np.finfo(np.float32).min)  # as a row's maximum it stands in for -inf, which would give exp(-inf + inf)
 Pair = tuple[ctm.Scalar, ctm.Scalar]
@@ -33,16 +33,15 @@ def softmax_kernel(x: cute.Tensor, out: cute.TensorMut, config: ctm.Const[RowCon
     row = Row(config, x.shape, lead=x)
     values = row.keep(x, outside=-math.inf)
 
-    row_max, row_sum = ctm.Float32(_LOWEST), ctm.Float32(0)
-    for piece in row:
-        scores = values(piece)
+    def add(so_far: Pair, tile: RowTile) -> Pair:
+        (row_max, row_sum), scores = so_far, values(tile)
         new_max = fmax(row_max, scores.reduce(fmax))
-        row_max, row_sum = new_max, row_sum * exp(row_max - new_max) + exp(scores - new_max).reduce(operator.add)
-    row_max, row_sum = row.reduce((row_max, row_sum), _merge_exponentials)
+        return new_max, row_sum * exp(row_max - new_max) + exp(scores - new_max).reduce(operator.add)
 
+    nothing: Pair = ctm.Float32(_LOWEST), ctm.Float32(0)
+    row_max, row_sum = row.reduce(row.fold(add, nothing), _merge_exponentials)
     scale = ctm.math.fast.reciprocal(row_sum)
-    for piece in row:
-        piece.store(row.of(out), exp(values(piece) - row_max) * scale)
+    row.each(lambda tile: tile.store(row.of(out), exp(values(tile) - row_max) * scale))
 
 
 def _require_one_per_column(x: cute.Tensor, *lines: cute.Tensor | None) -> None:
@@ -59,9 +58,11 @@ def _inverse_deviation(squares: ctm.Scalar, length: ctm.Index, eps: ctm.Scalar) 
     return ctm.math.fast.rsqrt(ctm.math.fast.divide(squares, ctm.Float32(length)) + eps)
 
 
-def _affine(values: cute.Fragment, piece: Piece, weight: cute.Tensor | None, bias: cute.Tensor | None) -> cute.Fragment:
-    values = values if weight is None else values * piece.load(weight)
-    return values if bias is None else values + piece.load(bias)
+def _affine(
+    values: cute.Fragment, tile: RowTile, weight: cute.Tensor | None, bias: cute.Tensor | None
+) -> cute.Fragment:
+    values = values if weight is None else values * tile.load(weight)
+    return values if bias is None else values + tile.load(bias)
 
 
 @ctm.kernel
@@ -79,24 +80,24 @@ def rmsnorm_kernel(
     row = Row(config, x.shape, lead=x)
     own, added = row.keep(x), None if residual is None else row.keep(residual)
 
-    def values(piece: Piece) -> cute.Fragment:
+    def values(tile: RowTile) -> cute.Fragment:
         """The sum is rounded as it is stored, so the result is that of an addition followed by the norm."""
         if added is None:
-            return own(piece)
-        hidden: cute.Fragment = own(piece) + added(piece)
+            return own(tile)
+        hidden: cute.Fragment = own(tile) + added(tile)
         return hidden if residual_out is None else hidden.to(residual_out.dtype).to(ctm.Float32)
 
-    squares = ctm.Float32(0)
-    for piece in row:
-        squares += _sum_of_squares(values(piece))
+    squares = row.fold(lambda total, tile: total + _sum_of_squares(values(tile)), ctm.Float32(0))
     weights = None if weight is None else row.fetch(weight)
     scale = _inverse_deviation(row.reduce(squares), row.length, eps)
 
-    for piece in row:
-        hidden = values(piece)
-        piece.store(row.of(out), hidden * scale if weights is None else hidden * scale * weights(piece))
+    def write(tile: RowTile) -> None:
+        hidden = values(tile)
+        tile.store(row.of(out), hidden * scale if weights is None else hidden * scale * weights(tile))
         if residual_out is not None:
-            piece.store(row.of(residual_out), hidden)
+            tile.store(row.of(residual_out), hidden)
+
+    row.each(write)
 
 
 @ctm.kernel
@@ -113,18 +114,11 @@ def layernorm_kernel(
     row = Row(config, x.shape, lead=x)
     values = row.keep(x)
 
-    row_sum = ctm.Float32(0)
-    for piece in row:
-        row_sum += values(piece).reduce(operator.add)
-    mean = row.reduce(row_sum) / ctm.Float32(row.length)
-
-    squares = ctm.Float32(0)  # about the mean, since E[x²] - mean² cancels when the mean is large
-    for piece in row:
-        squares += _sum_of_squares(cute.where(piece.inside, values(piece) - mean, 0))
-    scale = _inverse_deviation(row.reduce(squares), row.length, eps)
-
-    for piece in row:
-        piece.store(row.of(out), _affine((values(piece) - mean) * scale, piece, weight, bias))
+    mean = row.sum(values) / ctm.Float32(row.length)
+    # About the mean, since E[x²] - mean² cancels when the mean is large.
+    squares = row.sum(lambda tile: cute.where(tile.inside, values(tile) - mean, 0) ** 2)
+    scale = _inverse_deviation(squares, row.length, eps)
+    row.each(lambda tile: tile.store(row.of(out), _affine((values(tile) - mean) * scale, tile, weight, bias)))
 
 
 def _per_column(array: ctm.Array | None, name: str, x: ctm.ArrayView) -> ctm.ArrayView | None:
@@ -137,12 +131,18 @@ def _checked_eps(eps: float) -> float:
     return float(eps)
 
 
-@library.function(ops=[library.Op("softmax(Tensor x, SymInt axis=-1) -> Tensor")])
+@library.function(ops=[library.Op("softmax(Tensor x, SymInt axis=-1, bool batch_invariant=False) -> Tensor")])
 def softmax(
-    x: ctm.ArrayT, axis: int = -1, *, out: ctm.ArrayT | None = None, **options: Unpack[ctm.LaunchOptions]
+    x: ctm.ArrayT,
+    axis: int = -1,
+    *,
+    out: ctm.ArrayT | None = None,
+    batch_invariant: bool = False,
+    **options: Unpack[ctm.LaunchOptions],
 ) -> ctm.ArrayT:
     """exp(x) / sum(exp(x)) along an axis. As in torch, -inf gives 0, and a row of nothing else gives NaN.
 
+    With `batch_invariant`, a row's bits depend on neither the other rows nor where it lies in memory.
     `options` are those of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
     """
     source = host.float_view(x, "x")
@@ -150,16 +150,42 @@ def softmax(
     host.require_one_device(x=source, out=result)
     with host.written_safely(result, options, in_place=[source]) as written:
         source, written = host.with_fewest_axes(with_axis_last(source, axis), with_axis_last(written, axis))
-        softmax_kernel.launch(source, written, choose_kept([source], [written], options), **options)
+        config = choose_kept([source], [written], options, batch_invariant=batch_invariant)
+        softmax_kernel.launch(source, written, config, **options)
     return out
 
 
+@overload
+def rmsnorm(
+    x: ctm.ArrayT,
+    weight: ctm.Array | None = ...,
+    eps: float = ...,
+    *,
+    residual: None = ...,
+    out: ctm.ArrayT | None = ...,
+    residual_out: None = ...,
+    batch_invariant: bool = ...,
+    **options: Unpack[ctm.LaunchOptions],
+) -> ctm.ArrayT: ...
+@overload
+def rmsnorm(
+    x: ctm.ArrayT,
+    weight: ctm.Array | None = ...,
+    eps: float = ...,
+    *,
+    residual: ctm.Array,
+    out: ctm.ArrayT | None = ...,
+    residual_out: ctm.ArrayT | None = ...,
+    batch_invariant: bool = ...,
+    **options: Unpack[ctm.LaunchOptions],
+) -> tuple[ctm.ArrayT, ctm.ArrayT]: ...
 @library.function(
     writes=["out", "residual_out"],
     ops=[
-        library.Op("rmsnorm(Tensor x, Tensor? weight=None, float eps=1e-6) -> Tensor"),
+        library.Op("rmsnorm(Tensor x, Tensor? weight=None, float eps=1e-6, bool batch_invariant=False) -> Tensor"),
         library.Op(
-            "add_rmsnorm(Tensor x, Tensor residual, Tensor? weight=None, float eps=1e-6) -> (Tensor, Tensor)",
+            "add_rmsnorm(Tensor x, Tensor residual, Tensor? weight=None, float eps=1e-6, "
+            "bool batch_invariant=False) -> (Tensor, Tensor)",
             lambda x, residual, *rest: (x.new_empty(x.shape), residual.new_empty(residual.shape)),
         ),
     ],
@@ -172,12 +198,13 @@ def rmsnorm(
     residual: ctm.Array | None = None,
     out: ctm.ArrayT | None = None,
     residual_out: ctm.ArrayT | None = None,
+    batch_invariant: bool = False,
     **options: Unpack[ctm.LaunchOptions],
-) -> Any:
+) -> ctm.ArrayT | tuple[ctm.ArrayT, ctm.ArrayT]:
     """x / sqrt(mean(x²) + eps) * weight, along the last axis.
 
     With `residual`, it normalises x + residual and returns (result, that sum). The sum has the type of `residual`, or
-    goes to `residual_out`, which may be `residual` itself. `options` are those of a launch.
+    goes to `residual_out`, which may be `residual` itself. `batch_invariant` and `options` are as in `softmax`.
     """
     source, eps = host.float_view(x, "x"), _checked_eps(eps)
     scales = _per_column(weight, "weight", source)
@@ -188,7 +215,7 @@ def rmsnorm(
         host.require_one_device(x=source, weight=scales, out=result)
         with host.written_safely(result, options, in_place=[source], apart=[scales]) as written:
             source, written = host.with_fewest_axes(source, written)
-            config = choose_kept([source], [written], options)
+            config = choose_kept([source], [written], options, batch_invariant=batch_invariant)
             rmsnorm_kernel.launch(source, scales, written, eps, None, None, config, **options)
         return out
 
@@ -202,13 +229,18 @@ def rmsnorm(
         host.written_safely(hidden, options, in_place=[source, added], apart=[scales]) as summed,
     ):
         source, added, written, summed = host.with_fewest_axes(source, added, written, summed)
-        config = choose_kept([source, added], [written, summed], options)
+        config = choose_kept([source, added], [written, summed], options, batch_invariant=batch_invariant)
         rmsnorm_kernel.launch(source, scales, written, eps, added, summed, config, **options)
     return out, residual_out
 
 
 @library.function(
-    ops=[library.Op("layernorm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor")]
+    ops=[
+        library.Op(
+            "layernorm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5, "
+            "bool batch_invariant=False) -> Tensor"
+        )
+    ]
 )
 def layernorm(
     x: ctm.ArrayT,
@@ -217,15 +249,19 @@ def layernorm(
     eps: float = 1e-5,
     *,
     out: ctm.ArrayT | None = None,
+    batch_invariant: bool = False,
     **options: Unpack[ctm.LaunchOptions],
 ) -> ctm.ArrayT:
-    """(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias, along the last axis. `options` are those of a launch."""
+    """(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias, along the last axis.
+
+    `batch_invariant` and `options` are as in `softmax`.
+    """
     source, eps = host.float_view(x, "x"), _checked_eps(eps)
     scales, shifts = _per_column(weight, "weight", source), _per_column(bias, "bias", source)
     out, result = float_output(out, "out", source)
     host.require_one_device(x=source, weight=scales, bias=shifts, out=result)
     with host.written_safely(result, options, in_place=[source], apart=[scales, shifts]) as written:
         source, written = host.with_fewest_axes(source, written)
-        config = choose_kept([source], [written], options, reductions=2)
+        config = choose_kept([source], [written], options, reductions=2, batch_invariant=batch_invariant)
         layernorm_kernel.launch(source, scales, shifts, written, eps, config, **options)
     return out

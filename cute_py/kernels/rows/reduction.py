@@ -48,10 +48,10 @@ def reduce_kernel(
         return a[0] | b[0], combine(a[1], b[1]) if a[0] & b[0] else cute.where(a[0], a[1], b[1])
 
     partial: Partial = ctm.Bool(False), dtype(0)
-    for piece in row:
-        values = piece.load(row.of(x)).to(dtype)
+    for tile in row:
+        values = tile.load(row.of(x)).to(dtype)
         for vector in ctm.static_range(config.vectors):
-            if piece.inside[vector]:
+            if tile.inside[vector]:
                 partial = merge(partial, (ctm.Bool(True), values[None, vector].reduce(combine)))
     _, result = row.reduce(partial, merge)
     if row.is_leader:

@@ -41,19 +41,19 @@ def rope_kernel(
         cosines, sines = cos[position, None], sin[position, None]
     source, destination = row.of(x), row.of(out)
 
-    for piece in row:
-        c, s = piece.load(cosines).to(ctm.Float32), piece.load(sines).to(ctm.Float32)
+    for tile in row:
+        c, s = tile.load(cosines).to(ctm.Float32), tile.load(sines).to(ctm.Float32)
         if interleaved:
-            pairs = piece.doubled().load(source).reshape((2, c.shape))
+            pairs = tile.doubled().load(source).reshape((2, c.shape))
             a, b = pairs[0, None].reshape(c.shape), pairs[1, None].reshape(c.shape)
         else:
-            a, b = piece.load(source), piece.load(source.domain_offset(row.length))
+            a, b = tile.load(source), tile.load(source.domain_offset(row.length))
         a, b = a * c - b * s, b * c + a * s
         if interleaved:
-            piece.doubled().store(destination, cute.Fragment([v for pair in zip(a, b, strict=True) for v in pair]))
+            tile.doubled().store(destination, cute.Fragment([v for pair in zip(a, b, strict=True) for v in pair]))
         else:
-            piece.store(destination, a)
-            piece.store(destination.domain_offset(row.length), b)
+            tile.store(destination, a)
+            tile.store(destination.domain_offset(row.length), b)
 
 
 def _for_each_row(view: ctm.ArrayView, name: str, x: ctm.ArrayView, own_axes: int) -> ctm.ArrayView:

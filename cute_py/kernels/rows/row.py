@@ -1,15 +1,15 @@
 """What the row kernels share: how a row is spread over threads, kept on chip and reduced.
 
-A team of `threads` threads in each of `blocks` blocks takes one row, piece by piece. In a piece, neighbouring threads
+A team of `threads` threads in each of `blocks` blocks takes one row, tile by tile. In a tile, neighbouring threads
 hold neighbouring vectors. With 4 threads, vectors of 2 elements and 2 vectors each:
 
     column    0 1 2 3 4 5 6 7 8 9 ... 15 | 16 17 ...
     thread    0 0 1 1 2 2 3 3 0 0 ...  3 |  0  0 ...
-              piece 0                    | piece 1
+              tile 0                     | tile 1
 
 A thread only ever touches its own columns, so an output may be one of the inputs.
 
-A row that does not start and end on a whole vector can be peeled: the pieces cover its body, and one more piece
+A row that does not start and end on a whole vector can be peeled: the tiles cover its body, and one more tile
 gives each column of its head and its tail to a thread.
 """
 
@@ -26,16 +26,17 @@ import cute_py as cute
 
 TensorT = TypeVar("TensorT", bound=cute.Tensor)
 ValueT = TypeVar("ValueT", bound=ctm.Scalar | cute.Fragment | tuple[ctm.Scalar | cute.Fragment, ...])
+StateT = TypeVar("StateT")
 
 SMALLEST_BLOCK = 128
-_MOST_UNROLLED = 2  # pieces; more would cost registers, and so resident rows
+_MOST_UNROLLED = 2  # tiles; more would cost registers, and so resident rows
 
 
 @dataclass(frozen=True)
 class RowConfig:
-    """`kept` pieces stay on chip between passes: one in registers, or more in shared memory.
+    """`kept` tiles stay on chip between passes: one in registers, or more in shared memory.
 
-    With `kept=0` each pass reads the row again, and so it may have any length. `peeled` needs `kept`, and tensors of
+    With `kept=0` each pass reads the row again, and so it may have any length. `peeled` needs tensors of
     one element size whose rows are contiguous and start equally far from a whole vector.
     """
 
@@ -56,13 +57,15 @@ class RowConfig:
         return self.width * self.threads * self.blocks
 
     @property
-    def piece(self) -> int:
+    def tile_columns(self) -> int:
         return self.step * self.vectors
+
+    piece = tile_columns  # its name in the first release
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A thread's share of one piece, as (width, vectors). `inside` says which vectors lie within the row."""
+class RowTile:
+    """A thread's share of one tile, as (width, vectors). `inside` says which vectors lie within the row."""
 
     number: ctm.Index | None
     first: ctm.Index
@@ -70,25 +73,31 @@ class Piece:
     inside: cute.Fragment
     lead: cute.Tensor | None = None  # a peeled row, from whose body `first` then counts
 
-    def tile(self, line: TensorT) -> TensorT:
+    def of(self, line: TensorT) -> TensorT:
         """Of a line that is aligned as the row is."""
         if self.lead is not None:
             line = cute.peel(line, like=self.lead, width=self.columns.shape[0]).body
         return line.domain_offset(self.first).compose(self.columns)
 
+    tile = of  # its name in the first release
+
     def load(self, line: cute.Tensor, outside: ctm.Number = 0) -> cute.Fragment:
         """Of any line, such as a weight for each column."""
-        head = 0 if self.lead is None else cute.peel(self.lead, width=self.columns.shape[0]).head.size
-        values: cute.Fragment = line.domain_offset(self.first + head).compose(self.columns).load(self.inside, outside)
-        return values
+        if self.lead is None:
+            return self.of(line).load(self.inside, outside)
+        head = cute.peel(self.lead, width=self.columns.shape[0]).head.size
+        return cute.load_unaligned(line, self.first + head, self.columns, self.inside, outside)
 
     def store(self, line: cute.TensorMut, values: cute.Fragment) -> None:
-        self.tile(line).store(values, self.inside)
+        self.of(line).store(values, self.inside)
 
-    def doubled(self) -> Piece:
+    def doubled(self) -> RowTile:
         """For a line with two neighbouring elements in each column."""
         (width, vectors), (_, step) = self.columns.shape, self.columns.stride
         return replace(self, first=2 * self.first, columns=cute.Layout((2 * width, vectors), (1, 2 * step)))
+
+
+Piece = RowTile  # its name in the first release
 
 
 def require_same_shape(lead: cute.Tensor, *others: cute.Tensor | None) -> None:
@@ -99,7 +108,7 @@ def require_same_shape(lead: cute.Tensor, *others: cute.Tensor | None) -> None:
 
 
 class Row:
-    """This thread's row, out of a tensor of `shape` whose last axis runs along the rows. A loop gives its pieces.
+    """This thread's row, out of a tensor of `shape` whose last axis runs along the rows. A loop gives its tiles.
 
     It sets the kernel's block, cluster and grid, and waits for the kernel before. A peeled row is aligned as `lead`'s.
     """
@@ -111,7 +120,7 @@ class Row:
         if not config.peeled:
             ctm.require(self.length % config.width == 0, f"a row's length must be a multiple of {config.width}")
         if config.kept:
-            longest = config.kept * config.piece + (config.width - 1) * config.peeled
+            longest = config.kept * config.tile_columns + (config.width - 1) * config.peeled
             ctm.require(self.length <= longest, f"the kernel was built for rows of at most {longest} elements")
 
         index_type = self.length.dtype  # type: ignore[union-attr]  # an argument's extents are run-time values
@@ -122,20 +131,20 @@ class Row:
         self._place = cute.idx2crd(index if teams == 1 else min(index, count - 1), tuple(leading[::-1]))[::-1]
         self._first = (ctm.cluster.block_index() * config.threads + member).to(index_type) * config.width
         self._lead: cute.Tensor | None = None
-        self._ends: Piece | None = None
+        self._ends: RowTile | None = None
         if config.peeled:
             self._peel(lead)
         cute.follow_previous_kernel()
 
     def _peel(self, lead: cute.Tensor | None) -> None:
         width, config = self.config.width, self.config
-        if lead is None or not config.kept or config.threads < 2 * width:
-            raise ctm.KernelError(f"a peeled row needs `lead`, kept pieces and at least {2 * width} threads")
+        if lead is None or config.threads < 2 * width:
+            raise ctm.KernelError(f"a peeled row needs `lead` and at least {2 * width} threads")
         ctm.require(self.length >= width, f"a peeled row has at least {width} elements")
         self._lead = self.of(lead)
         (head, body, _), member = cute.peel(self._lead, width=width), self._first // width
         column = cute.where(member < head.size, member, member + body.size)
-        self._ends = Piece(None, column, cute.Layout((1, 1)), cute.Fragment([column < self._end], (1, 1)))
+        self._ends = RowTile(None, column, cute.Layout((1, 1)), cute.Fragment([column < self._end], (1, 1)))
         self._end = min(self._end, body.size)
 
     @property
@@ -147,51 +156,72 @@ class Row:
         """This row of a tensor, as a line."""
         return tensor[(*self._place, None)]
 
-    def _piece(self, number: ctm.Index) -> Piece:
+    def _tile(self, number: ctm.Index) -> RowTile:
         config = self.config
-        first = self._first + number * config.piece
+        first = self._first + number * config.tile_columns
         inside = [first + vector * config.step < self._end for vector in ctm.static_range(config.vectors)]
         columns = cute.Layout((config.width, config.vectors), (1, config.step))
-        return Piece(number, first, columns, cute.Fragment(inside, (1, config.vectors)), self._lead)
+        return RowTile(number, first, columns, cute.Fragment(inside, (1, config.vectors)), self._lead)
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[RowTile]:
         if self.config.kept > 1:
             cute.cp_async_wait_group()
-        return iter([*self._pieces(), self._ends]) if self._ends else self._pieces()
+        if self._ends is None:
+            return self._tiles()
+        if not self.config.kept:
+            raise ctm.KernelError("a peeled row with no kept tiles needs two loops", remedy="Use `each` or `fold`.")
+        return iter([*map(self._tile, ctm.static_range(self.config.kept)), self._ends])
 
-    def _pieces(self) -> Iterator[Piece]:
-        if self.config.peeled or 0 < self.config.kept <= _MOST_UNROLLED:
-            return iter([self._piece(number) for number in ctm.static_range(self.config.kept)])
-        return ctm.runtime_range(cute.ceil_div(self.length, self.config.piece), unroll=1).map(self._piece)
+    def fold(self, step: Callable[[StateT, RowTile], StateT], state: StateT) -> StateT:
+        """`state = step(state, tile)` for each tile. Unlike a `for`, it does not unroll a long peeled row."""
+        if self.config.kept > 1:
+            cute.cp_async_wait_group()
+        for tile in self._tiles():
+            state = step(state, tile)
+        return state if self._ends is None else step(state, self._ends)
 
-    def keep(self, tensor: cute.Tensor, outside: ctm.Number = 0) -> Callable[[Piece], cute.Fragment]:
-        """For a tensor that several passes read: a function that gives a piece's values in f32."""
+    def each(self, action: Callable[[RowTile], None]) -> None:
+        """As `fold`, for a pass that only writes."""
+        self.fold(lambda _, tile: action(tile), None)
+
+    def sum(self, terms: Callable[[RowTile], cute.Fragment]) -> ctm.Scalar:
+        """Over the whole row, in all of its threads."""
+        return self.reduce(self.fold(lambda total, tile: total + terms(tile).reduce(operator.add), ctm.Float32(0)))
+
+    def _tiles(self) -> Iterator[RowTile]:
+        if 0 < self.config.kept <= _MOST_UNROLLED:
+            return iter([self._tile(number) for number in ctm.static_range(self.config.kept)])
+        whole_vectors = self.length // self.config.width * self.config.width if self.config.peeled else self.length
+        return ctm.runtime_range(cute.ceil_div(whole_vectors, self.config.tile_columns), unroll=1).map(self._tile)
+
+    def keep(self, tensor: cute.Tensor, outside: ctm.Number = 0) -> Callable[[RowTile], cute.Fragment]:
+        """For a tensor that several passes read: a function that gives a tile's values in f32."""
         line = self.of(tensor)
         values = self._keep_vectors(line, outside)
         ends: Any = self._ends.load(line, outside) if self._ends else None
-        return lambda piece: (ends if piece.number is None else values(piece)).to(ctm.Float32)
+        return lambda tile: (ends if tile.number is None else values(tile)).to(ctm.Float32)
 
-    def _keep_vectors(self, line: cute.Tensor, outside: ctm.Number) -> Callable[[Piece], cute.Fragment]:
+    def _keep_vectors(self, line: cute.Tensor, outside: ctm.Number) -> Callable[[RowTile], cute.Fragment]:
         config = self.config
         if not config.kept:
-            return lambda piece: piece.load(line, outside)
+            return lambda tile: tile.of(line).load(tile.inside, outside)
         if config.kept == 1:
-            only = self._piece(0)
-            values = only.tile(line).load(only.inside, outside)
-            return lambda piece: values
+            only = self._tile(0)
+            values = only.of(line).load(only.inside, outside)
+            return lambda tile: values
         kept = cute.shared_tensor(line.dtype, (config.width, config.block, config.vectors, config.kept))
         mine = kept[None, ctm.thread.index(), None, None]
-        for piece in self._pieces():
-            cute.copy_async(piece.tile(line), mine[None, None, piece.number], piece.inside, clip=False)
+        for tile in self._tiles():
+            cute.copy_async(tile.of(line), mine[None, None, tile.number], tile.inside, clip=False)
         cute.cp_async_commit_group()
-        return lambda piece: mine[None, None, piece.number].load(piece.inside, outside)
+        return lambda tile: mine[None, None, tile.number].load(tile.inside, outside)
 
-    def fetch(self, line: cute.Tensor) -> Callable[[Piece], cute.Fragment]:
+    def fetch(self, line: cute.Tensor) -> Callable[[RowTile], cute.Fragment]:
         """For a line that a later pass reads. If registers allow, it is loaded now, to arrive during a reduction."""
         if self.config.peeled or self.config.width == 1 or not 0 < self.config.kept <= _MOST_UNROLLED:
-            return lambda piece: piece.load(line)
-        values = [piece.load(line) for piece in self._pieces()]
-        return lambda piece: values[cast(int, piece.number)]
+            return lambda tile: tile.load(line)
+        values = [tile.load(line) for tile in self._tiles()]
+        return lambda tile: values[cast(int, tile.number)]
 
     def reduce(self, value: ValueT, function: cute.Combine = operator.add) -> ValueT:
         """Combines one value from each of the row's threads. All of them get the result."""
