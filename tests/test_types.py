@@ -54,6 +54,10 @@ TYPES = {
     "layout.coalesce()": "Layout",
     "x.shape[0] + 1": "int",
     "kernels.softmax(host).ndim": "int",
+    "kernels.rmsnorm(host).ndim": "int",
+    "kernels.rmsnorm(host, residual=host)[1].ndim": "int",
+    "kernels.attention(host, host, host, window=4).ndim": "int",
+    "kernels.attention(host, host, host, return_lse=True)[1].ndim": "int",
 }
 
 MISTAKES = {

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Unpack
+from dataclasses import replace
+from typing import Literal, Unpack, overload
 
 import ctm_py as ctm
 import cute_py as cute
@@ -12,7 +13,7 @@ from cute_py import host, library
 from .arguments import HEAD_DIMS, Window, checked_scoring, results_of, tile_head_dim
 from .mma_sync import mma_sync_attention
 from .problem import MOST_TOKENS, AttentionConfig
-from .softmax import ScoreMod
+from .softmax import MOST_SLACK, ScoreMod
 from .tcgen05 import blackwell_attention
 from .wgmma import hopper_attention
 
@@ -56,13 +57,73 @@ def _check_operands(q: ctm.ArrayView, k: ctm.ArrayView, v: ctm.ArrayView) -> Non
         raise ctm.LaunchError(f"the head size of `q` must be a multiple of {_HEAD_DIM_UNIT} up to 128, not {head_dim}")
 
 
+class AttentionOptions(ctm.LaunchOptions, total=False):
+    """The keywords of `attention` that have no bearing on the type of its result."""
+
+    scale: float | None
+    window: Window
+    score_mod: ScoreMod | None
+    score_inputs: tuple[ctm.Array, ...]
+    batch_invariant: bool
+    mma: str | None
+    config: AttentionConfig | None
+
+
+@overload
+def attention(
+    q: ctm.ArrayT,
+    k: ctm.Array,
+    v: ctm.Array,
+    causal: bool = ...,
+    *,
+    out: ctm.ArrayT | None = ...,
+    return_lse: Literal[False] = ...,
+    lse: None = ...,
+    **options: Unpack[AttentionOptions],
+) -> ctm.ArrayT: ...
+@overload
+def attention(
+    q: ctm.ArrayT,
+    k: ctm.Array,
+    v: ctm.Array,
+    causal: bool = ...,
+    *,
+    out: ctm.ArrayT | None = ...,
+    return_lse: Literal[True],
+    lse: None = ...,
+    **options: Unpack[AttentionOptions],
+) -> tuple[ctm.ArrayT, ctm.ArrayT]: ...
+@overload
+def attention(
+    q: ctm.ArrayT,
+    k: ctm.Array,
+    v: ctm.Array,
+    causal: bool = ...,
+    *,
+    out: ctm.ArrayT | None = ...,
+    return_lse: bool = ...,
+    lse: ctm.ArrayT,
+    **options: Unpack[AttentionOptions],
+) -> tuple[ctm.ArrayT, ctm.ArrayT]: ...
+@overload
+def attention(
+    q: ctm.ArrayT,
+    k: ctm.Array,
+    v: ctm.Array,
+    causal: bool = ...,
+    *,
+    out: ctm.ArrayT | None = ...,
+    return_lse: bool = ...,
+    lse: ctm.ArrayT | None = ...,
+    **options: Unpack[AttentionOptions],
+) -> ctm.ArrayT | tuple[ctm.ArrayT, ctm.ArrayT]: ...
 @library.function(
     writes=["out", "lse"],
     needs=["mma.sync"],
     ops=[
         library.Op(
             "attention(Tensor q, Tensor k, Tensor v, bool causal=False, "
-            "float? scale=None, SymInt? window=None) -> Tensor"
+            "float? scale=None, SymInt? window=None, bool batch_invariant=False) -> Tensor"
         )
     ],
 )
@@ -79,17 +140,19 @@ def attention(
     return_lse: bool = False,
     out: ctm.Array | None = None,
     lse: ctm.Array | None = None,
+    batch_invariant: bool = False,
     mma: str | None = None,
     config: AttentionConfig | None = None,
     **options: Unpack[ctm.LaunchOptions],
-) -> Any:
+) -> ctm.Array | tuple[ctm.Array, ctm.Array]:
     """`softmax(scale * q @ kᵀ) @ v` on (batch, heads, tokens, head size), where k and v may have fewer heads.
 
     The last query has the position of the last key. `causal` hides later keys, and `window` those that are so many
     positions away or more. A query that sees no key gives zeros. Each scaled score goes through
     `score_mod(score, batch, head, query, key, *score_inputs)`. With `return_lse`, or an `lse` to write to, the result
-    is (out, each query's log-sum-exp). `mma` picks the kernel: "wgmma", "tcgen05" or "mma.sync". `options` are those
-    of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
+    is (out, each query's log-sum-exp). `mma` picks the kernel: "wgmma", "tcgen05" or "mma.sync". With
+    `batch_invariant`, a query's bits do not depend on the other queries. `options` are those of a launch: `arch`,
+    `backend`, `device`, `stream` and `debug`.
     """
     operands = [ctm.as_array_view(tensor, name) for name, tensor in zip("qkv", (q, k, v), strict=True)]
     _check_operands(*operands)
@@ -99,6 +162,7 @@ def attention(
     target, _ = ctm.placement(*operands, result, log_sums or result, *inputs, **options)
     library.require_target(attention, target)
     kernel, default = choose_attention(target, head_dim, mma)
+    config = replace(config or default, slack=MOST_SLACK) if batch_invariant else config or default
 
     if not result.size or not operands[1].size:
         host.fill(result, 0.0, options)
@@ -110,5 +174,5 @@ def attention(
         host.written_safely(result, options, apart=[*operands, *inputs], tma=True) as written,
         host.written_safely(log_sums, options, apart=[*operands, *inputs]) as written_lse,
     ):
-        kernel.launch(*operands, written, scoring, written_lse, tile_head_dim(head_dim), config or default, **options)
+        kernel.launch(*operands, written, scoring, written_lse, tile_head_dim(head_dim), config, **options)
     return returned

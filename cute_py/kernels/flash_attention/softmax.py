@@ -25,6 +25,7 @@ PerRow: TypeAlias = Any  # a fragment with a value for each of a thread's rows, 
 
 LOG2_E = math.log2(math.e)
 MOST_SLACK = 14  # a probability of 2 to this power still fits f16
+_MOST_SETTLED = 0.999 * 2.0**MOST_SLACK  # so that no rounding of exp2 hides a score beyond that slack
 _LOWEST = float(np.finfo(np.float32).min)  # finite, so that a row of masked scores gets no ∞ - ∞
 _LARGE = 2.0**15  # a `half` below this is rounded by so little that its score's probability is 1 in bf16
 
@@ -127,13 +128,14 @@ class OnlineSoftmax:
         """The same, for a later tile. It is faster, but holds scores and probabilities in registers at once.
 
         By now `row_max` seldom moves, so it looks for the largest scores only if some probability comes out too large.
+        Any row of the warp can cause that, so only with `slack=MOST_SLACK` do a row's bits not depend on the others.
         """
         if self.often_large:
             probabilities = ctm.math.fast.exp2(self.row_max.taken_off(scores, factor))
         else:
             probabilities = ctm.math.fast.exp2(ctm.math.fma(scores, factor, -self._small_max))
         part, correction = self.holder.reduce_rows(probabilities, partial=True), cute.full(self.row_sum.shape, 1.0)
-        if ctm.warp.any(not all(part <= 2.0**MOST_SLACK)):  # or NaN, which a hidden score less -∞ is
+        if ctm.warp.any(not all(part <= _MOST_SETTLED)):  # or NaN, which a hidden score less -∞ is
             probabilities, correction = self.weigh_first(scores, factor)
         else:
             self.row_sum += part

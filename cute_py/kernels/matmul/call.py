@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import ctm_py as ctm
 from cute_py import host, library
@@ -35,6 +35,14 @@ class _Operands:
         return _Operands(
             change(self.a), [*map(change, self.bs)], change(self.c), [*map(change, self.inputs)], self.function
         )
+
+
+class _Request(NamedTuple):
+    """What the caller says about how to multiply."""
+
+    promote: bool
+    batch_invariant: bool
+    config: GemmConfig | None
 
 
 def _result_shape(a: ctm.ArrayView, bs: list[ctm.ArrayView]) -> tuple[int, ...]:
@@ -65,7 +73,7 @@ def _as_truth(function: ScalarFunction) -> ScalarFunction:
     return lambda *values: ctm.Bool(function(*values))
 
 
-def _launch(operands: _Operands, promote: bool, config: GemmConfig | None, options: ctm.LaunchOptions) -> None:
+def _launch(operands: _Operands, request: _Request, options: ctm.LaunchOptions) -> None:
     c = host.with_tidy_strides(operands.c)
     shared = [
         view.at(0) if len(view.shape) == 3 and not view.strides[0] else view for view in (operands.a, *operands.bs)
@@ -87,8 +95,8 @@ def _launch(operands: _Operands, promote: bool, config: GemmConfig | None, optio
         bits=a.dtype.bits,
         multiprocessors=sms,
         products=len(operands.bs),
-        promote=promote,
-        may_split=len(c.shape) == 2 and not gates and config is None,
+        promote=request.promote,
+        may_split=len(c.shape) == 2 and not gates and request.config is None and not request.batch_invariant,
         whole_lines=all(max(view.strides[-2:]) * view.itemsize % 128 == 0 for view in (a, b)),
         transposed=(a.strides[-1] != 1, any(view.strides[-2] != 1 for view in (b, *gates))),
         input_axes=None if operands.function is None else input_axes,
@@ -101,25 +109,25 @@ def _launch(operands: _Operands, promote: bool, config: GemmConfig | None, optio
         map_into(c, _of_partials(operands.function, splits), [*parts, *operands.inputs], options)
         return
 
-    gate, config = gates[0] if gates else None, config or chosen
+    gate, config = gates[0] if gates else None, request.config or chosen
     with host.written_safely(c, options, in_place=operands.inputs, apart=[a, b, gate], tma=True) as written:
         fusion = fusion_of(operands.function, operands.inputs, written)
         persistent_gemm.launch(a, b, written, *operands.inputs, gate=gate, fusion=fusion, config=config, **options)
 
 
-def _multiply(operands: _Operands, promote: bool, config: GemmConfig | None, options: ctm.LaunchOptions) -> None:
+def _multiply(operands: _Operands, request: _Request, options: ctm.LaunchOptions) -> None:
     """Reduces the problem to one batch axis at most, with c's rows contiguous if its columns were."""
     c, views = operands.c, (operands.a, *operands.bs, operands.c, *operands.inputs)
     if len(c.shape) > 3 and all(view.strides[0] == view.strides[1] * view.shape[1] for view in views):
-        return _multiply(operands.map(_merge_batches), promote, config, options)
+        return _multiply(operands.map(_merge_batches), request, options)
     if len(c.shape) > 3 or (len(c.shape) == 3 and c.shape[0] == 1):
         for batch in range(c.shape[0]):
-            _multiply(operands.map(functools.partial(ctm.ArrayView.at, index=batch)), promote, config, options)
+            _multiply(operands.map(functools.partial(ctm.ArrayView.at, index=batch)), request, options)
         return
     if c.strides[-2] == 1 and c.strides[-1] != 1 and len(operands.bs) == 1:  # cᵀ = bᵀ @ aᵀ
         flipped = operands.map(host.transposed)
         operands = replace(flipped, a=flipped.bs[0], bs=[flipped.a])
-    _launch(operands, promote, config, options)
+    _launch(operands, request, options)
 
 
 def _has_backward(arguments: Mapping[str, Any]) -> bool:
@@ -145,7 +153,7 @@ def _gradients(gradient: Any, arguments: Mapping[str, Any], needed: Collection[s
     return found
 
 
-def _fake(a: Any, b: Any, out_dtype: object = None) -> object:
+def _fake(a: Any, b: Any, out_dtype: object = None, batch_invariant: bool = False) -> object:
     import torch
 
     shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
@@ -155,7 +163,9 @@ def _fake(a: Any, b: Any, out_dtype: object = None) -> object:
 @library.function(
     needs=["mma.sync"],
     backward=ctm.Backward(_gradients, covers=_has_backward),
-    ops=[library.Op("gemm(Tensor a, Tensor b, ScalarType? out_dtype=None) -> Tensor", _fake)],
+    ops=[
+        library.Op("gemm(Tensor a, Tensor b, ScalarType? out_dtype=None, bool batch_invariant=False) -> Tensor", _fake)
+    ],
 )
 def gemm(
     a: ctm.ArrayT,
@@ -166,6 +176,7 @@ def gemm(
     out: ctm.ArrayT | None = None,
     out_dtype: ctm.DTypeLike | None = None,
     fast_accumulation: bool = False,
+    batch_invariant: bool = False,
     config: GemmConfig | None = None,
     **options: Unpack[ctm.LaunchOptions],
 ) -> ctm.ArrayT:
@@ -173,7 +184,8 @@ def gemm(
 
     With `gate`, it is `epilogue(a @ b, a @ gate, *inputs)`. The result has the type of `out`, else `out_dtype`, else
     that of the operands, or bf16 if those are fp8. `fast_accumulation` leaves fp8's accumulation to the tensor cores,
-    which keep fewer bits on Hopper. `options` are those of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
+    which keep fewer bits on Hopper. With `batch_invariant`, K is never split, so a row's bits do not depend on how many
+    rows there are. `options` are those of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
     """
     left = ctm.as_array_view(a, "a")
     rights = [ctm.as_array_view(b, "b"), *([] if gate is None else [ctm.as_array_view(gate, "gate")])]
@@ -192,7 +204,7 @@ def gemm(
     left, *rights = (view.broadcast_to((*shape[:-2], *view.shape[-2:])) for view in (left, *rights))
     # One launch guards against its own overlap, but an early batch could overwrite a later one's operands.
     read = [left, *rights, *extras] if len(shape) > 3 else []
-    promote = left.itemsize == 1 and not fast_accumulation
+    request = _Request(left.itemsize == 1 and not fast_accumulation, bool(batch_invariant), config)
     with host.written_safely(result, options, apart=read) as written:
-        _multiply(_Operands(left, rights, written, extras, epilogue), promote, config, options)
+        _multiply(_Operands(left, rights, written, extras, epilogue), request, options)
     return out
