@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -18,7 +18,29 @@ SHAPES = (  # batch, heads, heads of K and V, tokens, head size
     (16, 16, 16, 1024, 128),
     (1, 32, 8, 8192, 128),
 )
+SHORT_SHAPES = ((4, 16, 16, 512, 128), (32, 16, 16, 512, 128), (32, 16, 16, 512, 64))
 _CHECKED_HEADS = 2
+
+
+def _scaled_up(q: torch.Tensor, k: torch.Tensor) -> None:
+    q *= 64
+
+
+def _with_bias(bias: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor, torch.Tensor], None]:
+    """The first column of q and k adds so much to the score of each key."""
+
+    def change(q: torch.Tensor, k: torch.Tensor) -> None:
+        q[..., 0], k[..., 0] = math.sqrt(q.shape[3]), bias(torch.arange(k.shape[2], device=k.device))
+
+    return change
+
+
+SCORES = {  # other than Gaussian ones: each moves the rows' maxima in its own way
+    "scores × 64": _scaled_up,
+    "falling scores": _with_bias(lambda key: key / -4),
+    "rising scores": _with_bias(lambda key: key / 4),
+    "a sink": _with_bias(lambda key: 16 * (key == 0)),
+}
 
 
 def operands(batch: int, heads: int, kv_heads: int, tokens: int, size: int) -> list[torch.Tensor]:
@@ -40,12 +62,14 @@ def exact_last_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: 
     return scores.softmax(-1) @ values
 
 
-def compare(shape: tuple[int, int, int, int, int], causal: bool, mma: str | None = None) -> Result:
+def compare(shape: tuple[int, int, int, int, int], causal: bool, mma: str | None = None, scores: str = "") -> Result:
     batch, heads, kv_heads, tokens, size = shape
     q, k, v = operands(*shape)
+    if scores:
+        SCORES[scores](q, k)
     out = poisoned(*q.shape, dtype=q.dtype)
     name = f"attention {batch}×{heads}{f'/{kv_heads}' * (kv_heads != heads)}×{tokens}×{size}"
-    name += ", causal" * causal + (f", {mma}" if mma else "")
+    name += ", causal" * causal + "".join(f", {note}" for note in (mma, scores) if note)
 
     def ours() -> torch.Tensor:
         return attention(q, k, v, causal, out=out, mma=mma)
@@ -63,4 +87,9 @@ def run() -> Iterator[Result]:
     for shape in SHAPES:
         for causal in (False, True):
             yield compare(shape, causal)
+    for shape in SHORT_SHAPES:
+        yield compare(shape, causal=True)
+    for shape in SHAPES[:2]:
+        for scores in SCORES:
+            yield compare(shape, causal=True, scores=scores)
     yield compare(SHAPES[0], causal=True, mma="mma.sync")

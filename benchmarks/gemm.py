@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import runpy
 import statistics
@@ -29,6 +30,8 @@ SHAPES = (
     (512, 512, 32768),
 )
 OTHER_SHAPES = ((1, 8192, 8192), (16, 4096, 14336), (32, 6144, 4096), (256, 4096, 4096), (2048, 5120, 13824))
+AWKWARD_SHAPES = ((703, 2048, 7744), (328, 12752, 5352), (2176, 2048, 8192), (512, 512, 32768))
+_BEYOND_L2_BYTES, _MOST_WEIGHTS = 200 << 20, 200
 _RANDOM_SHAPES, _SEED = 40, 2026  # no sweep for the model takes this seed
 
 
@@ -59,6 +62,28 @@ def plain(m: int, n: int, k: int) -> Result:
     check(name, gemm(a, b, out=out), a.double() @ b.double())
     times = gpu_seconds(lambda: gemm(a, b, out=out), lambda: torch.mm(a, b, out=out))
     return Result(name, "cuBLAS", *times, *_teraflop(m, n, k))
+
+
+def cold(m: int, n: int, k: int) -> Result:
+    """Each call takes the next of several copies of the weight, and so finds none in L2."""
+    a, b, out = operands(m, n, k)
+    name = f"bf16 GEMM {m}×{n}×{k}, cold weights"
+    check(name, gemm(a, b, out=out), a.double() @ b.double())
+    weights = [b.clone() for _ in range(min(_BEYOND_L2_BYTES // b.nbytes + 2, _MOST_WEIGHTS))]
+    ours, peers = itertools.cycle(weights), itertools.cycle([weight.clone() for weight in weights])
+    times = gpu_seconds(
+        lambda: gemm(a, next(ours), out=out), lambda: torch.mm(a, next(peers), out=out), rounds=4, round_seconds=0.002
+    )
+    return Result(name, "cuBLAS", *times, *_teraflop(m, n, k))
+
+
+def changing_rows(n: int, k: int) -> Result:
+    """Counts the kernels for 80 row counts from 1 to 4,096, and times every fifth."""
+    rows = sorted({*range(1, 17), *(round(16 * 256 ** (step / 64)) for step in range(1, 65))})
+    a, b, out = operands(rows[-1], n, k)
+    kernels = {kernel.cubin for m in rows for kernel in ctm.kernels_of(gemm, a[:m], b, out=out[:m])}
+    name = f"bf16 GEMM on {len(rows)} row counts by one cold weight of {n}×{k}, in {len(kernels)} builds"
+    return _mean(name, [cold(m, n, k) for m in rows[4::5]])
 
 
 def with_mma_sync(size: int, config: GemmConfig) -> Result:
@@ -126,6 +151,11 @@ def run() -> Iterator[Result]:
     results = sorted((plain(*shape) for shape in random_shapes(_RANDOM_SHAPES, _SEED)), key=lambda r: r.ratio)
     yield _mean(f"bf16 GEMM, geometric mean of {len(results)} random shapes", results)
     yield from (replace(result, name=f"{result.name}, among their slowest three") for result in results[:3])
+    yield from (cold(*shape) for shape in AWKWARD_SHAPES)
+    results = sorted((cold(*shape) for shape in random_shapes(_RANDOM_SHAPES, _SEED)), key=lambda r: r.ratio)
+    yield _mean(f"bf16 GEMM, geometric mean of {len(results)} random shapes, cold weights", results)
+    yield replace(results[0], name=f"{results[0].name}, their slowest")
+    yield changing_rows(4096, 4096)
     yield bias_and_gelu(8192, 6144, 4096)
     yield from (tutorial(*shape) for shape in SHAPES[1:5])
     yield fp8(8192, fast=False)
