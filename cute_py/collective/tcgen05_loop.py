@@ -87,12 +87,13 @@ class Tcgen05Loop(MmaLoop):
 
     def _transform(self, work: object, k_tiles: Index, first: Index) -> None:
         raw = self.pipelines[0]
+        pattern = "32x32b" if self.mma.rows == ctm.warpgroup.SIZE else "16x32bx2"  # a row for each thread, or half
         for k_tile in ctm.runtime_range(k_tiles, unroll=1):
             stage = raw.wait()
             with self.transformed.fill() as side_by_side:
                 tiles = self._transformed_tiles(side_by_side)
                 for operand in self.product.transformed:
-                    for subtile in self.mma.subtiles(tiles[operand.name], operand.shape[1], "32x32b"):
+                    for subtile in self.mma.subtiles(tiles[operand.name], operand.shape[1], pattern):
                         operand.transform_into(subtile, stage, work, first + k_tile)
             raw.release()
 

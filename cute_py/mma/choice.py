@@ -70,7 +70,8 @@ def tcgen05_for(
     """The atom that covers a block's tile, or with `two_cta` those of two blocks, with the fewest instructions."""
     blocks = 2 if two_cta and shape[0] >= LANES else 1
     m, n = min(shape[0], LANES) * blocks, _atom_width(shape[1])
-    atom = Tcgen05Atom(dtype, m, n, blocks=blocks, a_in_tmem=a_in_tmem, b_dtype=b_dtype, scaling=scaling)
+    accumulator = ctm.Float32 if dtype.is_float else ctm.Int32
+    atom = Tcgen05Atom(dtype, m, n, accumulator, blocks=blocks, a_in_tmem=a_in_tmem, b_dtype=b_dtype, scaling=scaling)
     return Tcgen05Mma(atom, threads=threads)
 
 
