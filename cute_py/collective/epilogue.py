@@ -19,7 +19,7 @@ from ..tensor.coordinates import CoordTensor, identity_tensor
 from ..tensor.fragment import Fragment, apply
 from ..tensor.tensor import Tensor, TensorMut
 from .accumulator import Accumulator
-from .product import Index
+from .product import Index, check_hook
 
 _ROW_BITS = 1024  # the widest swizzle
 _STAGES = 2
@@ -79,8 +79,14 @@ class Epilogue:
             raise ctm.KernelError(f"an epilogue writes a matrix or a batch of them, as a cute.TensorMut, not {c!r}")
         if not callable(function) and (function is not None or inputs):
             raise ctm.KernelError("an epilogue's function takes the accumulator's value, and then one of each input")
+        if others := [type(tensor).__name__ for tensor in inputs if not isinstance(tensor, Tensor)]:
+            raise ctm.KernelError(
+                f"an epilogue's inputs are tensors, but one is a {others[0]}",
+                remedy="Its function can use a number directly, as in lambda acc: alpha * acc.",
+            )
         self.tile, self.function, self._swapped = tile, function, swapped
-        self.c = c if by_tma else c.require_multiple(vector_size(c.dtype))
+        contiguous = 0 if [type(s) is int and s == 1 for s in c.stride[-2:]] == [True, False] else 1
+        self.c = c if by_tma else c.require_multiple(vector_size(c.dtype), axis=contiguous - 2)
         self.inputs = [_broadcast(t, (*c.shape[:-1], c.shape[-1] if columns is None else columns)) for t in inputs]
         self._in_place = in_place or any(tensor.pointer.origin is c.pointer.origin for tensor in inputs)
 
@@ -92,7 +98,7 @@ class Epilogue:
             self.width = max(width for width in ctm.static_range(unit, most + 1, unit) if tile[0] % width == 0)
         else:
             self.width = math.lcm(math.gcd(tile[1], row_bits // c.dtype.bits), unit)
-        layout = operand_layout(c.dtype, (self.width, rows) if swapped else (rows, self.width))
+        layout = operand_layout(c.dtype, (self.width, rows) if swapped else (rows, self.width), contiguous)
         writers = mma if isinstance(mma, TiledMma) else None
         if writers and not by_tma:
             self._stores: StorePipeline | TmaStorePipeline = StorePipeline(c.dtype, layout, writers)
@@ -100,6 +106,11 @@ class Epilogue:
             self._stores = TmaStorePipeline(c.dtype, layout, _STAGES, self._teams, writers=writers)
 
     def _matrix(self, tensor: TiledT, coord: Sequence[Index]) -> TiledT:
+        if not isinstance(coord, tuple | list) or len(coord) < 2:
+            raise ctm.KernelError(
+                "an epilogue takes the coordinate of a tile, (m, n) or (m, n, batch)",
+                remedy="For other work items, give `run` a function such as lambda work, acc: epilogue((m, n), acc).",
+            )
         if len(coord) < tensor.rank:
             raise ctm.KernelError(f"a tile of a batch of matrices is at (m, n, batch), but {len(coord)} were given")
         return tensor.slice((coord[2], None, None)) if tensor.rank == 3 else tensor
@@ -134,6 +145,9 @@ class Epilogue:
         each = [acc.subtiles(self.width, product, wait=False) for product, _ in enumerate(acc.products)]
         if len(each) > 1 and not self.function:
             raise ctm.KernelError(f"an epilogue needs a function that makes one value of {len(each)} products")
+        if self.function:
+            accs = [f"acc{index or ''}" for index in ctm.static_range(len(each))]
+            check_hook(self.function, "an epilogue's function", *accs, *(tensor.name for tensor in self.inputs))
         early = [self._read_inputs(s, coord) for s in each[0]] if self._has_registers_for_inputs(acc) else None
         acc.wait()
         for index, subtile in enumerate(each[0]):

@@ -29,7 +29,7 @@ from .dependent_launch import follow_previous_kernel
 from .epilogue import Epilogue
 from .mma_loop import MmaLoop, Step
 from .mma_sync_loop import MmaSyncLoop
-from .product import BlockScaling, Index, Operand, Product, Transform
+from .product import BlockScaling, Index, Operand, Product, Transform, check_hook
 from .roles import Role, WarpRoles
 from .schedulers import PersistentTiles
 from .split_k import ClusterSplitK, KSplit
@@ -72,6 +72,11 @@ def _check_operands(a: Tensor, bs: Sequence[Tensor]) -> None:
         raise ctm.KernelError("a mainloop takes a matrix of (M, K), and then one or more of (N, K)")
     if any(b.dtype is not bs[0].dtype for b in bs):
         raise ctm.KernelError(f"a mainloop's Bs hold one type, not {' and '.join(str(b.dtype) for b in bs)}")
+
+
+def _is_tile(fetched: object) -> bool:
+    strips = fetched if isinstance(fetched, tuple | list) and fetched else [fetched]
+    return all(isinstance(strip, Tensor) for strip in strips)
 
 
 class Mainloop:
@@ -262,8 +267,9 @@ class Mainloop:
 
     @ctm.traced
     def _fetched(self, work: WorkT, k_tile: Index, fetch: Fetch[WorkT]) -> dict[str, Tensor | Sequence[Tensor]]:
+        check_hook(fetch, "`fetch`", "work", "k_tile")
         names, fetched = list(self._fetched_shapes), fetch(work, k_tile)
-        if not isinstance(fetched, tuple | list) or len(fetched) != len(names):
+        if not isinstance(fetched, tuple | list) or len(fetched) != len(names) or not all(map(_is_tile, fetched)):
             raise ctm.KernelError(f"`fetch` must return a tile for each of {', '.join(names)}")
         return dict(zip(names, fetched, strict=True))
 
@@ -367,6 +373,7 @@ class Mainloop:
                 work, count, first = parts_of(item)
                 acc = self.multiply(work, count, first)
                 follow()
+                check_hook(epilogue, "`run`'s epilogue, such as `mainloop.epilogue` makes,", "work", "acc")
                 if not split or split.reduce(item, acc):
                     epilogue(work, acc)
                     acc.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -18,6 +19,16 @@ from ..pipeline.rings import Stage
 from ..tensor.coordinates import identity_tensor
 from ..tensor.fragment import Fragment
 from ..tensor.tensor import Tensor
+
+
+def check_hook(function: Callable[..., object], what: str, *arguments: str) -> None:
+    """Refuses a user's function that cannot be called with such arguments."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except ValueError:  # a builtin that declares no signature
+        return
+    except TypeError as error:
+        raise ctm.KernelError(f"{what} must take ({', '.join(arguments)}): {error}") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,8 +85,12 @@ class Operand(NamedTuple):
     def transform_into(self, subtile: Subtile, stage: Stage, work: object, k_tile: Index) -> None:
         """Takes a subtile from shared memory, through the transform, to where the MMA reads it."""
         assert self.transform is not None
+        check_hook(self.transform, "a transform", "values", "place")
         values = subtile.load(subtile.of(stage[self.name]))
-        subtile.registers.store(self.transform(values, OperandPlace(work, k_tile, stage, self.shape, subtile)))
+        transformed: Fragment | None = self.transform(values, OperandPlace(work, k_tile, stage, self.shape, subtile))
+        if transformed is None:
+            raise ctm.KernelError("a transform must return the new values, but this one returns None")
+        subtile.registers.store(transformed)
 
 
 @dataclass(frozen=True)

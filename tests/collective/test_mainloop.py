@@ -160,6 +160,31 @@ def test_one_mma_interface_serves_a_kernel_without_roles(run, arch):
     np.testing.assert_array_equal(c, product(a, b) + 1)
 
 
+@ctm.kernel
+def all_but_the_first_tile(a: cute.Tensor, b: cute.Tensor, c: cute.TensorMut, transform: ctm.Const):
+    mainloop = cute.Mainloop(a, b, tile=(64, 64, K), transform_b=transform)
+    epilogue = mainloop.epilogue(c)
+
+    def fetch(tile, k):
+        return a.local_tile((64, K), (tile[0], k)), b.local_tile((64, K), (tile[1], k))
+
+    def store(tile, acc):
+        if tile[0] > 0:
+            epilogue(tile, acc)
+
+    mainloop.run(mainloop.tiles(c.shape), 1, fetch, store)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "transform"),
+    [("sm_90a", np.int8, None), ("sm_100a", np.int8, None), ("sm_100a", np.float16, lambda v, _: v.to(ctm.Float16))],
+)
+def test_small_tiles_of_int8_go_to_a_column_major_result_or_are_skipped(run_llvm, arch, dtype, transform):
+    a, b, c = integers(72, K, dtype=dtype), integers(40, K, dtype=np.int8), np.zeros((40, 72), np.int32).T
+    run_llvm(all_but_the_first_tile, a, b, c, transform, arch=arch)
+    np.testing.assert_array_equal(c, product(a, b) * (np.arange(72) >= 64)[:, None])
+
+
 def traced(body, arch="sm_90a"):
     @ctm.kernel
     def kernel(a: cute.Tensor, c: cute.TensorMut):
@@ -188,7 +213,21 @@ def late_epilogue(a, c):
     mainloop.epilogue(c)
 
 
+def with_hooks(function=None, *inputs, tiles=((0, 0),), **options):
+    def body(a, c):
+        mainloop = cute.Mainloop(a, a, tile=TILE, **options)
+        mainloop.run(tiles, 1, lambda _, k: tiles_of(a, a)((0, 0), k), mainloop.epilogue(c, function, *inputs))
+
+    return body
+
+
 MISTAKES = {
+    "must return a tile for each": with_fetch(lambda a: (a, None)),
+    r"function must take \(acc\)": with_hooks(lambda acc, bias: acc + bias),
+    "inputs are tensors, but one is a float": with_hooks(lambda acc, alpha: acc * alpha, 2.0),
+    "takes the coordinate of a tile": with_hooks(tiles=[0]),
+    r"must take \(values, place\)": with_hooks(transform_a=lambda values: values),
+    "returns None": with_hooks(transform_a=lambda values, place: None),
     "must return a tile for each of a, b": with_fetch(lambda a: a.local_tile((M, K), (0, 0))),
     r"gives \(64,64\) of Float16 for `a`, but the mainloop takes \(128,64\)": with_fetch(
         lambda a: [a.local_tile((64, K), (0, 0))] * 2
