@@ -71,12 +71,16 @@ def launch_with(
         module.min_resident_blocks = _shape(min_resident_blocks, "min_resident_blocks")[0]
 
 
-def require(condition: object, message: str) -> None:
+def require(condition: object, message: str | None = None) -> None:
     """A launch contract: a launch whose sizes or scalars break the condition raises `LaunchError` with the message.
 
     The kernel may rely on it, and so does the tracer: after `K % 8 == 0`, masks at `K` split no vector of 8.
+    The default message quotes the line.
     """
     _unconditional("ctm.require")
+    if message is None:
+        source = current_source()
+        message = f"this does not hold: {source.text}" if source and source.text else "a requirement does not hold"
     module, test, message = builder().module, truth(condition), str(message)
     if test is False:  # what follows in the kernel may well rest on it
         raise BrokenContract(f"{module.name.removesuffix('_kernel')}: {plain_text(message)}")

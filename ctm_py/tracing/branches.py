@@ -116,9 +116,20 @@ def choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
     if plain and not any(edges[0].snapshot.differences([edges[1].snapshot])):
         # With no branch, the launcher can evaluate it too: see ctm.require.
         arms.outer[-1:] = ops
-        result = arithmetic.select(test, values[0], values[1], arithmetic.merged_type(*values))
-        return chosen.remember(result, chosen.classes_of(*values))
-    return arms.finish()
+        selected = arithmetic.select(test, values[0], values[1], arithmetic.merged_type(*values))
+        result = chosen.remember(selected, chosen.classes_of(*values))
+    else:
+        result = arms.finish()
+    return _foregone(condition, values, result)
+
+
+def _foregone(condition: Any, values: list[Any], result: Any) -> Any:
+    """`i < n and bias is not None` is known to be false without a bias, so the code that it guards is not traced."""
+    if len(values) == 2 and isinstance(condition, Bool):
+        for side, own, other in ((True, *values), (False, *values[::-1])):
+            if own is condition and isinstance(other, bool | Bool) and truth(other) is side:
+                return Bool(side)
+    return result
 
 
 def all_of(first: Any, *rest: Callable[[], Any]) -> Any:

@@ -50,3 +50,30 @@ def test_a_with_on_no_manager_is_refused_at_its_own_line():
     with pytest.raises(ctm.KernelError) as refusal:
         elected.compile(np.zeros(1))
     assert refusal.value.source.text == "with ctm.warp.elect():"
+
+
+def test_a_condition_that_a_compile_time_operand_decides_guards_its_code():
+    @ctm.kernel(block=4)
+    def add(x: cute.TensorMut, bias: cute.Tensor | None = None):
+        i = ctm.thread.index()
+        if i < x.size and bias is not None:
+            x[i] += bias[i]
+        if x[i] > 9 or bias is None or bias[i] > 0:
+            x[i] += 1
+
+    x = np.zeros(4, np.int32)
+    add.launch(x, grid=1)
+    assert x.tolist() == [1] * 4
+
+
+def test_a_requirement_needs_no_message():
+    @ctm.kernel(block=1)
+    def first(x: cute.TensorMut, start: ctm.Int32):
+        ctm.require(start % 8 == 0)
+        x.domain_offset(start).local_tile(8, 0).store(1, vector_bytes=16)
+
+    x = np.zeros(16, np.float16)
+    first.launch(x, 8, grid=1)
+    assert x.tolist() == [0] * 8 + [1] * 8
+    with pytest.raises(ctm.LaunchError, match=r"does not hold: ctm.require\(start % 8 == 0\)"):
+        first.launch(x, 4, grid=1)
