@@ -82,3 +82,14 @@ def percent(template: str, values: Any) -> Any:
         return _percent_field(field, next(remaining) if field["key"] is None else values[field["key"]])
 
     return sealed(str.__str__(_PERCENT.sub(filled, template)))
+
+
+def percent_of_bytes(template: bytes | bytearray, values: Any) -> bytes | bytearray:
+    """Bytes cannot hold a placeholder, so this refuses a run-time value."""
+    trace = records()
+    formatted_before = len(trace.formatted) if trace else 0
+    with showing_values():
+        data: bytes | bytearray = template % values
+    if trace and len(trace.formatted) > formatted_before:
+        refuse("a kernel cannot format a run-time value as bytes", "Print text, or test the value.")
+    return data

@@ -16,7 +16,7 @@ from cute_ir.types.dtypes import NUMBERS, Scalar
 
 from . import chosen, limits
 from .calls import callee
-from .formatting import percent
+from .formatting import percent, percent_of_bytes
 from .kinds import witness_for
 from .ranges import Range
 from .records import records
@@ -56,6 +56,8 @@ def operate(name: str, first: Any, *rest: Any) -> Any:
         return operate(name[1:], *operands)
     if name == "mod" and isinstance(first, str) and not method:
         return percent(first, *rest)
+    if name == "mod" and isinstance(first, bytes | bytearray) and not method:
+        return percent_of_bytes(first, *rest)
     if name == "iadd" and isinstance(first, list) and not method and isinstance(rest[0], Iterator) and records():
         current_trace().hand_over(rest[0])
         rest = (limits.bounded(rest[0]),)
