@@ -339,6 +339,12 @@ def _only_code(code: CodeType) -> CodeType:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)][-1]
 
 
+def _requalified(code: CodeType, old: str, new: str) -> CodeType:
+    """Python's errors quote the qualified names of the functions inside it too."""
+    constants = tuple(_requalified(c, old, new) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.replace(co_consts=constants, co_qualname=code.co_qualname.replace(old, new, 1))
+
+
 def rewritten_code(definition: Definition, original: CodeType, module_name: str) -> CodeType:
     """Its free variables are the original's and `RUNTIME`. It uses up the definition."""
     node: Any = definition
@@ -362,4 +368,5 @@ def rewritten_code(definition: Definition, original: CodeType, module_name: str)
             SourceLine(original.co_filename, error.lineno or original.co_firstlineno),
             "Move its innermost loops or branches into a helper.",
         ) from None
-    return _only_code(_only_code(_only_code(code))).replace(co_name=original.co_name, co_qualname=original.co_qualname)
+    code = _only_code(_only_code(_only_code(code)))
+    return _requalified(code, code.co_qualname, original.co_qualname).replace(co_name=original.co_name)
