@@ -32,6 +32,14 @@ def powers_of_two_below(limit: int) -> list[int]:
     return [1 << power for power in range((limit - 1).bit_length())]
 
 
+def check_options(**options: object) -> None:
+    for name, value in options.items():
+        if isinstance(value, Scalar | Fragment):
+            raise ctm.KernelError(
+                f"`{name}` must be known at compile time", remedy="Make it a ctm.Const, or branch around two calls."
+            )
+
+
 def columns_of(values: Values) -> list[Sequence[Scalar]]:
     """The numbers of each member of a tuple, at any depth."""
     if isinstance(values, tuple) and values:

@@ -17,7 +17,18 @@ from ..tensor.fragment import Fragment
 from ..tensor.fragment_reductions import sum_type
 from ..tensor.masks import branch
 from .reductions import Combine, Exchange, ValuesT
-from .runs import WARP, Item, Run, SharedItems, Values, choose, items_of, powers_of_two_below, shaped_like
+from .runs import (
+    WARP,
+    Item,
+    Run,
+    SharedItems,
+    Values,
+    check_options,
+    choose,
+    items_of,
+    powers_of_two_below,
+    shaped_like,
+)
 
 _Join: TypeAlias = Callable[[Item, Item], Item]
 
@@ -82,6 +93,7 @@ def _one_item(given: Values, like: Item, role: str) -> Item:
 def _scan(run: Run, value: Values, function: Combine, exclusive: bool, initial: Values | None, with_total: bool) -> Any:
     if not callable(function):
         raise ctm.KernelError(f"a scan takes a function of two values, such as operator.add or max, not {function!r}")
+    check_options(exclusive=exclusive, with_total=with_total)
     is_sum = function is operator.add
     if exclusive and initial is None and not is_sum:
         raise ctm.KernelError(
@@ -109,7 +121,7 @@ def _scan(run: Run, value: Values, function: Combine, exclusive: bool, initial: 
         )
         before = choose(is_first, start, before if initial is None else join(start, before))
         total = join(start, total) if with_total and initial is not None else total
-        results = [before] * exclusive + [join(before, item) for item in (own[:-1] if exclusive else own)]
+        results = [before] * bool(exclusive) + [join(before, item) for item in (own[:-1] if exclusive else own)]
     scanned = shaped_like(value, results)
     return (scanned, shaped_like(value, [total], numbers=True)) if with_total else scanned
 
@@ -168,7 +180,7 @@ def warp_scan(
     A fragment is consecutive items, and a tuple goes to `function` whole. `initial` comes before the first item, and an
     `exclusive` scan leaves each item's own value out. `with_total` gives a pair: that, and what the whole run comes to.
     """
-    return _scan(Run.in_warp(width), value, function, bool(exclusive), initial, with_total)
+    return _scan(Run.in_warp(width), value, function, exclusive, initial, with_total)
 
 
 @overload
@@ -221,4 +233,4 @@ def block_scan(
     with_total: bool = False,
 ) -> Any:
     """As `warp_scan`, over the block or over each run of `threads` threads in it. The whole block calls it."""
-    return _scan(Run.in_block(threads), value, function, bool(exclusive), initial, with_total)
+    return _scan(Run.in_block(threads), value, function, exclusive, initial, with_total)

@@ -26,6 +26,7 @@ from .runs import (
     Run,
     SharedItems,
     Values,
+    check_options,
     choose,
     columns_of,
     items_of,
@@ -118,6 +119,7 @@ def keys_of(keys: Scalar | Fragment) -> Sequence[Scalar]:
 
 
 def _sort(run: Run, keys: Scalar | Fragment, values: Values | None, descending: bool) -> Any:
+    check_options(descending=descending)
     own = keys_of(keys)
     if values is None:
         ranking = Ranking(own[0].dtype, descending)

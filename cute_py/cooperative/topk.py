@@ -22,7 +22,7 @@ from ..tensor.fragment import Fragment
 from ..tensor.masks import branch
 from .ranks import Ranking, equal, first_of, last_rank
 from .reductions import warp_reduce
-from .runs import WARP, Item, Run, SharedItems, choose, items_of, next_power_of_two
+from .runs import WARP, Item, Run, SharedItems, check_options, choose, items_of, next_power_of_two
 from .sort import keys_of, sort_in_thread, sort_ranks
 
 _MOST_ROUNDS = 64  # beyond it, sorting everything takes fewer instructions
@@ -126,6 +126,7 @@ def _check_count(run: Run, k: int, each: int, spread: bool) -> None:
 def _topk(
     run: Run, values: Scalar | Fragment, k: int, indices: Scalar | Fragment | None, largest: bool, spread: bool
 ) -> tuple[Any, Any]:
+    check_options(largest=largest, spread=spread)
     keys = keys_of(values)
     _check_count(run, k, len(keys), spread)
     if indices is None:
