@@ -31,6 +31,8 @@ _OURS = ("cute_", "ctm_py")
 _FRAMEWORKS = ("cupy", "jax", "numpy", "torch")
 _TENSOR = "Tensor|TensorMut|TmemTensor|CoordTensor"
 _SCALAR = "|".join(dtype.__name__ for dtype in DTYPES.values())
+_INTEGER = "|".join(("int", *(dtype.__name__ for dtype in DTYPES.values() if not dtype.is_float)))
+_OPERANDS = r"(?:unsupported operand type\(s\) for \S+|'\W+' not supported between instances of)"
 _LOAD = "A tensor is a view of memory. Compute on a tile's .load(), or on one element, and write with .store()."
 
 # Python's text, and ours. `\1` is the pattern's first group.
@@ -52,13 +54,17 @@ _TYPE_ERRORS = {
     rf"'(\W+)' not supported between instances of .*'({_TENSOR})'": Advice(r"a tensor has no `\1`", _LOAD),
     rf"'({_TENSOR})' object is not iterable": Advice("a tensor cannot be looped over", _LOAD),
     rf"loop of ufunc .* of type (?:{_TENSOR}) which has no callable (\w+)": Advice(r"`\1` cannot take a tensor", _LOAD),
-    r"(?:unsupported operand type\(s\) for \S+|'\W+' not supported between instances of) .*'function'": Advice(
+    rf"{_OPERANDS} .*'function'": Advice(
         "one operand is a function, and not its result", "Call it, as in ctm.thread.index()."
+    ),
+    r"'(?:function|method)' object does not support the context manager protocol": Advice(
+        "`with` is given a function, and not its result", "Call it, as in `with cute.shared_scope():`."
     ),
     rf"'({_SCALAR})' object is not callable": Advice(
         r"a run-time \1 cannot be called", "A tensor's `size` is a property, and an extent is tensor.shape[axis]."
     ),
-    rf"'({_SCALAR})' object is not (?:subscriptable|iterable)|object of type '({_SCALAR})' has no len": Advice(
+    rf"'({_SCALAR})' object (?:is not (?:subscriptable|iterable)|does not support item)"
+    rf"|object of type '({_SCALAR})' has no len": Advice(
         r"a run-time \1\2 is one number, with no items",
         "Indexing every mode of a tensor gives its element: keep a mode with `:`. "
         "ctm.thread.index(axis) and ctm.block.index(axis) give one axis at a time.",
@@ -72,6 +78,18 @@ _TYPE_ERRORS = {
     ),
     r"Concatenation operation is not implemented for NumPy arrays": Advice(
         "a NumPy array cannot be added to a run-time value", "Make a fragment of it, with cute.Fragment(array)."
+    ),
+    r"unsupported operand type\(s\) for \S+ 'numpy.ndarray' and 'Fragment'": Advice(
+        "a NumPy array cannot be combined with a fragment", "Make a fragment of it, with cute.Fragment(array)."
+    ),
+    r"'tuple' object cannot be interpreted as an integer"
+    rf'|can only concatenate tuple \(not "(?:{_INTEGER})"\)'
+    rf"|{_OPERANDS} (?:'tuple' and '(?:{_INTEGER})'|'(?:{_INTEGER})' and 'tuple')": Advice(
+        "one integer is needed here, but this is a tuple",
+        "A tensor's `shape` and a tile's `base()` have an item for each axis: take one, as in tensor.shape[0].",
+    ),
+    r"NamedReductions\.(\w+)\(\) got an unexpected keyword argument '(\w+)'": Advice(
+        r"a fragment's `\1` takes no `\2`", "Name a mode with `axis=`. A reduced mode stays, with the extent 1."
     ),
     r"'tuple' object is not callable": Advice(
         "a tuple cannot be called", "A tensor's `shape` and `stride` are tuples: write tensor.stride[axis]."

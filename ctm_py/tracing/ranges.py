@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, SupportsIndex, TypeVar, cast
@@ -174,7 +175,7 @@ def runtime_range(*bounds: SupportsIndex, unroll: int | None = None) -> Range[Sc
     """A run-time loop, as `range` is in a kernel. `unroll=1` keeps the compiler from unrolling it."""
     if not 1 <= len(bounds) <= 3:
         raise TypeError(f"range expected 1 to 3 arguments, got {len(bounds)}")
-    checked = [bound if isinstance(bound, Integer | Bool) else bound.__index__() for bound in map(_integer, bounds)]
+    checked = [bound if isinstance(bound, Integer | Bool) else operator.index(bound) for bound in map(_integer, bounds)]
     start, stop, step = (0, *checked, 1) if len(checked) == 1 else (*checked, 1)[:3]
     return Range(start, stop, step, unroll=unroll)
 

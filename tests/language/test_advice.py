@@ -24,6 +24,11 @@ def assign(values):
     values[0] = 1
 
 
+def enter(manager):
+    with manager:
+        pass
+
+
 def unpack_thread():
     x, y, z = ctm.thread.index()
     return x + y + z
@@ -42,6 +47,21 @@ def refusal_of(mistake):
         (lambda x, v: assign(v), "cute.in_registers(values)"),
         (lambda x, v: assign(ctm.Simd.iota(32)), "a Simd never changes"),
         (lambda x, v: assign(ctm.Float16x2(v[0], v[1])), "a Float16x2 never changes"),
+        (lambda x, v: assign(v[0]), "is one number"),
+        (lambda x, v: range(x.local_tile((2, 2), (0, 1)).base(), x.size), "an item for each axis"),
+        (lambda x, v: range(x.zipped_divide(4).slice(0).base(), x.size), "an item for each axis"),
+        (lambda x, v: x.shape + 1, "an item for each axis"),
+        (lambda x, v: ctm.thread.index() < x.shape, "an item for each axis"),
+        (lambda x, v: x.shape // 2, "an item for each axis"),
+        (lambda x, v: enter(cute.shared_scope), "Call it"),
+        (lambda x, v: cute.warp_scan(v, lambda a: a), "TypeError: <lambda>.<locals>.<lambda>() takes 1"),
+        (lambda x, v: cute.warp_sort(v, descending=v[0] > 0), "`descending` must be known at compile time"),
+        (lambda x, v: cute.warp_topk(v, 2, largest=v[0] > 0), "`largest` must be known at compile time"),
+        (lambda x, v: cute.warp_scan(v, exclusive=v[0] > 0), "`exclusive` must be known at compile time"),
+        (lambda x, v: range(x.shape), "tensor.shape[0]"),
+        (lambda x, v: np.arange(4) * v, "cute.Fragment(array)"),
+        (lambda x, v: v.sum(dim=0), "`axis=`"),
+        (lambda x, v: b"%a" % v[0] == b"3", "as bytes"),
         (lambda x, v: x + 1, "a tensor has no `+`"),
         (lambda x, v: -x, "a tensor has no `-`"),
         (lambda x, v: 0 < x, "a tensor has no `<`"),
