@@ -71,7 +71,8 @@ _TYPE_ERRORS = {
     ),
     rf"cannot unpack non-iterable ({_SCALAR}) object": Advice(
         r"a run-time \1 is one number, and cannot be unpacked",
-        "ctm.thread.index(axis) and ctm.block.index(axis) give one axis at a time.",
+        "ctm.thread.index(axis) and ctm.block.index(axis) give one axis at a time. "
+        "A fragment's `max` gives the value alone, and `argmax` its index.",
     ),
     r"(int|float)\(\) argument must be .* not '(Fragment|Simd)'": Advice(
         r"`\1` takes one number, not a \2", "Convert all its values with .to(dtype), or index one."

@@ -162,7 +162,8 @@ class Scalar(_Number, metaclass=_ScalarType):
         refuse(
             "Python needs the truth of a run-time value here, where a kernel cannot branch",
             "Branch with `if`, `and` or `or` in a function whose source is in a file or a notebook, and not in "
-            "a generator or a comprehension's filter. Or choose between values with ctm.where(condition, a, b).",
+            "a generator or a comprehension's filter. Or choose between values with ctm.where(condition, a, b). "
+            "To sort, use cute.warp_sort.",
         )
 
     def _needs_constant(self) -> NoReturn:

@@ -138,6 +138,8 @@ class Mainloop:
 
         # Only an MMA's A can come from registers or tensor memory, and a wgmma's M is 64 while its N is nearly any.
         swapped = kind != "mma.sync" and bool(transform_b or (kind == "wgmma" and m % WGMMA_ROWS and not transform_a))
+        if swapped and m % 8:
+            raise ctm.KernelError(f"the tile's M must be a multiple of 8, not {m}")
         self._product = Product(
             Operand("a", 0, (m, k), contiguous_mode(a), a.dtype, dtypes[0], transform_a),
             tuple(

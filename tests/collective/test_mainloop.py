@@ -237,6 +237,7 @@ MISTAKES = {
     "cannot be an iterator": lambda a, c: cute.Mainloop(a, a).run(iter([(0, 0)]), 1, tiles_of(a, a), print),
     "3 positive compile-time integers": lambda a, c: cute.Mainloop(a, a, tile=(128, 128)),
     "`mma` is 'wgmma' or 'mma.sync', not 'tcgen05'": lambda a, c: cute.Mainloop(a, a, mma="tcgen05"),
+    "M must be a multiple of 8, not 100": lambda a, c: cute.Mainloop(a, a, tile=(100, 128, 64)),
     "no stage of .* fits": lambda a, c: cute.Mainloop(a, a, tile=(256, 256, 256)).start(),
 }
 

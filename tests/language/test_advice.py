@@ -29,6 +29,11 @@ def enter(manager):
         pass
 
 
+def unpack(pair):
+    value, index = pair
+    return value + index
+
+
 def unpack_thread():
     x, y, z = ctm.thread.index()
     return x + y + z
@@ -53,6 +58,9 @@ def refusal_of(mistake):
         (lambda x, v: x.shape + 1, "an item for each axis"),
         (lambda x, v: ctm.thread.index() < x.shape, "an item for each axis"),
         (lambda x, v: x.shape // 2, "an item for each axis"),
+        (lambda x, v: sorted(v), "cute.warp_sort"),
+        (lambda x, v: cute.block_reduce(v[0], sum), "Pass operator.add"),
+        (lambda x, v: unpack(v.max(0)), "`argmax` its index"),
         (lambda x, v: enter(cute.shared_scope), "Call it"),
         (lambda x, v: cute.warp_scan(v, lambda a: a), "TypeError: <lambda>.<locals>.<lambda>() takes 1"),
         (lambda x, v: cute.warp_sort(v, descending=v[0] > 0), "`descending` must be known at compile time"),
