@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sized
 from typing import Any, NoReturn
 
@@ -33,15 +32,22 @@ def spend(what: str, amount: int = 1) -> None:
             exceeded(what)
 
 
-def _too_many(item: Any) -> NoReturn:
-    exceeded(ITEMS)
+def _counted(item: Any) -> Any:
+    """All iterators share one count, or nested ones would multiply the limit.
+
+    It is not that of ranges, since `sum(i for i in range(n))` takes each item from both.
+    """
+    if trace := records():
+        trace.iterated += 1
+        if trace.iterated > LIMITS[ITEMS]:
+            exceeded(ITEMS)
+    return item
 
 
 def bounded(iterable: Any) -> Any:
     """The same items, for a loop that the tracer does not drive, with a refusal after the last that is allowed."""
     if isinstance(iterable, Iterator) or (isinstance(iterable, range) and iterable[LIMITS[ITEMS] :]):
-        items = iter(iterable)
-        return itertools.chain(itertools.islice(items, LIMITS[ITEMS]), map(_too_many, items))
+        return map(_counted, iterable)
     if isinstance(iterable, range | tuple | list):
         spend(ITEMS, len(iterable))
     elif getattr(type(iterable), "__iter__", None) and not isinstance(iterable, Sized | type):

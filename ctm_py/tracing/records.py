@@ -17,6 +17,7 @@ class Records(Builder):
         self.chosen: dict[int, tuple[Any, frozenset[type]]] = {}  # the numbers that do, and the classes of those
         self.uses: dict[int, tuple[Any, int]] = {}  # how often code that may have changed it got each sealed object
         self.spent: collections.Counter[str] = collections.Counter()  # of each limit
+        self.iterated = 0  # the items taken from iterators by loops that the tracer does not drive
         self.comparing = 0  # how many of the user's comparison methods are being asked about a run-time number
 
 

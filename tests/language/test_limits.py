@@ -159,6 +159,8 @@ def idle(a, b):
         (lambda a, b: sum(a * b for _ in range(9000)), limits.OPS),
         (lambda a, b: [0 for _ in endless()], limits.ITEMS),
         (lambda a, b: [0 for _ in range(999) for _ in range(999)], limits.ITEMS),
+        (lambda a, b: [0 for _ in iter(range(99)) for _ in itertools.repeat(0, 99)], limits.ITEMS),
+        (lambda a, b: [max(itertools.repeat(0, 99)) for _ in range(99)], limits.ITEMS),
         (lambda a, b: sum(range(10**12)), limits.ITEMS),
         (lambda a, b: list(zip(itertools.count(), endless(), strict=False)), limits.ITEMS),
         (lambda a, b: max(itertools.count()), limits.ITEMS),
