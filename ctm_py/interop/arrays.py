@@ -204,9 +204,10 @@ def as_array_view(array: Any, name: str = "the array") -> ArrayView:
 def is_array(value: Any) -> bool:
     """Of an instance or a class. NumPy's scalars count as numbers."""
     cls = value if isinstance(value, type) else type(value)
-    return cls is ArrayView or (
-        not issubclass(cls, np.generic) and any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS)
-    )
+    if cls is ArrayView or any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS):
+        return not issubclass(cls, np.generic)
+    # A wrapper often sets its interface in `__init__`.
+    return not getattr(value, "__dict__", {}).keys().isdisjoint(_ARRAY_PROTOCOLS)
 
 
 def framework_of(array: Any) -> str:

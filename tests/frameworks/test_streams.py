@@ -9,6 +9,7 @@ import pytest
 
 import ctm_py as ctm
 from ctm_py.interop import arrays, dlpack
+from ctm_py.lazy import _Call
 from ctm_py.runtime.launch import streams
 from cute_py.kernels import elementwise
 
@@ -90,6 +91,13 @@ def test_every_interfaces_stream_is_ordered_before_and_after(events):
     owners = [types.SimpleNamespace(__cuda_array_interface__={"stream": stream}) for stream in (7, None, 9, 1, 9)]
     views = [ctm.ArrayView(0, ctm.Float32, (0,), (1,), 0, True, owner) for owner in owners]
     assert events(*views) == [(9, 7), (1, 7), "launch", (7, 9), (7, 1)]
+
+
+def test_a_deferred_call_sees_an_interface_that_is_set_on_the_instance(monkeypatch):
+    monkeypatch.setattr(arrays, "device_of_address", lambda address: 0)
+    interface = {"shape": (4,), "typestr": "<f4", "data": (256, False), "version": 3, "stream": 9}
+    wrapper = types.SimpleNamespace(__cuda_array_interface__=interface)
+    assert [arrays.current_stream(view) for view in _Call(elementwise, (abs, wrapper), {})._views()] == [9]
 
 
 @pytest.mark.gpu
