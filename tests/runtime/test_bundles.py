@@ -132,6 +132,15 @@ def test_a_folder_of_several_kernels_needs_a_name(folder):
     assert ctm.load(folder, "twin").ptx == ctm.load(folder / "axpy.json").ptx
 
 
+def test_a_name_that_no_file_can_have_is_blamed(folder):
+    kernel, longest = ctm.load(folder), "k" * (255 - len(".cubin"))
+    kernel.save(folder, name=longest)
+    assert ctm.load(folder, longest).ptx == kernel.ptx
+    for name in ("k" * 300, "no/such"):
+        with pytest.raises(ctm.BundleError, match=f"{name}.*another `name=`"):
+            kernel.save(folder, name=name)
+
+
 def test_line_endings_may_change_in_transit(folder):
     ptx = ctm.load(folder).ptx
     for name in ("axpy.ptx", "axpy.json"):

@@ -28,7 +28,7 @@ def checksum(data: dict[str, Any]) -> str:
 
 def draft_of(path: Path) -> Path:
     """Where a file is written before it is renamed into place."""
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    return path.with_name(f".{path.name[:32]}.{secrets.token_hex(4)}")  # a longer name may not fit
 
 
 def cache_folder() -> Path:

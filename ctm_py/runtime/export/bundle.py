@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -48,6 +49,8 @@ def write(folder: Path, name: str, manifest: Manifest, contents: dict[str, bytes
         for path, draft in drafts.items():
             os.replace(draft, path)
     except OSError as error:
+        if error.errno in (errno.ENAMETOOLONG, errno.ENOENT) and os.path.isdir(folder):
+            raise BundleError(f"cannot write {name!r} to {folder}: {error.strerror}. Pass another `name=`.") from None
         raise BundleError(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     except ValueError as error:
         raise BundleError(f"cannot write {name!r} to {str(folder)!r}: {error}. Choose another name.") from None
