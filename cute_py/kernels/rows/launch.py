@@ -89,11 +89,13 @@ def choose_kept(
     options: ctm.LaunchOptions,
     reductions: int = 1,
     batch_invariant: bool = False,
+    compute_bound: bool = False,
 ) -> RowConfig:
     """For a kernel that reads the rows of the `kept` tensors again after each of its reductions.
 
     The order of a row's sums follows from the configuration and, if that is peeled, from the row's address. So with
     `batch_invariant` the length and the types decide all but where the row is kept, and no row is peeled.
+    A `compute_bound` kernel gets smaller tiles of a peeled row, since it pays for the columns that overhang.
     """
     x, width, target = kept[0], cute.vector_size(kept[0].dtype), ctm.placement(kept[0], **options).target
     length, column_bytes = x.shape[-1], sum(view.itemsize for view in kept)
@@ -104,14 +106,18 @@ def choose_kept(
         return config if can_copy or config.kept == 1 else replace(config, kept=0)
     config = choose_streamed(x)
     if config.width == 1 and _can_peel(x, [*kept[1:], *written]):
-        return _peeled(length, width, chip).config
+        return _peeled(length, width, chip, compute_bound).config
     return _with_kept_tiles(config, length, _has_many_rows(x, _MANY_ROWS), chip).config
 
 
 @host.cached
-def _peeled(length: int, width: int, chip: _Chip) -> _Choice:
+def _peeled(length: int, width: int, chip: _Chip, compute_bound: bool) -> _Choice:
+    """Each thread pays for the row's ends, so a block takes as much as it would for two reductions."""
     body = length - length % width
-    return _Choice(replace(_with_kept_tiles(_spread(body, width).config, body, True, chip).config, peeled=True))
+    config = _with_kept_tiles(_spread(body, width).config, body, True, chip._replace(reductions=2)).config
+    if compute_bound and config.kept > 1:
+        config = replace(config, vectors=1, kept=config.kept * config.vectors)
+    return _Choice(replace(config, peeled=True))
 
 
 @host.cached

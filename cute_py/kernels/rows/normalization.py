@@ -150,7 +150,7 @@ def softmax(
     host.require_one_device(x=source, out=result)
     with host.written_safely(result, options, in_place=[source]) as written:
         source, written = host.with_fewest_axes(with_axis_last(source, axis), with_axis_last(written, axis))
-        config = choose_kept([source], [written], options, batch_invariant=batch_invariant)
+        config = choose_kept([source], [written], options, batch_invariant=batch_invariant, compute_bound=True)
         softmax_kernel.launch(source, written, config, **options)
     return out
 
