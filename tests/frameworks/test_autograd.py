@@ -160,9 +160,9 @@ def test_each_step_may_reuse_one_buffer():
 
 
 def test_an_inference_tensor_is_written_only_if_no_gradient_is_lost(ints):
-    with torch.inference_mode():
-        flags, values = torch.zeros(8, dtype=torch.bool), torch.zeros(8)
     x = ints(8, grad=True)
+    with torch.inference_mode():
+        flags, values = torch.zeros(8, dtype=torch.bool, device=x.device), torch.zeros(8, device=x.device)
     assert torch.equal(kernels.elementwise(lambda v: v > 0, x, out=flags), x > 0)
     with pytest.raises(ctm.LaunchError, match="made in inference mode"):
         kernels.elementwise(lambda v: v + 1, x, out=values)

@@ -53,7 +53,7 @@ MISTAKES = {
     "has no block of rank 1": lambda out: ctm.cluster.store(floats_in_shared(), 0, 1.0, ctm.thread.index()),
     "the mask 0b11 does not name blocks of a cluster of 1": lambda out: loaded(out, barrier(), cute.Multicast(0, 2, 3)),
     "counts whole warps, not 33 threads": lambda out: ctm.block.NamedBarrier(1, ctm.Int32(33)).sync(),
-    "but a thread has at most 524288 of its own": lambda out: cute.register_tensor(ctm.Float32, 1 << 20),
+    "a thread has at most 512 KiB of its own": lambda out: cute.register_tensor(ctm.Float32, 1 << 20),
     "needs integer strides": lambda out: cute.make_tensor(out.pointer, cute.identity_tensor((4, 4)).layout).load(),
     "each value of an accumulator needs a register of its own": lambda out: multiplied(
         out, 64, cute.register_tensor(ctm.Float32, cute.Layout(((2, 2, 8), 1, 1), ((0, 0, 0), 0, 0)))
