@@ -56,7 +56,7 @@ class Qwen3(Decoder):
 
     def hidden_states(self, text, positions, rope_tables, attend):
         """Of the tokens at `positions`, as rows. `attend(layer, q, k, v)` takes (batch, tokens, heads, size)."""
-        hidden = self.embedded(text, positions)
+        hidden, (cos, sin) = self.embedded(text, positions), rope_tables
         for number, layer in enumerate(self.layers):
             qkv = project_qkv(layer, hidden, self.eps, self.options).reshape(*positions.shape, -1, self.head_size)
             qk, v = qkv[:, :, : -self.kv_heads], qkv[:, :, -self.kv_heads :]
@@ -64,7 +64,7 @@ class Qwen3(Decoder):
             if self.config.qk_norm:
                 kernels.rmsnorm(q, layer.q_norm, self.eps, out=q, **self.options)
                 kernels.rmsnorm(k, layer.k_norm, self.eps, out=k, **self.options)
-            kernels.rope(qk, *rope_tables, positions[:, :, None], out=qk, **self.options)
+            kernels.rope(qk, cos, sin, positions[:, :, None], out=qk, **self.options)
             finish_layer(layer, hidden, attend(number, q, k, v), self.eps, self.options)
         return hidden
 

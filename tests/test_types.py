@@ -98,6 +98,7 @@ def errors(tmp_path_factory):
     types = [f"assert_type({expression}, {expected})" for expression, expected in TYPES.items()]
     for name, lines in ("right.py", types), ("wrong.py", MISTAKES):
         (home / name).write_text(KERNEL + "".join(f"    {line}\n" for line in lines))
+    shutil.copytree(ROOT / "examples/decoder", home / "decoder")
     files = ["right.py", "wrong.py", *(shutil.copy(example, home) for example in EXAMPLES)]
     (home / "mypy.ini").write_text(
         f"[mypy]\npython_executable = {home / 'venv/bin/python'}\ncheck_untyped_defs = True\n"

@@ -31,11 +31,12 @@ def _generate(options):
     if options.chat or options.system is not None:
         system = [] if options.system is None else [{"role": "system", "content": options.system}]
         prompts = [tokenizer.encode_chat([*system, {"role": "user", "content": text}]) for text in options.prompts]
-        echoes = [[] for _ in prompts]
+        echoes: list[list[int]] = [[] for _ in prompts]
     else:
         echoes = prompts = [*map(tokenizer.encode, options.prompts)]
     model = Decoder.load(folder, torch_device="cuda" if ctm.gpu_target() else None, dtype=options.dtype)
-    stop, latest = stop_tokens(folder), []
+    stop = stop_tokens(folder)
+    latest: list[list[int]] = []
 
     def first_text():
         for texts in model.stream(prompts, options.tokens, options.temperature, options.seed, stop):

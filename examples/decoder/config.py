@@ -84,7 +84,11 @@ class Config:
         if family == "llama" and settings.get("mlp_bias"):
             biased += ["up", "gate", "down"]
         return Config(
-            *(settings[name] for name in sizes),
+            layers=settings["num_hidden_layers"],
+            vocabulary=settings["vocab_size"],
+            width=settings["hidden_size"],
+            mlp_width=settings["intermediate_size"],
+            heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
             eps=settings.get("rms_norm_eps", 1e-6),
@@ -97,7 +101,7 @@ class Config:
     def weight_shapes(self):
         """Of every tensor that the model reads, by its name in the checkpoint. Matrices are (outputs, inputs)."""
         width, queries, keys = self.width, self.heads * self.head_dim, self.kv_heads * self.head_dim
-        layer = {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
+        layer: dict[str, tuple[int, ...]] = {f"{at}_layernorm.weight": (width,) for at in ("input", "post_attention")}
         projections = {
             "self_attn": {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)},
             "mlp": {"up": (self.mlp_width, width), "gate": (self.mlp_width, width), "down": (width, self.mlp_width)},

@@ -42,7 +42,7 @@ class Generation:
         text = np.zeros((batches, pages * PAGE_SIZE), np.int32)
         for row, prompt in zip(text, prompts, strict=True):
             row[: len(prompt)] = prompt
-        self.text, self.lengths = model.array(text), model.array(np.int32(self.starts))
+        self.text, self.lengths = model.array(text), model.array(np.array(self.starts, np.int32))
         self.positions = model.array(np.zeros((batches, 1), np.int32))
         self.page_table = model.array(np.arange(batches * pages, dtype=np.int32).reshape(batches, pages))
         shape = 2, batches * pages, PAGE_SIZE, config.kv_heads, config.head_dim
@@ -85,7 +85,8 @@ class Generation:
 
         def attend(layer, hidden, paged):
             q = next_queries(layer, hidden, self.rope_tables, paged, self.positions, eps, options)
-            return kernels.decode_attention(q, *paged, self.lengths, **options)
+            keys, values, table = paged
+            return kernels.decode_attention(q, keys, values, table, self.lengths, **options)
 
         self._forward(slice(None), self.positions, attend)
         self._pick()

@@ -73,17 +73,19 @@ def project_qkv(layer, hidden, eps, options):
 
 def fill_cache(layer, hidden, rope_tables, paged, positions, eps, options):
     """Appends the keys and values of `hidden` to `paged`, and returns (batch, tokens, heads + 2 × KV heads, size)."""
-    qkv = project_qkv(layer, hidden, eps, options).reshape(*positions.shape, -1, paged[0].shape[-1])
+    (cos, sin), (keys, values, table) = rope_tables, paged
+    qkv = project_qkv(layer, hidden, eps, options).reshape(*positions.shape, -1, keys.shape[-1])
     norms = {"q_norm": layer.q_norm, "k_norm": layer.k_norm, "eps": eps}
-    return kernels.rope_and_append(qkv, *rope_tables, *paged, positions, **norms, **options)
+    return kernels.rope_and_append(qkv, cos, sin, keys, values, table, positions, **norms, **options)
 
 
 def next_queries(layer, hidden, rope_tables, paged, positions, eps, options):
     """The same for one token of each sequence. It returns only the queries, as (batch, heads, size)."""
+    (cos, sin), (keys, values, table) = rope_tables, paged
     if layer.q_norm is not None or not has_few_tokens(hidden):  # no CTA of `decode_qkv` has a whole head to normalise
-        return fill_cache(layer, hidden, rope_tables, paged, positions, eps, options)[:, 0, : -2 * paged[0].shape[2]]
+        return fill_cache(layer, hidden, rope_tables, paged, positions, eps, options)[:, 0, : -2 * keys.shape[2]]
     fused = {"bias": layer.qkv_bias, "norm": layer.attention_norm, "eps": eps, "constant_weights": True}
-    return kernels.decode_qkv(hidden, layer.qkv, *rope_tables, *paged, positions[:, 0], **fused, **options)
+    return kernels.decode_qkv(hidden, layer.qkv, cos, sin, keys, values, table, positions[:, 0], **fused, **options)
 
 
 def finish_layer(layer, hidden, attended, eps, options):
