@@ -102,7 +102,7 @@ def errors(tmp_path_factory):
     files = ["right.py", "wrong.py", *(shutil.copy(example, home) for example in EXAMPLES)]
     (home / "mypy.ini").write_text(
         f"[mypy]\npython_executable = {home / 'venv/bin/python'}\ncheck_untyped_defs = True\n"
-        "[mypy-torch.*,transformers.*,tokenizers.*,safetensors.*,huggingface_hub.*,ml_dtypes.*]\n"
+        "[mypy-torch.*,transformers.*,tokenizers.*,safetensors.*,huggingface_hub.*,jinja2.*,ml_dtypes.*]\n"
         "ignore_missing_imports = True\n"
     )
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "MYPYPATH")}
