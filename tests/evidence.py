@@ -86,11 +86,15 @@ def pytest_configure(config):
         config.add_cleanup(patch.undo)
 
 
-def pytest_runtest_logreport(report):
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
     if report.when == "call":
         if report.passed:
-            _of_passed_tests.update(_of_this_test)
+            real = item.get_closest_marker("gpu")  # any other test's GPU is a mock
+            _of_passed_tests.update(note for note in _of_this_test if real or note[-1] != "ran on a GPU")
         _of_this_test.clear()
+    return report
 
 
 def pytest_sessionfinish(session):
