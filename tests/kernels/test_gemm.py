@@ -72,6 +72,11 @@ def test_hopper_fuses_into_swapped_tiles_and_skips_strips_past_the_edge(run, con
     assert_same(result, (product(a, b) - product(a, gate)) * rows + columns.astype(np.float64) - whole.astype(float))
 
 
+def test_a_given_config_spares_the_host_the_model(monkeypatch):
+    monkeypatch.delattr("cute_py.kernels.matmul.call.choose_gemm")
+    assert len(ctm.kernels_of(gemm, *operands(8, 8, 8), config=GemmConfig(), arch="sm_90a")) == 1
+
+
 def test_strips_that_do_not_divide_the_tile_are_refused():
     with pytest.raises(ctm.KernelError, match="128 rows of `a` are not 3 strips"):
         gemm(*operands(8, 8, 8), config=GemmConfig(strips=(3, 1)), arch="sm_90a")

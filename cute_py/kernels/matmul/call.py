@@ -96,20 +96,20 @@ def _launch(operands: _Operands, request: _Request, options: ctm.LaunchOptions) 
         multiprocessors=sms,
         products=len(operands.bs),
         promote=request.promote,
-        may_split=len(c.shape) == 2 and not gates and request.config is None and not request.batch_invariant,
+        may_split=len(c.shape) == 2 and not gates and not request.batch_invariant,
         whole_lines=all(max(view.strides[-2:]) * view.itemsize % 128 == 0 for view in (a, b)),
         transposed=(a.strides[-1] != 1, any(view.strides[-2] != 1 for view in (b, *gates))),
         input_axes=None if operands.function is None else input_axes,
     )
-    chosen, splits = choose_gemm(target, shape)
+    config, splits = (request.config, 1) if request.config else choose_gemm(target, shape)
     if splits > 1:
         partial = host.padded_matrices((splits, *c.shape), ctm.Float32, like=c)
-        persistent_gemm.launch(a, b, partial, config=chosen, **options)
+        persistent_gemm.launch(a, b, partial, config=config, **options)
         parts = [partial.at(part).with_layout(c.shape, partial.strides[1:]) for part in range(splits)]
         map_into(c, _of_partials(operands.function, splits), [*parts, *operands.inputs], options)
         return
 
-    gate, config = gates[0] if gates else None, request.config or chosen
+    gate = gates[0] if gates else None
     with host.written_safely(c, options, in_place=operands.inputs, apart=[a, b, gate], tma=True) as written:
         fusion = fusion_of(operands.function, operands.inputs, written)
         persistent_gemm.launch(a, b, written, *operands.inputs, gate=gate, fusion=fusion, config=config, **options)
