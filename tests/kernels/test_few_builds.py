@@ -5,6 +5,7 @@ import pytest
 from arrays import BF16
 
 import ctm_py as ctm
+from cute_py.jobs import aligned_zeros
 from cute_py.kernels import attention, layernorm, rmsnorm, softmax
 
 COUNTS = [1, 2, 3, 8, 128, 1024, 4096, *np.random.default_rng(0).integers(1, 4097, 73).tolist()]
@@ -12,9 +13,7 @@ COUNTS = [1, 2, 3, 8, 128, 1024, 4096, *np.random.default_rng(0).integers(1, 409
 
 def unwritten(*shape):
     """It takes no memory, as long as nothing runs."""
-    size = int(np.prod(shape))
-    memory = np.empty(size + 8, BF16)
-    return memory[-memory.ctypes.data % 16 // 2 :][:size].reshape(shape)
+    return aligned_zeros(shape, BF16)
 
 
 def builds(function, calls, **options):

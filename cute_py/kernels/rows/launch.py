@@ -46,10 +46,6 @@ def _power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
-class _Choice(NamedTuple):
-    config: RowConfig
-
-
 class _Chip(NamedTuple):
     """What a kernel asks of the chip to keep its rows, and what the target has."""
 
@@ -68,14 +64,14 @@ def choose_streamed(x: ctm.ArrayView, length: int | None = None) -> RowConfig:
     length, width = x.shape[-1] if length is None else length, cute.vector_size(x.dtype)
     if lies_across(x) and _has_many_rows(x, _FEWEST_ROWS_ACROSS):
         return RowConfig(1, _SCALARS, threads=1)
-    return _spread(length, width if host.has_vectors(x) and length % width == 0 else 1).config
+    return _spread(length, width if host.has_vectors(x) and length % width == 0 else 1)
 
 
 @host.cached
-def _spread(length: int, width: int) -> _Choice:
+def _spread(length: int, width: int) -> RowConfig:
     count, most = _power_of_two(length // width), _VECTORS if width > 1 else _SCALARS
     threads = min(max(count // most, 8), count, _THREADS)
-    return _Choice(RowConfig(width, min(count // threads, most), threads))
+    return RowConfig(width, min(count // threads, most), threads)
 
 
 def _can_peel(x: ctm.ArrayView, others: Sequence[ctm.ArrayView]) -> bool:
@@ -101,33 +97,33 @@ def choose_kept(
     length, column_bytes = x.shape[-1], sum(view.itemsize for view in kept)
     chip = _Chip(column_bytes, reductions, target.supports("clusters"), target.supports("cp.async"))
     if batch_invariant:
-        config = _with_kept_tiles(_spread(length, 1 if length % width else width).config, length, True, chip).config
+        config = _with_kept_tiles(_spread(length, 1 if length % width else width), length, True, chip)
         can_copy = config.width == 1 or all(map(host.has_vectors, kept))
         return config if can_copy or config.kept == 1 else replace(config, kept=0)
     config = choose_streamed(x)
     if config.width == 1 and _can_peel(x, [*kept[1:], *written]):
-        return _peeled(length, width, chip, compute_bound).config
-    return _with_kept_tiles(config, length, _has_many_rows(x, _MANY_ROWS), chip).config
+        return _peeled(length, width, chip, compute_bound)
+    return _with_kept_tiles(config, length, _has_many_rows(x, _MANY_ROWS), chip)
 
 
 @host.cached
-def _peeled(length: int, width: int, chip: _Chip, compute_bound: bool) -> _Choice:
+def _peeled(length: int, width: int, chip: _Chip, compute_bound: bool) -> RowConfig:
     """Each thread pays for the row's ends, so a block takes as much as it would for two reductions."""
     body = length - length % width
-    config = _with_kept_tiles(_spread(body, width).config, body, True, chip._replace(reductions=2)).config
+    config = _with_kept_tiles(_spread(body, width), body, True, chip._replace(reductions=2))
     if compute_bound and config.kept > 1:
         config = replace(config, vectors=1, kept=config.kept * config.vectors)
-    return _Choice(replace(config, peeled=True))
+    return replace(config, peeled=True)
 
 
 @host.cached
-def _with_kept_tiles(config: RowConfig, length: int, many_rows: bool, chip: _Chip) -> _Choice:
+def _with_kept_tiles(config: RowConfig, length: int, many_rows: bool, chip: _Chip) -> RowConfig:
     # Registers that a row leaves empty cost resident rows, unless the rows are too few to fill the GPU anyway.
     wasteful = config.width > 1 and config.threads >= _THREADS // 2 and length <= config.tile_columns * 3 // 4
     if wasteful and many_rows and chip.cp_async:
-        return _Choice(replace(config, vectors=config.vectors // 2, threads=config.threads // 2, kept=4))
+        return replace(config, vectors=config.vectors // 2, threads=config.threads // 2, kept=4)
     if length <= config.tile_columns or config.threads == 1:
-        return _Choice(replace(config, kept=int(length <= config.tile_columns)))
+        return replace(config, kept=int(length <= config.tile_columns))
     capacity = _power_of_two(length)
     wanted = _power_of_two(cute.ceil_div(capacity * chip.column_bytes, _KEPT_BYTES * chip.reductions))
     blocks = min(wanted, _LARGEST_CLUSTER if chip.clusters else 1)
@@ -135,6 +131,6 @@ def _with_kept_tiles(config: RowConfig, length: int, many_rows: bool, chip: _Chi
     block_bytes = capacity // blocks * chip.column_bytes
     config = replace(config, blocks=blocks, threads=_THREADS if block_bytes <= _MOST_KEPT_BYTES // 2 else 2 * _THREADS)
     if block_bytes > _MOST_KEPT_BYTES or not chip.cp_async:
-        return _Choice(config)
+        return config
     config = replace(config, vectors=config.vectors // 2)  # shared memory is quick, so registers matter more
-    return _Choice(replace(config, kept=capacity // config.tile_columns))
+    return replace(config, kept=capacity // config.tile_columns)
