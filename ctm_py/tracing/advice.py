@@ -187,6 +187,8 @@ def _wrong_argument(error: Exception, frames: list[FrameType]) -> Advice | None:
     function, arguments = ours[0].f_code.co_name, _arguments(ours[0])
     arguments.pop("self", None)
     for name, value in arguments.items():
+        if name == "function" and value is sum and isinstance(error, TypeError):
+            return Advice("`sum` takes a list, and a reduction combines two values", "Pass operator.add.")
         kind = type(value).__name__
         is_called = str(error) == f"'{kind}' object is not callable" and name == "function"
         if is_called or (isinstance(error, AttributeError) and error.name and error.obj is value):

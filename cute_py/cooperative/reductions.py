@@ -48,8 +48,6 @@ def _each(function: Callable[..., Any], *values: Any) -> Any:
 
 
 def _combiner(function: Combine) -> Combine:
-    if function is sum:
-        raise ctm.KernelError("`sum` takes a list, and a reduction combines two values", remedy="Pass operator.add.")
     return lambda a, b: apply(function, a, b) if isinstance(a, Fragment) else callee(function)(a, b)
 
 

@@ -60,6 +60,8 @@ def refusal_of(mistake):
         (lambda x, v: x.shape // 2, "an item for each axis"),
         (lambda x, v: sorted(v), "cute.warp_sort"),
         (lambda x, v: cute.block_reduce(v[0], sum), "Pass operator.add"),
+        (lambda x, v: cute.warp_scan(v, sum), "Pass operator.add"),
+        (lambda x, v: v.reduce(sum), "Pass operator.add"),
         (lambda x, v: unpack(v.max(0)), "`argmax` its index"),
         (lambda x, v: enter(cute.shared_scope), "Call it"),
         (lambda x, v: cute.warp_scan(v, lambda a: a), "TypeError: <lambda>.<locals>.<lambda>() takes 1"),
