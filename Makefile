@@ -31,9 +31,9 @@ gpu: frameworks
 bench: frameworks
 	$(BIN)/python -m benchmarks
 
-# The tests that need PyTorch, JAX or transformers skip without them.
+# The tests that need PyTorch, JAX, Triton or transformers skip without them.
 frameworks: .venv/installed
-	$(BIN)/python -m pip install --quiet torch==2.13.0 jax --editable '.[models]'
+	$(BIN)/python -m pip install --quiet torch==2.13.0 jax --editable '.[models,triton]'
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -7,6 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from .tensor_maps import TensorMapFields
+
+_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "int32": "s32", "int64": "s64"}
+
 
 @dataclass(frozen=True, eq=False)
 class TensorMap:
@@ -37,6 +41,15 @@ class TensorMap:
                 given = f"shape {array.shape}, strides {array.strides}, box {box} and swizzle {self.swizzle}"
                 raise ValueError(f"no tensor map has {given}: {rule}")
 
+    def encode(self, address: int | None = None) -> bytes:
+        """The 128 bytes that the driver would write, for the array at `address`: by default, its own on the host."""
+        array = self.array
+        name = _TYPES.get(array.dtype.name, f"u{8 * array.itemsize}")
+        at = array.ctypes.data if address is None else address
+        return TensorMapFields(
+            at, name, array.shape[::-1], array.strides[-2::-1], self.box[::-1], self.swizzle
+        ).encode()
+
 
 @dataclass(frozen=True)
 class Names:
@@ -44,3 +57,4 @@ class Names:
 
     parameters: tuple[str, ...] = ()
     shared: tuple[tuple[str, int, int], ...] = ()
+    kernel: str = ""  # if not the entry's own

@@ -17,7 +17,7 @@ from .errors import unsupported
 from .formats import F32, F64, FORMATS, to_bits, to_values
 from .machine import Machine, Step
 from .memory import RANK_SHIFT, WINDOW_BITS, WINDOW_OF
-from .program import WARP, Address, Array, FloatBits, Negated, Register, Variable, type_bits
+from .program import WARP, Address, Array, FloatBits, Negated, Register, Variable, registers_in, type_bits
 from .rendezvous import Rendezvous
 from .threads import Group
 
@@ -117,9 +117,9 @@ class Decoder:
         if isinstance(operand, int | float | FloatBits):
             value = literal(operand, type_name)
         elif isinstance(operand, Variable):
-            value = np.array(self._address_of(operand)).astype(dtype)
+            value = np.array(self._address_of(operand, dtype.itemsize)).astype(dtype)
         elif isinstance(operand, Address) and isinstance(operand.base, Variable):
-            value = np.array(self._address_of(operand.base) + operand.offset).astype(dtype)
+            value = np.array(self._address_of(operand.base, dtype.itemsize) + operand.offset).astype(dtype)
         elif operand == "%dynamic_smem_size":
             value = literal(machine.shared_bytes, type_name)
         elif isinstance(operand, str) and operand in machine.threads.specials:
@@ -132,7 +132,9 @@ class Decoder:
             return row.view(dtype)[:: row.itemsize // dtype.itemsize]
         return np.broadcast_to(value, (machine.threads.count,))
 
-    def _address_of(self, variable: Variable) -> Array | int:
+    def _address_of(self, variable: Variable, size: int) -> Array | int:
+        if variable.space == "param" and size < 8:
+            return self.machine.memory.short_parameter_address(variable)
         if variable.space == "shared":
             return variable.offset + (self.machine.threads.rank << RANK_SHIFT)
         return variable.offset if variable.space == "local" else self.machine.memory.addresses[variable]
@@ -190,7 +192,11 @@ class Decoder:
 
     def scatter(self, operand: Any, type_name: str) -> Callable[[Any, Array], None]:
         """Writes a vector operand at the given threads, from one row for each."""
-        targets = [self.target(item, type_name) for item in self.vector(operand)]
+        items, bits = self.vector(operand), type_bits(type_name)
+        if len(items) > 8 and all(isinstance(item, Register) and item.bits == bits for item in items):
+            file, rows = self.machine.registers[bits], np.array([item.index for item in items])
+            return lambda at, values: file.__setitem__((rows if isinstance(at, slice) else rows[:, None], at), values.T)
+        targets = [self.target(item, type_name) for item in items]
 
         def write(at: Any, values: Array) -> None:
             for target, column in zip(targets, values.T, strict=True):
@@ -208,6 +214,14 @@ class Decoder:
             target[at] = function(*[source[at] for source in sources])
 
         return step
+
+    def distinct_lanes(self, group: Group) -> Group:
+        """The group, less each thread whose operands are those of an earlier lane of its warp."""
+        warps = group.ids // WARP
+        if group.size == 1 or (warps[1:] != warps[:-1]).all():
+            return group
+        values = (self._row(register)[group.at].astype(np.int64) for register in registers_in(self.operands))
+        return Group(group.ids[np.sort(np.unique(np.stack([warps, *values], 1), axis=0, return_index=True)[1])])
 
     def collective(self, step: Step, masks: Array | None = None, anywhere: bool = False) -> Step:
         """For an instruction that waits for the live lanes that `masks` names."""

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from .accumulation import ACCUMULATIONS, Accumulation
 from .arguments import Names
-from .clocks import MAX_CLUSTERS
+from .checks.clocks import MAX_CLUSTERS
+from .checks.footprints import footprints, stream
+from .errors import SimulationError
+from .findings import Findings, Reporter
+from .instructions.dependent_launch import EarlierLaunches
 from .machine import Machine, releases_through_memory
 from .memory import lay_out_shared
 from .parameters import bind
 from .parser import parse
-from .program import WARP, Program, round_up
+from .profiling.profile import Profile
+from .profiling.profiler import Profiler
+from .program import WARP, Array, Program, round_up
 from .progress import Progress
 from .scheduler import Scheduler
+from .session import MULTIPROCESSORS, in_session
 from .threads import Dim3, Threads
 
 # Budgets for running more blocks at once than there are multiprocessors, where no block could tell.
@@ -39,6 +47,8 @@ def _check_shape(program: Program, grid: Dim3, block: Dim3, cluster: Dim3) -> No
     most = min(1024, math.prod(program.directives.get("maxntid", (1024,))))
     if block != required:
         raise ValueError(f"the kernel requires blocks of {required} threads, not {block}")
+    if cluster != (fixed := _dim3(program.directives.get("reqnctapercluster", cluster), ".reqnctapercluster")):
+        raise ValueError(f"the kernel requires clusters of {fixed} blocks, not {cluster}")
     if math.prod(block) > most:
         raise ValueError(f"a block of this kernel has at most {most} threads, not {math.prod(block)}")
     if any(extent % size for extent, size in zip(grid, cluster, strict=True)):
@@ -48,7 +58,9 @@ def _check_shape(program: Program, grid: Dim3, block: Dim3, cluster: Dim3) -> No
 
 
 def _resident_blocks(program: Program, block: Dim3, shared_bytes: int, multiprocessors: int) -> int:
-    can_wait = program.uses("atom") or program.has_modifier(("ld",), {"volatile", "relaxed", "acquire"})
+    can_wait = program.uses("atom", "clusterlaunchcontrol") or program.has_modifier(
+        ("ld",), {"volatile", "relaxed", "acquire"}
+    )
     if can_wait or releases_through_memory(program):
         return multiprocessors
     threads = round_up(math.prod(block), WARP)
@@ -59,6 +71,7 @@ def _resident_blocks(program: Program, block: Dim3, shared_bytes: int, multiproc
     return max(multiprocessors, batch)
 
 
+@in_session
 def run(
     ptx: str,
     entry: str,
@@ -69,29 +82,58 @@ def run(
     shared_bytes: int = 0,
     check: bool = True,
     seed: int = 0,
-    multiprocessors: int = 4,
+    multiprocessors: int = MULTIPROCESSORS,
     max_steps: int = 1_000_000,
     names: Names | None = None,
+    cluster: int | Sequence[int] | None = None,
+    memory: Mapping[str, Array] | None = None,
+    findings: Findings | None = None,
+    accumulation: Accumulation = "f64",
+    profile: Profile | None = None,
+    dependent: bool = False,
 ) -> None:
     """Runs the kernel `entry`, and raises `SimulationError` at its first fault.
 
     An array in `args` is a pointer to global memory, and is changed in place. `check` turns on the search for races
     and for reads of unwritten memory. `seed` chooses the order of warps and of asynchronous work. `multiprocessors`
     blocks are resident together, and no thread may execute more than `max_steps` instructions.
+
+    For a launch as the driver sees it, give each parameter as `bytes`, and name in `memory` the arrays that the kernel
+    may reach by their addresses on the host. `findings` chooses which faults end the run, and lists them all.
+
+    With `accumulation="hopper"`, MMAs round as that card's do. `profile` gets the counts of what the launch does.
+    A `dependent` launch may start before the previous one has ended, as with programmatic dependent launch.
     """
     program, names = parse(ptx, entry), names or Names()
+    kernel = names.kernel or entry
     grid, block = _dim3(grid, "grid"), _dim3(block, "block")
-    cluster = _dim3(program.directives.get("reqnctapercluster", 1), ".reqnctapercluster")
+    cluster = _dim3(program.directives.get("reqnctapercluster", 1) if cluster is None else cluster, "cluster")
     _check_shape(program, grid, block, cluster)
     if multiprocessors < 1 or shared_bytes < 0:
         raise ValueError(f"cannot run on {multiprocessors} multiprocessors with {shared_bytes} bytes of shared memory")
+    if accumulation not in ACCUMULATIONS:
+        raise ValueError(f"accumulation is one of {', '.join(map(repr, ACCUMULATIONS))}, not {accumulation!r}")
+    if not isinstance(profile, Profile | None):
+        raise ValueError(f"profile is a cute_sim.Profile, which collects the counts, not {profile!r}")
     resident = min(_resident_blocks(program, block, shared_bytes, multiprocessors), math.prod(grid))
     slots = max(resident // math.prod(cluster), 1) * math.prod(cluster)
-    machine = Machine(program, Threads(grid, block, cluster, slots, multiprocessors), shared_bytes, names, check, seed)
-    progress = Progress(entry, math.prod(grid))
+    threads, findings = Threads(grid, block, cluster, slots, multiprocessors), findings or Findings()
+    machine = Machine(program, threads, shared_bytes, names, check, seed, Reporter(findings, kernel))
+    machine.adds_as_hopper = accumulation == "hopper"
+    machine.profiler = Profiler(machine, profile.kernel(ptx, entry, names.kernel)) if profile else None
+    progress = Progress(kernel, math.prod(grid))
+    running, stream.running = stream.running, []
+    earlier = machine.unit(EarlierLaunches) if dependent and check and running else None
     try:
         with np.errstate(all="ignore"):
-            bind(machine, args, names.parameters)
+            bind(machine, args, names.parameters, memory or {})
+            if earlier:
+                earlier.overlap(running)
             Scheduler(machine, max_steps, progress.update).run()
+    except SimulationError as error:
+        findings.add(error, kernel, "error")
+        raise
     finally:
         progress.clear()
+    own = footprints(kernel, program, machine.memory, machine.clocks.statement_at)
+    stream.running = [*(earlier.running if earlier else ()), *own]

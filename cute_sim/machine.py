@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
-from .arguments import Names, TensorMap
-from .clocks import Clocks
+from .arguments import Names
+from .checks.clocks import Clocks
+from .checks.races import Races
+from .findings import Reporter
 from .flow import flow_of
-from .memory import Memory, Window
+from .memory import Memory
 from .program import Array, Program
-from .races import Races
 from .threads import Group, Threads, split_by
+
+if TYPE_CHECKING:
+    from .profiling.profiler import Profiler
 
 # Executes one statement. It returns True if it has sent its threads on itself, and else they go to the next one.
 Step = Callable[[Group], bool | None]
@@ -50,21 +54,29 @@ def releases_through_memory(program: Program) -> bool:
 
 class Machine:
     def __init__(
-        self, program: Program, threads: Threads, shared_bytes: int, names: Names, check: bool, seed: int
+        self,
+        program: Program,
+        threads: Threads,
+        shared_bytes: int,
+        names: Names,
+        check: bool,
+        seed: int,
+        reporter: Reporter,
     ) -> None:
         self.program, self.threads, self.shared_bytes = program, threads, shared_bytes
         self.check, self.seed = check, seed
+        self.reporter, self.report = reporter, reporter.report
+        self.adds_as_hopper = False
+        self.profiler: Profiler | None = None
         self.flow = flow_of(program)
         self.random = np.random.default_rng(seed % 2**64)
         self.registers: dict[int, Array] = {
             bits: np.zeros((count, threads.count), np.bool_ if bits == 1 else f"u{bits // 8}")
             for bits, count in program.register_counts.items()
-            if bits <= 64
         }
-        self.memory = Memory(program, threads, shared_bytes, names)
-        self.clocks = Clocks(threads, releases_through_memory(program))
-        self.races = Races(program, self.clocks, self.memory, check)
-        self.tensor_maps: list[tuple[TensorMap, Window]] = []
+        self.memory = Memory(program, threads, shared_bytes, names, reporter.report)
+        self.clocks = Clocks(threads, releases_through_memory(program), program)
+        self.races = Races(program, self.clocks, self.memory, check, reporter)
         self.units: dict[type, Any] = {}
         self.ready: dict[int, list[Group]] = {}
         self.resting: list[tuple[int, Group]] = []  # they run again once nothing else can

@@ -3,6 +3,9 @@
 A 64-bit address is a window's number above an offset of 40 bits. Each array has a window of its own, so an access is
 checked against the array that its pointer came from. Arrays that overlap on the host share one `Region`, which holds
 the bytes and their history. A shared address carries its block's rank in the cluster from bit 24 up, as on hardware.
+
+A launch as the driver sees it has addresses of the host instead. They lie below all the arrays' windows, and each is
+checked against the nearest array that the launch names.
 """
 
 from __future__ import annotations
@@ -17,9 +20,9 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from .arguments import Names
+from .checks.shadow import Shadow
 from .errors import Fault
 from .program import Array, Program, Variable, round_up
-from .shadow import Shadow
 from .threads import Threads, split_by
 
 WINDOW_BITS = 40
@@ -27,7 +30,9 @@ WINDOW_OF = {"shared": 1, "local": 2}
 RANK_SHIFT = 24
 SHARED_START = 1024  # the hardware reserves what lies below
 UNWRITTEN = 0xFF  # NaN in every floating-point format that has one
-_FIRST_ARRAY_WINDOW = 3
+_FIRST_ARRAY_WINDOW = 256  # above the 48 bits of a host's addresses
+_PARAMETER_BITS = 16  # a kernel's parameters have at most 32,764 bytes
+_HOST_REACH = 4096  # a stray address is blamed on the nearest array if within this, plus the array's size
 
 
 class Region:
@@ -35,6 +40,8 @@ class Region:
 
     def __init__(self, space: str, data: Array, describe: Callable[[int], str], tracked: bool = True) -> None:
         self.space, self.data, self.describe, self.tracked = space, data, describe, tracked
+        # Checks accesses against earlier launches. It takes whether they write, their offsets, size and threads.
+        self.guard: Callable[[bool, Array, int, Array], None] | None = None
         self.words = {size: data.view(f"u{size}") for size in (1, 2, 4, 8)}
 
     @functools.cached_property
@@ -69,6 +76,7 @@ class Window:
         self.name, self.array, self.region, self.origin, self.base = name, array, region, origin, base
         self.start, self.end = (origin + bound - _pointer(array) for bound in _bounds(array))
         self.address = base + origin
+        self.reached: set[int] = set()  # the ranges that accesses have spanned, hashed
 
     @functools.cached_property
     def owned(self) -> Array | None:
@@ -96,7 +104,9 @@ class Window:
     def check(self, offsets: Array, size: int, ids: Array, writes: bool) -> None:
         """`ids` holds one thread for each offset, or one for all."""
         verb = "writes" if writes else "reads"
-        if offsets.min() < self.start or offsets.max() > self.end - size:
+        low, high = int(offsets.min()), int(offsets.max())
+        self.reached.add(hash((low, high)))
+        if low < self.start or high > self.end - size:
             bad = int(np.argmax((offsets < self.start) | (offsets > self.end - size)))
             raise self._fault(f"{verb} {size} bytes at", int(offsets[bad]), "outside", ids[bad % len(ids)])
         if writes and not self.array.flags.writeable:
@@ -146,9 +156,15 @@ def lay_out_shared(program: Program, dynamic_bytes: int) -> tuple[int, int]:
 
 
 class Memory:
-    def __init__(self, program: Program, threads: Threads, shared_bytes: int, names: Names) -> None:
-        self.threads = threads
+    def __init__(
+        self, program: Program, threads: Threads, shared_bytes: int, names: Names, report: Callable[[Fault], None]
+    ) -> None:
+        self.report = report
+        self.threads, self.parameters = threads, program.parameters
         self.windows: dict[int, Window] = {}
+        self.reached_in_cluster: set[int] = set()  # the first offset of each access to a cluster's shared memory
+        self.host_windows: list[Window] = []
+        self.host_borders = np.zeros(0, np.int64)  # between each of them and the next
         self.addresses: dict[Variable, int] = {}
         dynamic_start, self.shared_end = lay_out_shared(program, shared_bytes)
         self.shared_stride = round_up(self.shared_end, 1024)
@@ -189,6 +205,30 @@ class Memory:
                 base = (2 * number + 1) << (WINDOW_BITS - 1)  # mid-window, so that a negative index stays within it
                 self.windows[number] = Window(name, array, region, _pointer(array) - start, base)
         return [self.windows[first + position] for position in range(len(arrays))]
+
+    def admit_host_addresses(self, windows: Sequence[Window]) -> None:
+        """These arrays are reached by their addresses on the host. One that lies within another is reached as that."""
+        borders, end = [], 0
+        for window in sorted(windows, key=lambda window: (_bounds(window.array)[0], -window.end)):
+            low, high = _bounds(window.array)
+            window.address = _pointer(window.array)
+            window.base = window.address - window.origin
+            if high > max(low, end):
+                self.host_windows.append(window)
+                borders.append(min(low, (end + low + 1) // 2))
+                end = high
+        self.host_borders = np.array(borders[1:], np.int64)
+
+    def short_parameter_address(self, parameter: Variable) -> int:
+        """Its address in 32 bits: its number above an offset."""
+        return self.parameters.index(parameter) + 1 << _PARAMETER_BITS
+
+    def widen_parameter_addresses(self, addresses: Array) -> Array:
+        """Generic addresses, from those of either width in the parameters' space."""
+        starts = np.array([0, *(self.addresses[parameter] for parameter in self.parameters), 0], addresses.dtype)
+        numbers = (addresses >> _PARAMETER_BITS).astype(np.int64)
+        widened = starts.take(numbers, mode="clip") + addresses % (1 << _PARAMETER_BITS)
+        return np.where(addresses >> 32, addresses, widened)
 
     def _describe_global(self, numbers: list[int], offset: int) -> str:
         windows = [self.windows[number] for number in sorted(numbers)]
@@ -238,6 +278,8 @@ class Memory:
             raise Fault("out-of-bounds", f"accesses {what}", int(ids[bad % len(ids)]))
         offsets: Array = (threads.slot[ids] - threads.rank[ids] + ranks) * self.shared_stride + within
         require_aligned(offsets, align, ids, self.shared_name)
+        if cluster:
+            self.reached_in_cluster.update(offsets.flat[:1].tolist())
         return offsets
 
     def _local_offsets(self, addresses: Array, ids: Array, size: int) -> Array:
@@ -251,9 +293,25 @@ class Memory:
         return offsets
 
     def window_at(self, address: int, thread: int) -> Window:
-        if address >> WINDOW_BITS not in self.windows:
-            raise Fault("out-of-bounds", f"accesses the address {address % 2**64:#x}, which is in no array", thread)
-        return self.windows[address >> WINDOW_BITS]
+        if address >> WINDOW_BITS in self.windows:
+            return self.windows[address >> WINDOW_BITS]
+        if self.host_windows:
+            window = self.host_windows[int(np.searchsorted(self.host_borders, address, "right"))]
+            reach = _HOST_REACH + window.end - window.start
+            if window.start - reach <= address - window.base < window.end + reach:
+                return window
+        what = f"accesses the address {address % 2**64:#x}, which is in no array"
+        raise Fault("out-of-bounds", what, thread, remedy="Was its array freed?" if self.host_windows else "")
+
+    def _windows_of(self, addresses: Array) -> Array:
+        """A number for each address: its window's, or for the arrays of the host a negative one, in their order."""
+        numbers: Array = addresses >> WINDOW_BITS
+        if not self.host_windows:
+            return numbers
+        on_host = (numbers < _FIRST_ARRAY_WINDOW) & (numbers != WINDOW_OF["shared"]) & (numbers != WINDOW_OF["local"])
+        return np.where(
+            on_host, np.searchsorted(self.host_borders, addresses, "right") - len(self.host_windows), numbers
+        )
 
     def locate(self, space: str, addresses: Array, ids: Array, size: int, writes: bool) -> Iterator[Place]:
         """Checks bounds and alignment. `space` is a PTX state space, or empty for generic addresses."""
@@ -264,7 +322,9 @@ class Memory:
         if space == "local":
             yield Place(self.local, self._local_offsets(addresses, ids, size), slice(None))
             return
-        for number, part in split_by(addresses >> WINDOW_BITS):
+        if space == "param":
+            addresses = self.widen_parameter_addresses(addresses)
+        for number, part in split_by(self._windows_of(addresses)):
             some, within = ids[part], addresses[part] - (number << WINDOW_BITS)
             if not space and number == WINDOW_OF["shared"]:
                 yield Place(self.shared, self.shared_offsets(within, some, size, size, True), part)
@@ -274,5 +334,18 @@ class Memory:
                 window = self.window_at(int(addresses[part][0]), int(some[0]))
                 offsets = addresses[part] - window.base
                 require_aligned(offsets, size, some, window.describe)
-                window.check(offsets, size, some, writes)
+                try:
+                    window.check(offsets, size, some, writes)
+                except Fault as fault:
+                    stray = (offsets < window.start) | (offsets > window.end - size)
+                    if not stray.any():
+                        raise
+                    self.report(fault)  # if the run goes on, stray reads give zeros and stray writes are lost
+                    positions = np.arange(len(addresses))[part]
+                    nowhere = Region("global", np.zeros(256, np.uint8), window.describe, tracked=False)
+                    yield Place(nowhere, np.zeros_like(offsets[stray]), positions[stray])
+                    if stray.all():
+                        continue
+                    offsets, part = offsets[~stray], positions[~stray]
+                    window.check(offsets, size, ids[part], writes)
                 yield Place(window.region, offsets, part)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,8 @@ import numpy as np
 from .arguments import TensorMap
 from .decoding import literal
 from .machine import Machine
-from .program import Address, Variable
-
-TENSOR_MAP_BYTES = 128
-TENSOR_MAP_MARK = 0x7E4502AA9 << 16  # the first word of a tensor map, above its number in `Machine.tensor_maps`
+from .program import Address, Array, Variable
+from .tensor_maps import TENSOR_MAP_BYTES
 
 
 def _allocate(machine: Machine, name: str, content: bytes, size: int, writable: bool = False) -> int:
@@ -27,7 +25,9 @@ def _allocate(machine: Machine, name: str, content: bytes, size: int, writable: 
 
 def _scalar_bytes(value: Any, parameter: Variable, name: str) -> bytes:
     size, is_float = parameter.size, parameter.type[0] == "f"
-    if isinstance(value, bytes) and len(value) == size:
+    if isinstance(value, bytes):
+        if len(value) != size:
+            raise TypeError(f"the parameter `{name}` has {size} bytes, but got {len(value)}")
         return value
     if isinstance(value, numbers.Integral | np.bool_) and not is_float:
         if not -(1 << 8 * size - 1) <= int(value) < 1 << 8 * size:
@@ -49,7 +49,7 @@ def _initial_bytes(machine: Machine, variable: Variable) -> bytes:
     return b"".join(literal(resolved(item), variable.type).tobytes() for item in variable.initial)
 
 
-def bind(machine: Machine, args: Sequence[Any], names: Sequence[str]) -> None:
+def bind(machine: Machine, args: Sequence[Any], names: Sequence[str], reachable: Mapping[str, Array]) -> None:
     program, memory = machine.program, machine.memory
     if len(args) != len(program.parameters):
         raise ValueError(f"the kernel has {len(program.parameters)} parameters, but got {len(args)} arguments")
@@ -59,7 +59,9 @@ def bind(machine: Machine, args: Sequence[Any], names: Sequence[str]) -> None:
         for position, value in enumerate(args)
         if isinstance(value, TensorMap | np.ndarray)
     }
-    windows = dict(zip(arrays, memory.map_arrays(list(arrays.values())), strict=True))
+    mapped = memory.map_arrays([*arrays.values(), *reachable.items()])
+    windows = dict(zip(arrays, mapped, strict=False))
+    memory.admit_host_addresses(mapped[len(arrays) :])
     for position, (parameter, value) in enumerate(zip(program.parameters, args, strict=True)):
         name, sizes = names[position], (8, TENSOR_MAP_BYTES) if isinstance(value, TensorMap) else (8,)
         if position not in windows:
@@ -67,8 +69,7 @@ def bind(machine: Machine, args: Sequence[Any], names: Sequence[str]) -> None:
         elif parameter.size not in sizes:
             raise TypeError(f"the parameter `{name}` of {parameter.size} bytes cannot take a {type(value).__name__}")
         elif isinstance(value, TensorMap):
-            content = (TENSOR_MAP_MARK + len(machine.tensor_maps)).to_bytes(8, "little")
-            machine.tensor_maps.append((value, windows[position]))
+            content = value.encode(windows[position].address)
             if parameter.size == 8:
                 content = _allocate(machine, name, content, TENSOR_MAP_BYTES).to_bytes(8, "little")
         else:

@@ -92,7 +92,7 @@ class _Bank:
 
     def __init__(self, bits: int, count: int) -> None:
         self.bits, self.count = bits, count
-        self.members: dict[int, Register] = {}
+        self.members: dict[int, Register | tuple[Any, ...]] = {}
 
 
 class _Parser:
@@ -102,7 +102,10 @@ class _Parser:
         self.globals: Symbols = ChainMap({"WARP_SZ": 32})
         self.calls: list[tuple[str, Label]] = []
 
-    def new_register(self, bits: int) -> Register:
+    def new_register(self, bits: int) -> Register | tuple[Any, ...]:
+        """One of 128 bits is a vector of its two halves."""
+        if bits == 128:
+            return self.new_register(64), self.new_register(64)
         self.program.register_counts[bits] += 1
         return Register(bits, self.program.register_counts[bits] - 1)
 
@@ -193,8 +196,8 @@ class _Parser:
             self.emit("bra", (end,), guard.predicate if isinstance(guard, Negated) else Negated(guard), line)
         for position, (formal, actual) in enumerate(zip(function.results + function.parameters, actuals, strict=True)):
             [name] = self.declare(formal, names)
-            if isinstance(names[name], Register) and position >= len(function.results):
-                bits = names[name].bits
+            if isinstance(names[name], Register | tuple) and position >= len(function.results):
+                bits = getattr(names[name], "bits", 128)
                 self.emit("mov.pred" if bits == 1 else f"mov.b{bits}", (names[name], actual), None, line)
             else:
                 names[name] = actual

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
+from .checks.replicas import Replicas
+from .checks.speculation import Speculation
 from .decoding import decode
 from .errors import Fault, SimulationError
 from .instructions.mbarriers import Mbarrier
+from .instructions.tmem_registers import TmemRegisters
 from .instructions.wgmma_registers import WgmmaRegisters
 from .machine import Machine, Step
 from .program import WARP, Array, Negated
 from .rendezvous import Rendezvous
-from .reports import census, report
+from .reports import census, endless_remedy, report, unstarted
 from .threads import Group
+from .watchdog import Watchdog
 
 _PATIENCE = 64  # rounds in which every thread retries its wait and nothing changes, before that is a deadlock
 _HOLD_BACK_CHANCE = 0.25
@@ -26,25 +31,45 @@ class Scheduler:
         self.machine, self.max_steps, self.on_progress = machine, max_steps, on_progress
         self.steps: list[tuple[Step, Array | None, bool] | None] = [None] * len(machine.program.statements)
         self.executed = np.zeros(machine.threads.count, np.int64)
-        self.registers = WgmmaRegisters(machine) if machine.check and machine.program.uses("wgmma") else None
-        self.pc = self.started = self.instructions = self.stalled = self.seen_progress = 0
+        self.watchers: list[WgmmaRegisters | TmemRegisters | Speculation | Replicas] = [
+            watcher(machine)
+            for family, watcher in (("wgmma", WgmmaRegisters), ("tcgen05.ld", TmemRegisters))
+            if machine.check and machine.program.uses(family)
+        ]
+        if machine.check and not machine.reporter.findings.strict:
+            self.watchers.append(Replicas(machine))
+            if machine.program.uses("tcgen05.ld"):
+                self.watchers.append(Speculation(machine))
+        self.pc = self.instructions = self.stalled = self.seen_progress = self.rounds = 0
+        self.polled = b""  # the registers of the threads that poll memory, when last looked at
+        machine.reporter.word, machine.reporter.current = functools.partial(report, machine), lambda: self.pc
 
     def run(self) -> None:
         machine = self.machine
         try:
             self._run()
         except (Fault, SimulationError) as error:
-            if error.kind != "race" and machine.races.uninitialized is not None:
-                raise report(machine, *machine.races.uninitialized) from None
+            if error.kind != "race":
+                self._report_unwritten()
             raise (report(machine, self.pc, error) if isinstance(error, Fault) else error) from None
 
+    def _report_unwritten(self) -> None:
+        races = self.machine.races
+        waiting, races.uninitialized = races.uninitialized, {}
+        for pc, fault in waiting.items():
+            try:
+                races.report(fault, pc)
+            except SimulationError as error:
+                raise error from None
+
     def _run(self) -> None:
-        machine, turns = self.machine, 0
+        machine, turns, watchdog = self.machine, 0, Watchdog(self.machine, self.max_steps)
         ready, rank = machine.ready, machine.flow.rank.__getitem__
         while ready or self._revive():
             if not ready:
                 continue
             turns += 1
+            watchdog.check()
             if turns % _TURNS_BETWEEN_CHECKS == 0:
                 self._check_limit()
             pc = min(ready, key=rank)
@@ -65,8 +90,10 @@ class Scheduler:
     def _prepare(self, pc: int) -> tuple[Step, Array | None, bool]:
         machine = self.machine
         step, guard = decode(machine, pc), machine.program.statements[pc].guard
-        if self.registers is not None:
-            step = self.registers.watch(pc, step)
+        for watcher in self.watchers:
+            step = watcher.watch(pc, step)
+        if machine.profiler:
+            step = machine.profiler.watch(pc, step)
         predicate = guard.predicate if isinstance(guard, Negated) else guard
         row = None if predicate is None else machine.registers[1][predicate.index]
         prepared = self.steps[pc] = step, row, isinstance(guard, Negated)
@@ -105,10 +132,10 @@ class Scheduler:
     def _check_limit(self) -> None:
         threads = self.machine.threads
         running = int(np.count_nonzero(threads.alive_in_slot))
-        self.on_progress(self.started * threads.cluster_size - running, self.instructions)
+        self.on_progress(threads.started * threads.cluster_size - running, self.instructions)
         if self.executed.max() > self.max_steps:
             headline = f"a thread has executed more than {self.max_steps:,} instructions, which is the step limit"
-            raise census(self.machine, headline, "If the loop does end, pass a larger `max_steps`.")
+            raise census(self.machine, headline, endless_remedy(self.machine))
 
     def _revive(self) -> bool:
         """No thread can run: ends asynchronous work, starts blocks or retries waits. False when the grid is done."""
@@ -119,9 +146,12 @@ class Scheduler:
         else:
             self.stalled = self.stalled + 1 if machine.progress == self.seen_progress else 0
             self.seen_progress = machine.progress
-            if not machine.resting or self.stalled > 2:
-                if self._start_blocks():
-                    return True
+            self.rounds += 1
+            is_idle = not machine.resting or self.stalled > 2
+            # A loop that stores as it spins never looks stalled, and may yet wait for a later block.
+            if (is_idle or self.rounds % _PATIENCE == 0) and self._start_blocks():
+                return True
+            if is_idle:
                 if not machine.threads.alive.any():
                     return False
                 self._time_out()
@@ -134,19 +164,25 @@ class Scheduler:
         """A wait on an mbarrier may give up, and its thread may then do something useful."""
         machine = self.machine
         mbarriers = [blocker for blocker in machine.blocked if isinstance(blocker, Mbarrier)]
-        if self.stalled > _PATIENCE or not (mbarriers or machine.resting):
+        if (self.stalled > _PATIENCE and not self._pollers_count()) or not (mbarriers or machine.resting):
             raise self._deadlock()
         machine.timing_out = True
         for mbarrier in mbarriers:
             mbarrier.time_out()
 
+    def _pollers_count(self) -> bool:
+        """Whether a loop that polls memory has changed a register since the last call, and so may give up."""
+        machine, before = self.machine, self.polled
+        statements = machine.program.statements
+        pollers = [group.ids for pc, group in machine.resting if statements[pc - 1].name in ("ld", "atom")]
+        self.polled = b"".join(rows[:, ids].tobytes() for ids in pollers for rows in machine.registers.values())
+        return self.polled != before
+
     def _deadlock(self) -> SimulationError:
         machine = self.machine
         if machine.unit(Rendezvous).is_split():
             return census(machine, "part of a warp or warpgroup skips a collective instruction", kind="divergence")
-        waiting = (machine.threads.cluster_count - self.started) * machine.threads.cluster_size
-        remedy = f"{waiting} more blocks cannot start until these exit: only {machine.threads.slots} are resident."
-        return census(machine, "no thread can go on", remedy if waiting and machine.resting else "")
+        return census(machine, "no thread can go on", unstarted(machine) if machine.resting else "")
 
     def _finish_some(self) -> None:
         machine = self.machine
@@ -168,15 +204,14 @@ class Scheduler:
     def _start_blocks(self) -> bool:
         machine, threads = self.machine, self.machine.threads
         free = threads.free_slots()
-        if machine.races.uninitialized is not None and len(free):
-            raise report(machine, *machine.races.uninitialized)
-        free = free[: threads.cluster_count - self.started]
+        if len(free):
+            self._report_unwritten()
+        free = free[: threads.cluster_count - threads.started]
         if not len(free):
             return False
-        machine.clocks.retired[: self.started] = True
+        machine.clocks.retired[: threads.started] = True
         machine.clocks.retired[threads.serial[threads.alive]] = False
-        ids = threads.start(free, self.started)
-        self.started += len(free)
+        ids = threads.start(free)
         self.executed[ids] = machine.last_statement[ids] = self.stalled = 0
         machine.clocks.start(ids)
         for first in free.tolist():

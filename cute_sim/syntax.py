@@ -25,6 +25,7 @@ _MODULE_ITEM = re.compile(
 _BODY_ITEM = re.compile(
     rf"\s*+(?:(?P<brace>[{{}}])|\.loc\s(?P<loc>[^\n]*)|(?P<label>{NAME})\s*:(?!:)|(?P<text>[^;]*);)"
 )
+_INLINE_ASM = re.compile(r"// begin inline asm\n.*?// end inline asm", re.DOTALL)
 _LOCATION = re.compile(r"(?:^|inlined_at)\s*(\d+)\s+(\d+)")
 
 
@@ -114,6 +115,8 @@ class _Scanner:
 
 
 def scan(ptx: str) -> Module:
+    # LLVM numbers the lines of inline assembly as if each were a further line of the source.
+    ptx = _INLINE_ASM.sub(lambda block: re.sub(r"\.loc\s[^\n]*", "", block[0]), ptx)
     scanner, module = _Scanner(ptx), Module()
     while scanner.position < len(scanner.text):
         found = scanner.next(_MODULE_ITEM)

@@ -50,6 +50,7 @@ class Threads:
         self.block_size, self.cluster_size = math.prod(block), math.prod(cluster)
         self.clusters: Dim3 = (grid[0] // cluster[0], grid[1] // cluster[1], grid[2] // cluster[2])
         self.cluster_count = math.prod(self.clusters)
+        self.started = 0  # the clusters that have started, or whose launch another has cancelled
         self.stride = round_up(self.block_size, WARP)
         self.count = slots * self.stride
         self.ids: Array = np.arange(self.count)
@@ -94,18 +95,19 @@ class Threads:
         """The first slot of each cluster that has no thread left."""
         return np.flatnonzero(~self.alive_in_slot.reshape(-1, self.cluster_size).any(axis=1)) * self.cluster_size
 
-    def start(self, first_slots: Array, first_serial: int) -> Array:
+    def start(self, first_slots: Array) -> Array:
         """Makes the grid's next clusters resident, and returns their threads."""
-        width = self.cluster_size * self.stride
-        ids: Array = (first_slots[:, None] * self.stride + np.arange(width)).ravel()
-        serial = self.serial[ids] = first_serial + np.arange(len(ids)) // width
-        block = self.block_index(serial, self.rank[ids])
-        for axis, of_cluster, of_block in zip("xyz", _coordinates(serial, self.clusters), block, strict=True):
-            self.specials[f"%clusterid.{axis}"][ids] = of_cluster
-            self.specials[f"%ctaid.{axis}"][ids] = of_block
-        ids = ids[self.in_block[ids] < self.block_size]
+        ranks = np.arange(self.cluster_size)
+        slots, serial = first_slots[:, None] + ranks, self.started + np.arange(len(first_slots))[:, None]
+        self.started += len(first_slots)
+        self.serial.reshape(self.slots, -1)[slots] = serial[..., None]
+        indices = {"%clusterid": _coordinates(serial, self.clusters), "%ctaid": self.block_index(serial, ranks)}
+        for name, triple in indices.items():
+            for axis, index in zip("xyz", triple, strict=True):
+                self.specials[f"{name}.{axis}"].reshape(self.slots, -1)[slots] = index[..., None]
+        ids: Array = (slots[..., None] * self.stride + np.arange(self.block_size)).ravel()
         self.alive[ids] = True
-        self.alive_in_slot[self.slot[ids]] = self.block_size
+        self.alive_in_slot[slots] = self.block_size
         return ids
 
     def block_index(self, serial: Any, rank: Any) -> list[Any]:

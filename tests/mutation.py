@@ -1,7 +1,7 @@
 """Breaks a kernel's synchronisation one PTX statement at a time, to show that the simulator reports each break.
 
 launch = captured_launch(lambda: gemm(a, b, arch="sm_90a"))
-assert_mutants_are_reported(launch, harmless={"remove griddepcontrol.wait #0": "why"})
+assert_mutants_are_reported(launch, harmless={"remove bar.sync #0": "why"})
 """
 
 import collections
@@ -28,6 +28,20 @@ _COUNTS = {
     r"(bar|barrier)(\.cta)?\.(sync|arrive)": (1, (32, -32)),
     r".*\.wait_group": (0, (1,)),  # waiting for more groups is always safe
 }
+# Each thread writes the first byte of one array, and leaves its value as it was.
+_REWRITE = """
+.entry rewrite(.param .u64 firsts) {
+  .reg .b32 %r;
+  .reg .b64 %a;
+  ld.param.u64 %a, [firsts];
+  mov.u32 %r, %tid.x;
+  mad.wide.u32 %a, %r, 8, %a;
+  ld.global.u64 %a, [%a];
+  ld.global.u8 %r, [%a];
+  st.global.u8 [%a], %r;
+  ret;
+}
+"""
 
 
 class Launch(NamedTuple):
@@ -36,7 +50,16 @@ class Launch(NamedTuple):
     options: dict
 
     def fault(self, ptx):
-        """The kind of the simulator's report, or None."""
+        """The kind of the simulator's report, or None.
+
+        A kernel that has lost its PDL wait follows a writer of its arrays.
+        """
+        cute_sim.synchronize()
+        if ptx.count("griddepcontrol.wait") < self.ptx.count("griddepcontrol.wait"):
+            given = [each.array if isinstance(each, cute_sim.TensorMap) else each for each in self.options["args"]]
+            arrays = {str(at): each.base for at, each in enumerate(given) if isinstance(each, np.ndarray)}
+            firsts = np.array([each.ctypes.data for each in given if isinstance(each, np.ndarray)], np.uint64)
+            cute_sim.run(_REWRITE, "rewrite", grid=1, block=len(firsts), args=[firsts], memory=arrays)
         try:
             cute_sim.run(ptx, self.entry, **self.options)
         except cute_sim.SimulationError as error:

@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--emit", metavar="FORMS", help=f"some of {','.join(FORMS)} (default: ptx,cubin)")
     add("-o", dest="folder", type=Path, metavar="DIR", help="where to write (default: build)")
     add("--run", action="store_true", help="also run it on random input, and compare with a reference")
+    add("--profile", action="store_true", help="also count what each line costs, in the simulator, and write a page")
     add("--copy", metavar="DIR", help="write a library kernel's source there, as a package to change")
     add("--list", action="store_true", help="list the library kernels and their options")
     add("--doctor", action="store_true", help="check the tools, the driver and the GPU")
@@ -103,6 +104,19 @@ def _run(job: Job, target: ctm.Target, options: dict[str, Any]) -> bool:
     return passed
 
 
+def _profile(job: Job, options: dict[str, Any], folder: Path) -> None:
+    from ..profiling import Profile
+
+    profile, page = Profile(), folder / f"{job.name}.profile.html"
+    job.call(**options, device="sim", simulator={"profile": profile})
+    print(profile.table())
+    try:
+        profile.save(page)
+    except OSError as error:
+        raise UsageError(f"cannot write {page}: {error.strerror}.") from None
+    print(f"wrote {page}")
+
+
 def _default_target() -> ctm.Target:
     return ctm.Target.parse(ctm.gpu_target() or "sm_120a")
 
@@ -146,14 +160,18 @@ def _build(arguments: argparse.Namespace, saves: bool) -> bool:
         _copy(arguments)
         arguments.kernel, saves = os.path.abspath(arguments.copy), False
     saves = saves or bool(forms or arguments.folder)
-    if not saves and not arguments.run:
+    if not (saves or arguments.run or arguments.profile):
         return True
     job, options = _job(arguments.kernel, target, defines), {"arch": target, "backend": arguments.backend}
     kernels = list(dict.fromkeys(ctm.kernels_of(job.call, **options)))
     for number, kernel in enumerate(kernels, 1):
         name = job.name if number == 1 else f"{job.name}_{number}"
         _report(name, kernel, kernel.save(arguments.folder or Path("build"), forms, name) if saves else [])
-    return not arguments.run or _run(job, target, options)
+    passed = not arguments.run or _run(job, target, options)
+    if arguments.profile:  # a run may have changed the job's arrays
+        job = _job(arguments.kernel, target, defines) if arguments.run else job
+        _profile(job, options, arguments.folder or Path("build"))
+    return passed
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -122,12 +122,13 @@ def user_job(path: Path, name: str, target: ctm.Target, defines: dict[str, Any])
     def call(**options: Any) -> list[Any]:
         by_position = [arguments[declared.name] for declared in kernel.signature.positional]
         by_name = {key: arguments[key] for key in kernel.signature.keywords}
+        building = {key: value for key, value in options.items() if key != "simulator"}
         if (
             "device" in options
             and "grid" not in shape
-            and kernel.compile(*by_position, **by_name, **shape, **options).manifest.grid is None
+            and kernel.compile(*by_position, **by_name, **shape, **building).manifest.grid is None
         ):
-            raise UsageError(f"--run needs -D grid=N, since {name} does not call ctm.launch_with(grid=...).")
+            raise UsageError(f"a run needs -D grid=N, since {name} does not call ctm.launch_with(grid=...).")
         kernel.launch(*by_position, **by_name, **shape, **options)
         return [arguments[key] for key in written]
 

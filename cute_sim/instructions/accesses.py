@@ -23,6 +23,7 @@ CACHE_HINTS = (
 class Access(NamedTuple):
     """What ld, st, atom and red have in common. `semantics` is empty for a weak access."""
 
+    type: str
     space: str
     semantics: str
     scope: str
@@ -37,8 +38,11 @@ def read_access(decoder: Decoder, position: int) -> Access:
         is_call = isinstance(operand.base, Variable) and operand.base.space == "local"
         space = "local" if is_call else "param"
     semantics = decoder.take("volatile", "relaxed", "acquire", "release", "acq_rel")
-    (count,) = decoder.number(r"v([248])") or (1,)
-    return Access(space, semantics, decoder.take(*SCOPES) or "gpu", count, decoder.address(operand, not space))
+    name, (count,) = decoder.need(*INTEGERS, *FLOATS, "b128"), decoder.number(r"v([248])") or (1,)
+    if name == "b128":
+        name, count = "b64", 2
+    scope = decoder.machine.clocks.scope(decoder.take(*SCOPES) or "gpu")
+    return Access(name, space, semantics, scope, count, decoder.address(operand, not space))
 
 
 def _aligned_runs(mask: int, start: int, length: int) -> list[tuple[int, int]]:
@@ -51,19 +55,21 @@ def _aligned_runs(mask: int, start: int, length: int) -> list[tuple[int, int]]:
 
 @instruction("ld", "ldu")
 def _load(decoder: Decoder) -> Step:
-    machine, pc, name = decoder.machine, decoder.pc, decoder.need(*INTEGERS, *FLOATS)
-    space, semantics, scope, count, address = read_access(decoder, 1)
+    machine, pc = decoder.machine, decoder.pc
+    name, space, semantics, scope, count, address = read_access(decoder, 1)
     dtype, write = dtype_of(name), decoder.scatter(decoder.operands[0], name)
-    size, kind = dtype.itemsize * count, "atomic read" if semantics else "read"
+    size = dtype.itemsize * count
     used = machine.program.statements[pc].used_bytes
 
     def load_items(group: Group, addresses: Array, item: np.dtype[Any], items: int) -> Array:
         values, span = np.empty((group.size, items), item), item.itemsize * items
         for region, offsets, part in machine.memory.locate(space, addresses, group.ids, span, False):
-            machine.races.access(kind, region, offsets, span, group.ids[part])
-            values[part] = region.load(offsets, item.itemsize, items)
             if semantics:
+                machine.races.strong_access("atomic read", scope, region, offsets, span, group.ids[part])
                 machine.unit(Flags).acquire(region, offsets, group.ids[part], semantics, scope)
+            else:
+                machine.races.access("read", region, offsets, span, group.ids[part])
+            values[part] = region.load(offsets, item.itemsize, items)
         return values
 
     def load(group: Group, addresses: Array) -> Array:
@@ -92,8 +98,8 @@ def _load(decoder: Decoder) -> Step:
 
 @instruction("st")
 def _store(decoder: Decoder) -> Step:
-    machine, pc, name = decoder.machine, decoder.pc, decoder.need(*INTEGERS, *FLOATS)
-    space, semantics, scope, count, address = read_access(decoder, 0)
+    machine, pc = decoder.machine, decoder.pc
+    name, space, semantics, scope, count, address = read_access(decoder, 0)
     width, read = dtype_of(name).itemsize, decoder.gather(decoder.operands[1], name)
 
     def step(group: Group) -> None:
@@ -103,7 +109,7 @@ def _store(decoder: Decoder) -> Step:
             ids = group.ids[part]
             machine.progress += region is not machine.memory.local
             if semantics:
-                machine.races.access("atomic write", region, offsets, width * count, ids)
+                machine.races.strong_access("atomic write", scope, region, offsets, width * count, ids)
                 machine.unit(Flags).release(region, offsets, ids, semantics, scope)
                 region.store(offsets, values[part])
             else:

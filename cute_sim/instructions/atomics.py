@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..decoding import FLOATS, INTEGERS, Decoder, dtype_of, instruction
+from ..decoding import INTEGERS, Decoder, dtype_of, instruction
 from ..formats import F32, flush, to_bits, to_values, unpack
 from ..machine import Step
 from ..program import Array
@@ -28,7 +28,7 @@ OPERATIONS: dict[str, Function] = {
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": lambda old, expected, new: np.where((old == expected).all(axis=-1, keepdims=True), new, old),
 }
 _ON_FLOATS: dict[str, Function] = {
     "add": np.add,
@@ -64,9 +64,8 @@ def _turns(offsets: Array, order: Array) -> list[Array]:
 @instruction("atom", "red")
 def _atomic(decoder: Decoder) -> Step:
     machine, pc, returns = decoder.machine, decoder.pc, decoder.name == "atom"
-    operation, name = decoder.need(*OPERATIONS), decoder.need(*INTEGERS, *FLOATS)
-    keeps_subnormals = decoder.flag("noftz")
-    space, semantics, scope, count, address = read_access(decoder, returns)
+    operation, keeps_subnormals = decoder.need(*OPERATIONS), decoder.flag("noftz")
+    name, space, semantics, scope, count, address = read_access(decoder, returns)
     bits = f"b{8 * dtype_of(name).itemsize}"
     readers = [decoder.gather(operand, name) for operand in decoder.operands[returns + 1 :][: 1 + (operation == "cas")]]
     write, size = decoder.scatter(decoder.operands[0], bits) if returns else None, dtype_of(name).itemsize * count
@@ -83,7 +82,7 @@ def _atomic(decoder: Decoder) -> Step:
             ids = group.ids[part]
             if machine.check and operation != "exch" and region.space == "shared":
                 races.require_written(region, region.shadow.cells(offsets, size), ids)
-            races.access("atomic write", region, offsets, size, ids)
+            races.strong_access("atomic write", scope, region, offsets, size, ids)
             mine = [operand[part] for operand in operands]
             found = np.empty_like(mine[0])
             for turn in _turns(offsets, machine.shuffled(len(ids))):

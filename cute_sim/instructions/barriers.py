@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..clocks import FENCED_FAR, VISIBLE
+from ..checks.clocks import FENCED_FAR, ORDER, VISIBLE
 from ..decoding import Decoder, instruction
 from ..errors import Fault
 from ..machine import Machine, Step, Unit
@@ -27,6 +27,20 @@ class BlockBarrier:
         self.knowledge: Array | None = None
         self.votes: list[Array] = []
         self.results: list[Callable[[Array], None]] = []
+        self.passers: dict[int, int] = {}  # the warps that have arrived and gone on, with their statement
+        self.last_passers: dict[int, int] = {}
+        self.last_known: Array = np.zeros(0, np.int32)  # what the arrivals of the last round were ordered after
+
+    def require_next_round(self, warps: list[int], known: Array) -> None:
+        """A warp that has gone on must not come again until its round is sure to be complete."""
+        passers = self.passers
+        if not self.last_passers.keys().isdisjoint(warps) and (known[: len(self.last_known)] < self.last_known).any():
+            passers = self.last_passers | passers
+        for warp in [warp for warp in warps if warp in passers][:1]:
+            what = f"comes to barrier {self.number} again, and the other threads may not have come yet"
+            other = passers[warp], "its warp arrived here, and did not wait"
+            remedy = "It would then be counted in their place. Take turns with two barriers, or wait for the others."
+            self.machine.report(Fault("race", what, warp * WARP, other, remedy, "barrier-phase"))
 
     def needed(self) -> int:
         threads = self.machine.threads
@@ -45,6 +59,7 @@ class BlockBarrier:
         for deliver in self.results:
             deliver(np.concatenate(self.votes))
         self.machine.unblock(self, 1)
+        self.passers, self.last_passers, self.last_known = {}, self.passers, self.knowledge[ORDER]
         self.arrived, self.knowledge, self.votes, self.results = 0, None, [], []
 
 
@@ -92,7 +107,12 @@ def _block_barrier(decoder: Decoder) -> Step:
 
     def arrive(barrier: BlockBarrier, ids: Array, warps: int) -> None:
         barrier.arrived += WARP * warps
-        barrier.knowledge = clocks.join(barrier.knowledge, clocks.snapshot(ids))
+        row = clocks.snapshot(ids)
+        if machine.check and (action == "arrive" or barrier.passers or barrier.last_passers):
+            coming = np.unique(ids // WARP).tolist()
+            barrier.require_next_round(coming, row[ORDER])
+            barrier.passers |= dict.fromkeys(coming if action == "arrive" else (), pc)
+        barrier.knowledge = clocks.join(barrier.knowledge, row)
         if reduces:
             barrier.votes.append(votes(Group(ids)))
             barrier.results.append(lambda cast: target.__setitem__(ids, reduce(cast)))

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..clocks import ORDER, VISIBLE
+from ..checks.clocks import ORDER, VISIBLE
+from ..checks.lenient import REPEATED_STORE
+from ..checks.races import Actor
 from ..decoding import FLOATS, INTEGERS, SHARED_SPACES, Decoder, dtype_of, instruction
 from ..errors import Fault
 from ..machine import Machine, Step, Unit
 from ..memory import RANK_SHIFT, Region, require_aligned
 from ..program import Array
-from ..races import Actor
 from ..threads import Group
 from .atomics import OPERATIONS, Function, combiner
 from .mbarriers import Mbarrier, Mbarriers
@@ -39,6 +40,8 @@ class Units(NamedTuple):
 
     def check(self, machine: Machine, kind: str, actor: Actor) -> None:
         machine.races.asynchronous(kind, self.region, self.offsets, self.size, actor)
+        if machine.profiler:
+            machine.profiler.moved(self.region, self.offsets, self.size)
 
 
 def reduction(operation: str, name: str) -> Function:
@@ -67,12 +70,14 @@ def ranks_in(machine: Machine, thread: int, mask: int) -> list[int]:
 class Delivery:
     """The end of a copy into shared memory: its destinations, and the mbarrier that each signals."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, operands: Sequence[Any]) -> None:
+        """`operands` are the mbarrier, and then the mask of a multicast."""
         self.machine, self.pc = decoder.machine, decoder.pc
         self.paired = decoder.take("cta_group::1", "cta_group::2") == "cta_group::2"
-        operands = decoder.operands[2 if "tensor" in decoder.name else 3 :]
         self.barrier = decoder.shared_address(operands[0])
         self.masks = decoder.source(operands[1], "b16") if decoder.flag("multicast::cluster") else None
+        if decoder.flag("multicast::cluster::all"):
+            self.masks = decoder.source((1 << self.machine.threads.cluster_size) - 1, "b16")
 
     def _routes(self, thread: int, addresses: Array) -> list[tuple[Units, Mbarrier]]:
         machine, signalled = self.machine, int(self.barrier(Group(np.array([thread])))[0])
@@ -97,13 +102,14 @@ class Delivery:
         sources: list[Units],
         fetch: Callable[[], Array],
         combine: Function | None = None,
+        unit_bytes: int = UNIT,
     ) -> None:
         machine = self.machine
         row = machine.clocks.order_only(np.array([thread]))
 
         def finish(units: Units, barrier: Mbarrier, epoch: int) -> None:
             units.write(fetch(), combine)
-            barrier.finish_copy(epoch, UNIT * len(addresses), row)
+            barrier.finish_copy(epoch, unit_bytes * len(addresses), row)
 
         for number, (units, barrier) in enumerate(self._routes(thread, addresses)):
             actor = Actor((thread,), barrier.start_copy(thread))
@@ -163,6 +169,21 @@ def each_thread(decoder: Decoder, issue: Callable[[int, Group], None]) -> Step:
     return step
 
 
+def each_store(decoder: Decoder, issue: Callable[[int, Group], None]) -> Step:
+    """As `each_thread`. Of lanes that all ask for the same copy to global memory, only the first counts."""
+    machine, step = decoder.machine, each_thread(decoder, issue)
+
+    def once(group: Group) -> bool | None:
+        firsts = decoder.distinct_lanes(group)
+        if firsts.size < group.size and machine.check:
+            thread = int(np.setdiff1d(group.ids, firsts.ids)[0])
+            what, remedy = "issues the same store as another lane of its warp", "Let one lane issue it (elect.sync)."
+            machine.report(Fault("race", what, thread, None, remedy, REPEATED_STORE))
+        return step(firsts)
+
+    return once
+
+
 @instruction("cp.async.bulk.commit_group")
 def _commit(decoder: Decoder) -> Step:
     unit = decoder.machine.unit(BulkGroups)
@@ -208,7 +229,10 @@ def _bulk_copy(decoder: Decoder) -> Step:
         combine = reduction(decoder.need(*OPERATIONS), decoder.need(*INTEGERS, *FLOATS))
     into = (decoder.address if to_global else decoder.shared_address)(decoder.operands[0])
     out_of = (decoder.address if from_global else decoder.shared_address)(decoder.operands[1])
-    sizes, delivery = decoder.source(decoder.operands[2], "u32"), None if to_global else Delivery(decoder)
+    sizes, delivery = (
+        decoder.source(decoder.operands[2], "u32"),
+        None if to_global else Delivery(decoder, decoder.operands[3:]),
+    )
 
     def issue(thread: int, one: Group) -> None:
         if sizes[thread] % UNIT:
@@ -223,7 +247,7 @@ def _bulk_copy(decoder: Decoder) -> Step:
         else:
             delivery.start(thread, into(one) + steps, [source], source.read, combine)
 
-    return each_thread(decoder, issue)
+    return (each_store if to_global and combine is None else each_thread)(decoder, issue)
 
 
 @instruction("st.async", "red.async")

@@ -7,7 +7,7 @@ from typing import Any
 from ..decoding import Decoder, do_nothing, instruction
 from ..errors import Fault, unsupported
 from ..machine import Step
-from ..program import WARPGROUP, Label
+from ..program import Label
 from ..threads import Group, split_by
 
 
@@ -72,16 +72,16 @@ def _trap(decoder: Decoder) -> Step:
     return step
 
 
-@instruction("nanosleep.u32", "griddepcontrol.wait", "griddepcontrol.launch_dependents")
+@instruction("nanosleep.u32")
 def _pause(decoder: Decoder) -> Step:
-    """A launch starts after the one before it has ended, and a spinning thread yields where it polls."""
+    """A spinning thread yields where it polls."""
     return do_nothing
 
 
 @instruction("prefetch", "prefetchu", "cp.async.bulk.prefetch")
 def _prefetch(decoder: Decoder) -> Step:
     decoder.ignore(("global", "local", "const", "param", "tensormap", "tensor", "tile", "L1", "L2", "L2::cache_hint"))
-    decoder.ignore(("L2::evict_last", "L2::evict_normal"))
+    decoder.ignore(("L2::evict_last", "L2::evict_normal", "im2col", "tile::gather4"))
     decoder.number(r"(\d)d")
     return do_nothing
 
@@ -96,6 +96,7 @@ def _cache_policy(decoder: Decoder) -> Step:
 
 @instruction("setmaxnreg")
 def _set_max_registers(decoder: Decoder) -> Step:
+    """The warps of a warpgroup may come to it at different statements, and a block may end in part of a warpgroup."""
     decoder.need("inc", "dec")
     decoder.need("u32")
-    return decoder.aligned(do_nothing, WARPGROUP)
+    return decoder.aligned(do_nothing)

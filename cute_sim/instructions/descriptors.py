@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..checks.races import Actor
 from ..errors import Fault, unsupported
 from ..formats import element_values, unpack
 from ..machine import Machine
 from ..memory import SHARED_START
 from ..program import Array
-from ..races import Actor
 
 _WGMMA_SWIZZLES = {0: 0, 1: 128, 2: 64, 3: 32}
 _TCGEN05_SWIZZLES = {0: 0, 1: 128, 2: 128, 4: 64, 6: 32}
@@ -96,6 +96,8 @@ def read_units(machine: Machine, slot: int, addresses: Array, actor: Actor) -> A
         raise Fault("out-of-bounds", what, actor.issuers[0])
     offsets = addresses.ravel() + slot * memory.shared_stride
     machine.races.asynchronous("read", memory.shared, offsets, 16, actor)
+    if machine.profiler:
+        machine.profiler.moved(memory.shared, offsets, 16)
     return memory.shared.load(offsets, 1, 16).reshape(len(addresses), -1)
 
 

@@ -6,18 +6,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..clocks import (
+from ..checks.clocks import (
     ASYNC_GLOBAL,
     ASYNC_SHARED,
     FENCED_FAR,
+    FENCED_GPU,
     FENCED_NEAR,
     ORDER,
     TMEM_READY,
     TMEM_SENT,
     UNACQUIRED,
+    UNACQUIRED_GPU,
     VISIBLE,
+    Clocks,
 )
-from ..decoding import SCOPES, Decoder, do_nothing, instruction
+from ..decoding import SCOPES, Decoder, instruction
 from ..machine import Machine, Step, Unit
 from ..memory import Region
 from ..program import Array
@@ -33,17 +36,39 @@ def _limited_to(row: Array, plane: int) -> Array:
     return np.asarray(np.minimum(row, row[plane]))
 
 
+def _unacquired(row: Array, strong: bool, fenced: int, plane: int) -> Array:
+    """What a release tells another block: all that it knows, or with a relaxed write all that a fence has released."""
+    told = row.copy() if strong else _limited_to(row, fenced)
+    told[[VISIBLE, UNACQUIRED]] = 0
+    told[plane] = told[ORDER]
+    return told
+
+
+def _acquire(clocks: Clocks, ids: Array, scope: str) -> None:
+    if scope != "cta":
+        clocks.promote(ids, UNACQUIRED, (VISIBLE,))
+    if scope == "gpu" and clocks.has_cluster_scope:
+        clocks.promote(ids, UNACQUIRED_GPU, (VISIBLE,))
+
+
 class Flags(Unit):
-    """What has been released through each location: to everyone, and to each block."""
+    """What has been released through each location: to each block by its slot, to each cluster, and to everyone."""
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
-        self.rows: dict[Region, dict[int, dict[int | None, Array]]] = {}
+        self.rows: dict[Region, dict[int, dict[int | range | None, Array]]] = {}
 
     def block_exited(self, slot: int) -> None:
+        cluster = self._cluster(slot)
+        gone = (slot,) if self.machine.threads.alive_in_slot[cluster.start : cluster.stop].any() else (slot, cluster)
         for locations in self.rows.values():
             for rows in locations.values():
-                rows.pop(slot, None)
+                for audience in gone:
+                    rows.pop(audience, None)
+
+    def _cluster(self, slot: int) -> range:
+        size = self.machine.threads.cluster_size
+        return range(slot - slot % size, slot - slot % size + size)
 
     def release(self, region: Region, offsets: Array, ids: Array, semantics: str, scope: str) -> None:
         clocks, threads, strong = self.machine.clocks, self.machine.threads, semantics in _RELEASES
@@ -58,13 +83,15 @@ class Flags(Unit):
             offset, slot = divmod(key, threads.slots)
             row, rows = clocks.snapshot(ids[part]), self.rows.setdefault(region, {}).setdefault(offset, {})
             rows[slot] = clocks.join(rows.get(slot), row if strong else _limited_to(row, FENCED_NEAR))
-            if scope != "cta":
+            if scope != "cta" and clocks.has_cluster_scope:
+                cluster = self._cluster(slot)
+                rows[cluster] = clocks.join(rows.get(cluster), _unacquired(row, strong, FENCED_FAR, UNACQUIRED))
+            if scope == "gpu":
                 # Once this cluster has gone, its own column stands for all its threads.
                 first = slot - slot % threads.cluster_size
                 ours = row[:, threads.of_slot(first, threads.cluster_size)].max(axis=1)
                 row[:, clocks.span + threads.serial[ids[part][0]]] = ours
-                far = row.copy() if strong else _limited_to(row, FENCED_FAR)
-                far[UNACQUIRED], far[VISIBLE] = far[ORDER], 0
+                far = _unacquired(row, strong, clocks.plane(FENCED_GPU), clocks.plane(UNACQUIRED_GPU))
                 rows[None] = clocks.join(rows.get(None), far)
 
     def acquire(self, region: Region, offsets: Array, ids: Array, semantics: str, scope: str) -> None:
@@ -73,11 +100,11 @@ class Flags(Unit):
             return
         for key, part in split_by(offsets * threads.slots + threads.slot[ids]):
             offset, slot = divmod(key, threads.slots)
-            for audience in (slot,) if scope == "cta" else (slot, None):
+            for audience in (slot, self._cluster(slot), None)[: 1 + SCOPES.index(scope)]:
                 if (row := locations.get(offset, {}).get(audience)) is not None:
                     clocks.learn(ids[part], row)
-        if semantics in _ACQUIRES and scope != "cta":
-            clocks.promote(ids, UNACQUIRED, (VISIBLE,))
+        if semantics in _ACQUIRES:
+            _acquire(clocks, ids, scope)
 
 
 def _promotion(decoder: Decoder, source: int, targets: Sequence[int]) -> Step:
@@ -86,16 +113,17 @@ def _promotion(decoder: Decoder, source: int, targets: Sequence[int]) -> Step:
 
 @instruction("fence", "membar")
 def _fence(decoder: Decoder) -> Step:
-    semantics, wide = decoder.take(*_RELEASES, "acquire") or "acq_rel", decoder.need(*SCOPES, "gl") != "cta"
+    machine, clocks = decoder.machine, decoder.machine.clocks
+    semantics, scope = decoder.take(*_RELEASES, "acquire") or "acq_rel", clocks.scope(decoder.need(*SCOPES, "gl"))
     decoder.take("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
-    machine = decoder.machine
+    planes = (FENCED_NEAR, FENCED_FAR, clocks.plane(FENCED_GPU))[: 1 + SCOPES.index(scope)]
 
     def step(group: Group) -> None:
-        if semantics in _ACQUIRES and wide:
-            machine.clocks.promote(group.ids, UNACQUIRED, (VISIBLE,))
+        if semantics in _ACQUIRES:
+            _acquire(clocks, group.ids, scope)
         if semantics in _RELEASES:
-            machine.clocks.promote(group.ids, ORDER, (FENCED_NEAR, FENCED_FAR) if wide else (FENCED_NEAR,))
-            if wide:
+            clocks.promote(group.ids, ORDER, sorted(set(planes)))
+            if scope != "cta":
                 machine.unit(Mbarriers).publish(group.ids)
 
     return step
@@ -112,12 +140,13 @@ def _proxy_fence(decoder: Decoder) -> Step:
     return _promotion(decoder, ORDER, _PROXY_PLANES.get(space, (ASYNC_SHARED,)))
 
 
-@instruction("fence.proxy.tensormap::generic")
-def _tensor_map_fence(decoder: Decoder) -> Step:
-    """No instruction that changes a tensor map is modelled, so there is nothing to order."""
-    decoder.need("acquire", "release")
-    decoder.need(*SCOPES)
-    return do_nothing
+@instruction("fence.proxy.async::generic")
+def _one_way_proxy_fence(decoder: Decoder) -> Step:
+    """The release and the acquire each count as the whole fence, for shared memory."""
+    decoder.need("release", "acquire")
+    decoder.need("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
+    decoder.need("cluster")
+    return _promotion(decoder, ORDER, (ASYNC_SHARED,))
 
 
 @instruction("tcgen05.fence::before_thread_sync")

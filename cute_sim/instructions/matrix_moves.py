@@ -42,7 +42,7 @@ def _matrix_move(decoder: Decoder) -> Step:
     )
 
     def step(group: Group) -> None:
-        machine.clocks.tick(decoder.pc)
+        machine.races.leniency.gather(machine.clocks.tick(decoder.pc), group.ids)
         ids, warps = group.ids.reshape(-1, WARP)[:, :rows].ravel(), group.size // WARP
         offsets = machine.memory.shared_offsets(address(group).reshape(-1, WARP)[:, :rows].ravel(), ids, 16, 16, False)
         if write is None:

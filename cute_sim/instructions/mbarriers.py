@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..clocks import COMPLETED, FENCED_FAR, FENCED_NEAR, ORDER, TIME_SHIFT, UNACQUIRED, VISIBLE
+from ..checks.clocks import COMPLETED, FENCED_FAR, FENCED_NEAR, ORDER, TIME_SHIFT, UNACQUIRED, VISIBLE
+from ..checks.phases import Phases
 from ..decoding import SHARED_SPACES, Decoder, instruction
 from ..errors import Fault
 from ..machine import Machine, Step, Unit
@@ -25,9 +26,11 @@ class Mbarrier:
         self.phase = self.expected_bytes = self.received_bytes = 0
         self.initialised = np.array([epoch])
         self.published: Array | None = None  # the epoch of the fence that released the initialisation
+        self.informed = np.zeros(machine.threads.count, np.bool_)  # the threads that are known to know of both
         self.knowledge: Array | None = None
         self.completed: Array | None = None
         self.copies: list[int] = []  # the epochs of the copies in flight
+        self.phases = Phases(machine.races, lambda: self.name) if machine.check else None
 
     @property
     def name(self) -> str:
@@ -68,6 +71,8 @@ class Mbarrier:
             raise Fault(
                 "race", f"this ends {self.describe()}", None, other, "Expect all the bytes that the copies bring."
             )
+        if self.phases is not None and self.knowledge is not None:
+            self.phases.ended(self.phase, self.knowledge)
         self.phase, self.pending, self.completed = self.phase + 1, self.count, self.knowledge
         self.expected_bytes = self.received_bytes = 0
         machine.unblock(self, 0)
@@ -110,8 +115,11 @@ class Mbarriers(Unit):
             what = f"uses the mbarrier at {machine.memory.describe_shared(offset)}, {state}"
             remedy = "Initialise it, then synchronise the block, or the cluster if other blocks use it."
             raise Fault("race" if machine.check else "uninitialized", what, int(ids[0]), remedy=remedy)
-        if machine.check:
+        if machine.check and not barrier.informed[ids].all():
             self._require_initialised(barrier, ids)
+            barrier.informed[ids] = True
+        if machine.profiler:
+            machine.profiler.used_mbarrier(offset, ids)
         return barrier
 
     def _require_initialised(self, barrier: Mbarrier, ids: Array) -> None:
@@ -126,7 +134,9 @@ class Mbarriers(Unit):
             bad = int(np.argmin(known))
             remedy = "a block barrier" if local[bad] else "fence.mbarrier_init and a cluster barrier"
             other = machine.races.side(int(barrier.initialised[0]), "initialised it")
-            raise Fault("race", f"uses {barrier.name}", int(ids[bad]), other, f"Put {remedy} between the two.")
+            self.machine.report(
+                Fault("race", f"uses {barrier.name}", int(ids[bad]), other, f"Put {remedy} between the two.")
+            )
 
     def at_address(self, address: int, thread: int) -> Mbarrier:
         ids = np.array([thread])
@@ -237,6 +247,8 @@ def _wait(decoder: Decoder) -> Step:
     timed_out, clocks = machine.unit(Mbarriers).timed_out, machine.clocks
 
     def observe(barrier: Mbarrier, ids: Array) -> None:
+        if barrier.phases is not None and len(ids):
+            barrier.phases.waited(ids, barrier.phase)
         if barrier.completed is not None and len(ids):
             row = barrier.completed
             if acquires and wide:

@@ -1,4 +1,4 @@
-"""mma.sync, for all the warps of a group at once. Products are summed in float64 and rounded once."""
+"""mma.sync, for all the warps of a group at once."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..accumulation import Types, hopper_mma_sync, not_on_hopper
 from ..decoding import Decoder, instruction
 from ..errors import unsupported
 from ..formats import accumulator_codes, element_values, unpack
@@ -66,6 +67,9 @@ def _mma(decoder: Decoder) -> Step:
     d_type, a_type, b_type, c_type = (decoder.need(*names) for names in (ACCUMULATORS, _INPUTS, _INPUTS, ACCUMULATORS))
     if (m, k) == (8, 4) and a_type != "f64":
         raise unsupported("mma.m8n8k4 on f16")
+    machine, types = decoder.machine, Types(a_type, b_type, c_type, d_type)
+    if machine.adds_as_hopper and kind:
+        raise not_on_hopper(decoder.statement.opcode)
     container = 8 if kind.endswith("f8f6f4") else ELEMENT_BITS.get(a_type) or type_bits(a_type)
     word, run = "b64" if a_type == "f64" else "b32", max(1, 32 // container)
     write = decoder.scatter(decoder.operands[0], word)
@@ -77,6 +81,7 @@ def _mma(decoder: Decoder) -> Step:
         a_scales, b_scales = _scales(decoder, 4, m, count, name), _scales(decoder, 6, n, count, name)
 
     def step(group: Group) -> None:
+        machine.races.leniency.gather(machine.clocks.tick(decoder.pc), group.ids)
         a = from_fragments(fragment_values(read_a(group), a_type, container), m, run)
         b = from_fragments(fragment_values(read_b(group), b_type, container), n, run)
         if scaled:
@@ -84,7 +89,13 @@ def _mma(decoder: Decoder) -> Step:
                 a * np.repeat(a_scales(group), k // count, axis=2),
                 b * np.repeat(b_scales(group), k // count, axis=2),
             )
-        sums = to_fragments(a @ b.transpose(0, 2, 1)) + fragment_values(read_c(group), c_type, type_bits(c_type))
+        c = fragment_values(read_c(group), c_type, type_bits(c_type))
+        if machine.adds_as_hopper and types.are_cut:
+            sums = to_fragments(hopper_mma_sync(a, b, from_fragments(c, m, 2), types))
+        else:
+            sums = to_fragments(a @ b.transpose(0, 2, 1)) + c
+        if machine.profiler:
+            machine.profiler.multiplied(len(a) * m * n * k)
         write(group.at, fragment_words(sums, d_type, saturate))
 
     return decoder.aligned(step)

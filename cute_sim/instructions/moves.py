@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..decoding import FLOATS, INTEGERS, SHARED_SPACES, Decoder, instruction
+from ..decoding import FLOATS, INTEGERS, SHARED_SPACES, Decoder, dtype_of, instruction
 from ..errors import Fault
 from ..formats import unpack
 from ..machine import Step
@@ -14,6 +14,14 @@ from ..threads import Group
 
 _SPACES = ("global", "local", "const", "param", "param::entry", *SHARED_SPACES)
 _TIMERS = ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo")
+
+
+@instruction("mov.b128")
+def _move_wide(decoder: Decoder) -> Step:
+    into, out_of = decoder.operands
+    part, source_part = (f"b{128 // len(decoder.vector(operand))}" for operand in decoder.operands)
+    read, write = decoder.gather(out_of, source_part), decoder.scatter(into, part)
+    return lambda group: write(group.at, read(group).view(dtype_of(part)))
 
 
 @instruction("mov")
@@ -53,6 +61,8 @@ def _window(decoder: Decoder) -> int:
 @instruction("cvta")
 def _convert_address(decoder: Decoder) -> Step:
     direction = -1 if decoder.flag("to") else 1
+    if direction == 1 and decoder.take("param", "param::entry"):
+        return decoder.compute(decoder.machine.memory.widen_parameter_addresses, decoder.need("u64"), ["u64"])
     shift = np.uint64(direction * (_window(decoder) << WINDOW_BITS) % 2**64)
     return decoder.compute(lambda address: address + shift, decoder.need("u64"), ["u64"])
 

@@ -10,20 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..clocks import ORDER, TMEM_SENT
+from ..accumulation import not_on_hopper
+from ..checks.clocks import ORDER, TMEM_SENT
+from ..checks.races import Actor
 from ..decoding import Decoder, instruction
 from ..errors import Fault, unsupported
 from ..formats import accumulator_codes, element_values, unpack
 from ..machine import Machine, Step
 from ..memory import RANK_SHIFT
 from ..program import Address, Array
-from ..races import Actor
 from ..threads import Group
 from .bulk_copies import each_thread, in_rank, ranks_in
 from .descriptors import Descriptor, field, read_operand, read_units, unit_addresses, unpad
 from .mbarriers import Mbarriers
 from .mma import fragment_values
-from .tmem import LANES, TensorMemory, cta_group, require_column
+from .tmem import COPY, LANES, TensorMemory, cta_group, require_column
 
 
 class Kind(NamedTuple):
@@ -102,6 +103,8 @@ def _slots(machine: Machine, thread: int, blocks: int) -> range:
 class Mma:
     def __init__(self, decoder: Decoder) -> None:
         self.machine, self.tmem, self.blocks = decoder.machine, decoder.machine.unit(TensorMemory), cta_group(decoder)
+        if self.machine.adds_as_hopper:
+            raise not_on_hopper(decoder.statement.opcode)
         self.kind = _KINDS[decoder.need(*_KINDS)]
         decoder.ignore(_COLLECTORS)
         d, a, b, instruction_bits, *rest = decoder.operands
@@ -153,15 +156,17 @@ class Mma:
 
     def issue(self, thread: int, one: Group) -> None:
         machine, tmem = self.machine, self.tmem
-        shape, actor = _shape(int(self.instruction(one).item()), self.kind, self.blocks), tmem.actor("pipe", one.ids)
+        shape, address = _shape(int(self.instruction(one).item()), self.kind, self.blocks), int(self.d(one)[0])
+        actor = tmem.actor("pipe", one.ids, (address, shape.rows, shape.n, shape.k))
         slots, descriptor = _slots(machine, thread, self.blocks), Descriptor.of_tcgen05(int(self.b(one).item()))
         operand = (shape.n // self.blocks, shape.k, shape.b_type, bool(field(shape.bits, 16, 1)))
         b = np.concatenate([read_operand(machine, slot, descriptor, *operand, actor) for slot in slots])
         b = -b if field(shape.bits, 13, 1) != field(shape.bits, 14, 1) else b
-        address = int(self.d(one)[0])
         require_column(address, 4, "its accumulator", thread)
         if address >> 16 not in ((0, 16) if shape.rows * self.blocks == 64 else (0,)):
             raise Fault("tmem", f"puts an accumulator at lane {address >> 16}", thread)
+        if machine.profiler:
+            machine.profiler.multiplied(shape.rows * self.blocks * shape.n * shape.k)
         for slot in slots:
             for lanes, part in _data_paths(shape, self.blocks):
                 sums = self._product(slot, one, lanes, b[part], shape, actor)
@@ -195,7 +200,7 @@ def _copy(decoder: Decoder) -> Step:
         raise unsupported(f"`{decoder.statement.opcode}`")
 
     def issue(thread: int, one: Group) -> None:
-        actor, address = tmem.actor("pipe", one.ids), int(into(one)[0])
+        actor, address = tmem.actor("pipe", one.ids, COPY), int(into(one)[0])
         require_column(address, 4, "its destination", thread)
         addresses = unit_addresses(Descriptor.of_tcgen05(int(descriptors[thread])), rows, bits // 128, False)
         for slot in _slots(machine, thread, blocks):

@@ -1,101 +1,40 @@
-"""TMA in tile mode. A box moves as units of 16 bytes, which is also what a swizzle permutes."""
+"""TMA's loads, stores and reductions."""
 
 from __future__ import annotations
 
-import functools
-from typing import NamedTuple
-
-import numpy as np
-
-from ..arguments import TensorMap
 from ..decoding import SHARED_SPACES, Decoder, instruction
 from ..errors import Fault, unsupported
 from ..machine import Machine, Step
-from ..memory import Window
-from ..parameters import TENSOR_MAP_MARK
-from ..program import Array
 from ..threads import Group
-from .atomics import OPERATIONS
-from .bulk_copies import ON_MBARRIER, UNIT, BulkGroups, Delivery, Units, each_thread, reduction, shared_units
-from .descriptors import swizzled
+from .atomics import OPERATIONS, Function
+from .boxes import Box, box_of, rows_of, unit_bytes
+from .bulk_copies import (
+    ON_MBARRIER,
+    UNIT,
+    BulkGroups,
+    Delivery,
+    Units,
+    each_store,
+    each_thread,
+    reduction,
+    shared_units,
+)
+from .map_edits import TensorMaps
 
-_TYPE_NAMES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
-_TYPE_NAMES |= {f"{word}{bits}": f"{kind}{bits}" for word, kind in (("int", "s"), ("uint", "u")) for bits in (32, 64)}
-
-
-class Box(NamedTuple):
-    """For each unit of a box: its shared address, its offset in the array's region, and its bytes within the array."""
-
-    addresses: Array
-    offsets: Array
-    lengths: Array
-
-
-@functools.lru_cache(maxsize=256)
-def _unit_coordinates(box: tuple[int, ...], itemsize: int) -> Array:
-    """Each unit's index on the outer axes, and its byte on the last."""
-    indices = np.indices((*box[:-1], box[-1] * itemsize // UNIT)).reshape(len(box), -1)
-    indices[-1] *= UNIT
-    return indices
+_REDUCIBLE = ("f16", "bf16", "f32", "f64", "s32", "u32", "s64", "u64")
+_LOAD_MODES, _STORE_MODES = ("tile", "tile::gather4", "im2col"), ("tile", "tile::scatter4", "im2col_no_offs")
 
 
-def _find_map(machine: Machine, thread: int, address: Array) -> tuple[TensorMap, Window]:
-    for region, offsets, _ in machine.memory.locate("global", address, np.array([thread]), 64, False):
-        number = int(region.load(offsets, 8)[0, 0]) - TENSOR_MAP_MARK
-        if 0 <= number < len(machine.tensor_maps):
-            return machine.tensor_maps[number]
-    raise Fault("out-of-bounds", "gives TMA an address that holds no tensor map", thread)
-
-
-def _box(tensor_map: TensorMap, window: Window, corner: list[int], start: int, thread: int) -> Box:
-    array = tensor_map.array
-    if len(corner) != array.ndim:
-        raise Fault(
-            "out-of-bounds", f"gives {len(corner)} coordinates for `{window.name}`, of rank {array.ndim}", thread
-        )
-    if start % 128:
-        raise Fault("misaligned", "gives TMA a tile in shared memory that is not aligned to 128 bytes", thread)
-    if corner[-1] * array.itemsize % UNIT:
-        what = f"starts a box at column {corner[-1]} of `{window.name}`, which is not a multiple of {UNIT} bytes"
-        raise Fault("misaligned", what, thread)
-    local = _unit_coordinates(tuple(tensor_map.box), array.itemsize)
-    byte = local[-1] + corner[-1] * array.itemsize
-    inside, offsets = byte >= 0, window.origin + byte
-    for axis in range(array.ndim - 1):
-        index = local[axis] + corner[axis]
-        inside &= (index >= 0) & (index < array.shape[axis])
-        offsets += index * array.strides[axis]
-    lengths = np.clip(array.shape[-1] * array.itemsize - byte, 0, UNIT) * inside
-    # A row shorter than the swizzle is padded to it.
-    row_bytes = tensor_map.box[-1] * array.itemsize
-    rows = np.arange(len(byte)) // (row_bytes // UNIT)
-    return Box(
-        swizzled(start + rows * max(row_bytes, tensor_map.swizzle) + local[-1], tensor_map.swizzle), offsets, lengths
-    )
-
-
-def _pieces(window: Window, box: Box) -> list[Units]:
-    """The bytes of the array that a box covers."""
-    pieces = [Units(window.region, box.offsets[box.lengths == UNIT])]
-    if (ragged := box.lengths % UNIT > 0).any():
-        length = int(box.lengths[ragged][0])
-        size = length & -length
-        pieces.append(Units(window.region, (box.offsets[ragged, None] + np.arange(0, length, size)).ravel(), size))
-    return pieces
-
-
-def _fetch(window: Window, box: Box) -> Array:
-    data, inside = np.zeros((len(box.offsets), UNIT), np.uint8), box.lengths > 0
-    data[inside] = window.region.load(box.offsets[inside], 1, UNIT)
-    return data * (np.arange(UNIT) < box.lengths[:, None]) if (box.lengths % UNIT).any() else data
-
-
-def _store_target(machine: Machine, window: Window, box: Box, corner: list[int], thread: int) -> Units:
+def _store_target(machine: Machine, box: Box, coordinates: list[int], thread: int) -> Units:
     """A store clips whole units only, so it writes on past a row that ends within one."""
-    if min(corner) < 0:
-        raise Fault("out-of-bounds", f"stores a box at {tuple(corner)} of `{window.name}`, which is negative", thread)
+    fields, window = box.fields, box.window
+    if unit_bytes(fields) < UNIT:
+        raise unsupported(f"a TMA store of the padded type {fields.type}")
+    if min(coordinates) < 0:
+        what = f"stores a box at {tuple(coordinates[::-1])} of `{window.name}`, which is negative"
+        raise Fault("out-of-bounds", what, thread)
     if machine.check and (box.lengths % UNIT).any():
-        columns, per_unit = window.array.shape[-1], UNIT // window.array.itemsize
+        columns, per_unit = fields.shape[0], 8 * UNIT // fields.bits
         what = (
             f"stores rows of {columns} columns to `{window.name}`, but TMA writes up to column {columns | per_unit - 1}"
         )
@@ -105,34 +44,42 @@ def _store_target(machine: Machine, window: Window, box: Box, corner: list[int],
     return Units(window.region, box.offsets[box.lengths > 0])
 
 
+def _combiner(operation: str, element: str) -> Function:
+    name = "f32" if "f32" in element else element
+    if name not in _REDUCIBLE or (name[0] not in "us" and operation not in ("add", "min", "max")):
+        raise unsupported(f"a TMA `{operation}` on {element}")
+    return reduction(operation, name)
+
+
 @instruction("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
 def _tensor_copy(decoder: Decoder) -> Step:
     machine, (rank,) = decoder.machine, decoder.number(r"([1-5])d")
     stores = decoder.need("global", *SHARED_SPACES) == "global"
     decoder.need(*SHARED_SPACES if stores else ("global",))
     decoder.need("bulk_group" if stores else ON_MBARRIER)
-    decoder.ignore(("tile", "L2::cache_hint"))
+    decoder.ignore(("L2::cache_hint",))
+    mode = decoder.take(*_STORE_MODES if stores else _LOAD_MODES) or "tile"
     operation = decoder.need(*OPERATIONS) if "reduce" in decoder.name else ""
     tensor, tile = decoder.operands[not stores], decoder.shared_address(decoder.operands[stores])
-    map_address, coordinates = decoder.address(tensor, True), decoder.gather(tensor.coordinates, "s32")
-    delivery = None if stores else Delivery(decoder)
-    if len(tensor.coordinates) != rank:
+    map_address, read = decoder.address(tensor, True), decoder.gather(tensor.coordinates, "s32")
+    rest = list(decoder.operands[2:])
+    offsets = decoder.gather(rest.pop(1) if mode == "im2col" else (0,) * (rank - 2), "u16")
+    delivery = None if stores else Delivery(decoder, rest)
+    if len(tensor.coordinates) != (5 if mode.endswith("4") else rank):
         raise unsupported(f"`{decoder.statement.opcode}` with {len(tensor.coordinates)} coordinates")
 
     def issue(thread: int, one: Group) -> None:
-        tensor_map, window = _find_map(machine, thread, map_address(one))
-        corner = coordinates(one)[0, ::-1].tolist()
-        box = _box(tensor_map, window, corner, int(tile(one)[0]), thread)
+        (fields, window), coordinates = machine.unit(TensorMaps).find(one, map_address(one)), read(one)[0].tolist()
+        if rank != len(fields.shape):
+            what = f"gives {rank} coordinates for `{window.name}`, of rank {len(fields.shape)}"
+            raise Fault("out-of-bounds", what, thread)
+        rows = rows_of(mode, fields, coordinates, offsets(one)[0].tolist(), thread)
+        box = box_of(fields, window, coordinates[0], rows, int(tile(one)[0]), thread)
         if delivery is not None:
-            delivery.start(thread, box.addresses, _pieces(window, box), functools.partial(_fetch, window, box))
+            delivery.start(thread, box.addresses, box.pieces(), box.fetch, unit_bytes=unit_bytes(fields))
             return
-        name = _TYPE_NAMES.get(window.array.dtype.name)
-        if operation and (name is None or (name[0] not in "us" and operation not in ("add", "min", "max"))):
-            raise unsupported(f"a TMA `{operation}` on {window.array.dtype}")
         source = shared_units(machine, thread, box.addresses[box.lengths > 0], False)
-        target = _store_target(machine, window, box, corner, thread)
-        machine.unit(BulkGroups).start(
-            thread, source, target, reduction(operation, name) if operation and name else None
-        )
+        target = _store_target(machine, box, coordinates, thread)
+        machine.unit(BulkGroups).start(thread, source, target, _combiner(operation, fields.type) if operation else None)
 
-    return each_thread(decoder, issue)
+    return (each_store if stores and not operation else each_thread)(decoder, issue)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..clocks import COLUMN_MASK, ORDER, TIME_SHIFT, VISIBLE
+from ..checks.clocks import COLUMN_MASK, ORDER, TIME_SHIFT, VISIBLE
 from ..decoding import Decoder, instruction
 from ..machine import Machine, Step, Unit
 from ..memory import require_aligned

@@ -6,21 +6,24 @@ Each block has 128 lanes of 512 cells of 32 bits. An address is a lane above a c
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..clocks import COLUMN_MASK, ORDER, TIME_SHIFT, TMEM_READY
+from ..checks.clocks import COLUMN_MASK, ORDER, TIME_SHIFT, TMEM_READY
+from ..checks.lenient import TCGEN05_FENCE, TCGEN05_ORDER, TCGEN05_OVERWRITE
+from ..checks.races import Actor
 from ..decoding import Decoder, instruction
 from ..errors import Fault
 from ..formats import unpack
 from ..machine import Machine, Step, Unit
 from ..memory import UNWRITTEN, Region
 from ..program import WARP, Array
-from ..races import Actor
-from ..threads import Group
+from ..threads import Group, split_by
 
 LANES, COLUMNS = 128, 512
+COPY = "copy"
 _BLOCK_BYTES = 4 * LANES * COLUMNS
 _REGISTERS_PER_REPEAT = {"32x32b": 1, "16x64b": 1, "16x32bx2": 1, "16x128b": 2, "16x256b": 4}
 
@@ -55,7 +58,7 @@ class TensorMemory(Unit):
         self.region = Region("tmem", np.full(slots * _BLOCK_BYTES, UNWRITTEN, np.uint8), self._describe)
         self.columns = [Columns() for _ in range(slots)]
         self.waited: dict[tuple[str, int], int] = {}  # by "ld" or "st" and a warp's first thread
-        self.pipes: set[int] = set()  # the clock columns of MMAs and copies
+        self.operations: dict[int, Hashable] = {}  # each MMA and copy, by its time
         self.cta_group = 0
 
     def _describe(self, offset: int) -> str:
@@ -79,34 +82,48 @@ class TensorMemory(Unit):
         if not state.allocated[columns].all():
             column = int(columns[~state.allocated[columns]].min())
             other = (int(state.freed_by[column]), "it was freed here") if state.freed_by[column] >= 0 else None
-            raise Fault("tmem", f"uses column {column} of tensor memory, which is not allocated", thread, other)
+            what = f"uses column {column} of tensor memory, which is not allocated"
+            self.machine.report(Fault("tmem", what, thread, other))
         offsets: Array = 4 * ((slot * LANES + lanes) * COLUMNS + columns)
         return offsets
 
     def stream(self, kind: str, thread: int) -> int:
         return self.machine.clocks.stream_of(kind, thread & -WARP)
 
-    def follows(self, thread: int, kind: str, epochs: Array) -> Array:
+    def _follows_in_pipe(self, thread: int, operation: Hashable, earlier: str, epoch: int) -> bool:
+        """Whether an MMA or a copy is issued after another. If it may still overtake that one, this is reported."""
+        clocks, races, time = self.machine.clocks, self.machine.races, epoch >> TIME_SHIFT
+        issuer, before, rule = clocks.issuer_at[time], self.operations[time], ""
+        issue = clocks.agent[[issuer]] | time << TIME_SHIFT
+        if issuer != thread and not clocks.knows(ORDER, thread, issue)[0]:
+            return False
+        is_pipelined = operation != COPY and before in (COPY, operation)
+        if not (is_pipelined or clocks.knows(ORDER, thread, np.array([epoch]))[0]):
+            rule = TCGEN05_ORDER if earlier == "write" and before != COPY else TCGEN05_OVERWRITE
+        elif issuer != thread and not clocks.knows(TMEM_READY, thread, issue)[0]:
+            rule = TCGEN05_FENCE
+        if rule:
+            races.report(races.race("use", "some tensor memory", thread, earlier, epoch, TMEM_READY, rule))
+        return True
+
+    def follows(self, thread: int, kind: str, operation: Hashable, earlier: str, epochs: Array) -> Array:
         """The earlier accesses that one of `kind` ("ld", "st" or "pipe") follows with no fence."""
-        clocks, times, columns = self.machine.clocks, epochs >> TIME_SHIFT, epochs & COLUMN_MASK
+        times, columns = epochs >> TIME_SHIFT, epochs & COLUMN_MASK
         known = np.zeros(len(epochs), np.bool_)
-        for earlier in ("ld", "st"):
-            # A warp that stores over what it has loaded has, in practice, used the loaded registers.
-            until = clocks.now if kind == "st" else self.waited.get((earlier, thread & -WARP), 0)
-            known |= (columns == self.stream(earlier, thread)) & (times <= until)
-        if kind == "pipe":
-            for position in np.flatnonzero(np.isin(columns, list(self.pipes))):
-                issuer = clocks.issuer_at[int(times[position])]
-                issue = clocks.agent[[issuer]] | times[position] << TIME_SHIFT
-                known[position] = issuer == thread or clocks.knows(TMEM_READY, thread, issue)[0]
+        for own in ("ld", "st"):
+            known |= (columns == self.stream(own, thread)) & (times <= self.waited.get((own, thread & -WARP), 0))
+        for time, part in split_by(times) if kind == "pipe" else ():
+            if time in self.operations:
+                known[part] = self._follows_in_pipe(thread, operation, earlier, int(epochs[part][0]))
         return known
 
-    def actor(self, kind: str, ids: Array) -> Actor:
+    def actor(self, kind: str, ids: Array, operation: Hashable = None) -> Actor:
+        """`operation` is `COPY`, or an MMA's accumulator and shape: only equal MMAs are sure to run in order."""
         clocks, thread = self.machine.clocks, int(ids[0])
         column = clocks.stream_of(kind, thread) if kind == "pipe" else self.stream(kind, thread)
         if kind == "pipe":
-            self.pipes.add(column)
-        follows = functools.partial(self.follows, thread, kind)
+            self.operations[clocks.now] = operation
+        follows = functools.partial(self.follows, thread, kind, operation)
         return Actor(clocks.representatives(ids), clocks.stream_epoch(column, thread), None, follows)
 
     def load(self, offsets: Array, actor: Actor) -> Array:
@@ -189,6 +206,8 @@ def _allocate(decoder: Decoder) -> Step:
         start = int(free[0]) * count
         state.allocations[start], state.allocated[start : start + count] = (count, pc), True
         state.latest = count, pc
+        cells = unit.region.words[4].reshape(-1, LANES, COLUMNS)
+        cells[machine.threads.slot[ids[0]], :, start : start + count] = 0xFFFFFFFF
         machine.clocks.tick(pc)
         offsets = machine.memory.shared_offsets(result(one), one.ids, 4, 4, False)
         machine.races.store(machine.memory.shared, offsets, np.array([[start]], np.uint32), one.ids)
@@ -221,7 +240,6 @@ def _free(decoder: Decoder) -> Step:
             machine.clocks.tick(decoder.pc)
             offsets = unit.offsets(slot, np.arange(LANES)[:, None], start + np.arange(count), thread).ravel()
             machine.races.asynchronous("write", unit.region, offsets, 4, Actor((thread,), 0, ORDER))
-            unit.region.words[4][offsets >> 2] = 0xFFFFFFFF
             del state.allocations[start]
             state.allocated[start : start + count], state.freed_by[start : start + count] = False, decoder.pc
             machine.unblock(state, 0)
@@ -274,6 +292,8 @@ def _load_or_store(decoder: Decoder) -> Step:
             warp, thread = Group(ids), int(ids[0])
             lane, column = divmod((uniform(base, ids, "address") + address.offset) % 2**32, 1 << 16)
             first = machine.threads.in_block[thread] % LANES
+            if lane < WARP:  # the warp's number chooses its quarter of the lanes, so kernels may leave that out
+                lane += first
             if lane < first or lane + lanes.max() >= first + WARP:
                 what = f"accesses lane {lane} of tensor memory, but its warp reaches only lanes {first} to {first + 31}"
                 raise Fault("tmem", what, thread)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..accumulation import Types, hopper_wgmma
+from ..checks.races import Actor
 from ..decoding import Decoder, instruction
 from ..errors import Fault, unsupported
 from ..machine import Machine, Step, Unit
 from ..program import WARPGROUP, Array, type_bits
-from ..races import Actor
 from ..threads import Group
 from .descriptors import ELEMENT_BITS, Descriptor, read_operand
 from .mma import ACCUMULATORS, fragment_values, fragment_words, from_fragments, to_fragments
@@ -82,6 +83,17 @@ def _mma(decoder: Decoder) -> Step:
     read_a, a_bits = decoder.gather(a, "b32"), None if in_registers else decoder.source(a, "b64")
     b_bits, accumulates = decoder.source(b, "b64"), decoder.predicate(accumulate)
     read_sums, write = decoder.gather(sums, "b32"), decoder.scatter(sums, "b32")
+    types = Types(a_type, b_type, d_type, d_type)
+
+    def multiply(left: Array, right: Array, team: Group) -> Array:
+        adding = accumulates(team)[:, None]
+        c = fragment_values(read_sums(team), d_type, type_bits(d_type)) if adding.any() else np.zeros((1, n // 2))
+        if machine.adds_as_hopper and types.are_cut:
+            c = from_fragments(np.where(adding, c, 0.0), 16, 2).reshape(64, n)
+            return to_fragments(hopper_wgmma(left, right, c, types).reshape(4, 16, n))
+        result = to_fragments((left @ right.T).reshape(4, 16, n))
+        np.add(result, c, out=result, where=adding)
+        return result
 
     def step(group: Group) -> None:
         for ids in group.ids.reshape(-1, WARPGROUP):
@@ -97,10 +109,8 @@ def _mma(decoder: Decoder) -> Step:
             right = read_operand(
                 machine, slot, Descriptor.of_wgmma(_uniform(b_bits, ids)), n, k, b_type, b_transposed, actor
             )
-            result = to_fragments(((sign * left) @ right.T).reshape(4, 16, n))
-            adding = accumulates(team)[:, None]
-            if adding.any():
-                np.add(result, fragment_values(read_sums(team), d_type, type_bits(d_type)), out=result, where=adding)
-            write(team.at, fragment_words(result, d_type, saturate))
+            write(team.at, fragment_words(multiply(sign * left, right, team), d_type, saturate))
+            if machine.profiler:
+                machine.profiler.multiplied(64 * n * k)
 
     return decoder.aligned(step, WARPGROUP)

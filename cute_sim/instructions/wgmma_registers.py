@@ -39,7 +39,9 @@ class WgmmaRegisters:
         watched = set(self.operands)
         while more := {into for into, out_of in copies if out_of in watched} - watched:
             watched |= more
-        self.row = {register: row for row, register in enumerate(watched)}
+        self.row = {
+            register: row for row, register in enumerate(sorted(watched, key=lambda each: (each.bits, each.index)))
+        }
         self.times = np.zeros((3, len(watched), machine.threads.count), np.int32)
 
     def _rows(self, registers: Iterable[Register]) -> list[int]:
@@ -89,26 +91,28 @@ class WgmmaRegisters:
         if late.any():
             bad = int(np.argmax(late))
             other = self.machine.clocks.statement_at[times[bad]], "this MMA may still be using it"
-            raise Fault(
-                "race", does, int(group.ids[bad]), other, "Commit, and wait for its group (wgmma.wait_group) first."
-            )
+            remedy = "Commit, and wait for its group (wgmma.wait_group) first."
+            self.machine.report(Fault("race", does, int(group.ids[bad]), other, remedy))
 
     def _watch_mma(self, pc: int, step: Step, sums: list[int], a: list[int]) -> Step:
         clocks, times = self.machine.clocks, self.times
         rows = np.array([*sums, *a])
+        is_run = not a and rows.max() - rows.min() + 1 == len(set(sums))  # then no index is needed, which is faster
+        run = slice(rows.min(), rows.max() + 1)
 
         def watched(group: Group) -> bool | None:
             index = rows if isinstance(group.at, slice) else rows[:, None]
-            touched = times[_TOUCHED][index, group.at].max(axis=0)
+            touched = times[_TOUCHED][run if is_run else index, group.at].max(axis=0)
             unfenced = touched >= self.unit.fenced[group.at]
             if unfenced.any():
                 bad = int(np.argmax(unfenced))
                 other = (clocks.statement_at[touched[bad]], "this used its registers") if touched[bad] else None
-                raise Fault("race", "starts an MMA with no wgmma.fence before it", int(group.ids[bad]), other)
+                what = "starts an MMA with no wgmma.fence before it"
+                self.machine.report(Fault("race", what, int(group.ids[bad]), other, rule="wgmma-fence"))
             for row in a:
                 self._require_retired(group, _SUMMING, row, "takes A from an accumulator")
             now = clocks.tick(pc)
-            times[_SUMMING][index[: len(sums)], group.at] = now
+            times[_SUMMING][run if is_run else index[: len(sums)], group.at] = now
             times[_SUPPLYING][index[len(sums) :], group.at] = now
             return step(group)
 

@@ -8,6 +8,7 @@ from cute_py.kernels import GemmConfig, gemm
 
 BEFORE, AFTER = "remove tcgen05.fence::before_thread_sync", "remove tcgen05.fence::after_thread_sync"
 HARMLESS = {
+    "remove griddepcontrol.wait #[12]": "one is for a block with no work, and the epilogue follows the producer's wait",
     f"{BEFORE} #0": "tcgen05.alloc is synchronous, and nothing has used tensor memory yet",
     f"{AFTER} #0": "the same",
     f"{AFTER} #[23]": "the MMA warp fences after both of its waits, and either fence comes before its first MMA",
@@ -15,7 +16,6 @@ HARMLESS = {
     f"{AFTER} #4": "tcgen05.dealloc is synchronous",
     "remove bar.warp.sync #0": "tcgen05.wait::ld has just gathered the warp",
     "remove fence.mbarrier_init.release.cluster #0": "the second pipeline's fence, by the same thread, covers both",
-    "remove griddepcontrol.wait #0": "no kernel runs before this one",
     "* mbarrier.try_wait #[45]": "drain: each block also waits for the last tile's commit, which arrives later",
 }
 HARMLESS_IN_ONE_BLOCK = {

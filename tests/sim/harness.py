@@ -10,6 +10,7 @@ import cute_sim
 from ctm_py.interop.driver import call, cuda, default_device
 from cute_ir import Target
 from cute_ir.toolchain.tools import assemble
+from cute_sim.tensor_maps import DRIVER_TYPES, SWIZZLES, TensorMapFields
 
 SHARED_BYTES = 32768
 
@@ -23,12 +24,23 @@ def aligned(array):
 
 @dataclass(frozen=True)
 class Map:
-    """A tensor map over the first `columns` columns of the array at `position` among the arguments."""
+    """A tensor map over the first `columns` columns of the array at `position` among the arguments.
+
+    `changes` replace fields of its `TensorMapFields`.
+    """
 
     position: int
     box: tuple
     swizzle: int = 0
     columns: int | None = None
+    changes: dict | None = None
+
+    def fields(self, array, address):
+        view = array[..., : self.columns]
+        name = {"int8": "u8", "uint8": "u8", "bfloat16": "bf16"}.get(view.dtype.name)
+        name = name or f"{view.dtype.kind.replace('i', 's')}{8 * view.itemsize}"
+        plain = TensorMapFields(address, name, view.shape[::-1], view.strides[-2::-1], self.box[::-1], self.swizzle)
+        return plain._replace(**self.changes or {})
 
 
 @dataclass
@@ -79,12 +91,9 @@ class Kernel:
     def simulate(self, **options):
         """The arrays, as the kernel leaves them."""
         arrays = self._arrays()
-        args = [
-            cute_sim.TensorMap(arrays[each.position][..., : each.columns], each.box, each.swizzle)
-            if isinstance(each, Map)
-            else each
-            for each in arrays
-        ]
+        args = [_simulated_map(each, arrays[each.position]) if isinstance(each, Map) else each for each in arrays]
+        changed = {each.position for each in arrays if isinstance(each, Map) and each.changes}
+        options = {"memory": {f"p{position}": arrays[position] for position in changed}, **options}
         cute_sim.run(self.ptx, "k", grid=self.grid, block=self.block, args=args, shared_bytes=SHARED_BYTES, **options)
         return [each for each in arrays if not isinstance(each, Map)]
 
@@ -100,7 +109,7 @@ class Kernel:
                     cleanup.callback(cuda().cuMemFree, pointers[index])
                     call("cuMemcpyHtoD", pointers[index], array.ctypes.data, array.nbytes)
             values = [
-                _encode(each, arrays[each.position], pointers[each.position])
+                _encode(each.fields(arrays[each.position], pointers[each.position]))
                 if isinstance(each, Map)
                 else np.array([pointers[index]], np.uint64)
                 for index, each in enumerate(arrays)
@@ -114,22 +123,28 @@ class Kernel:
         return [arrays[index] for index in pointers]
 
 
-def _encode(spec, array, pointer):
-    driver, view = cuda(), array[..., : spec.columns]
-    name = {"int8": "UINT8"}.get(array.dtype.name, array.dtype.name.upper())
+def _simulated_map(spec, array):
+    if spec.changes:
+        return spec.fields(array, array.ctypes.data).encode()
+    return cute_sim.TensorMap(array[..., : spec.columns], spec.box, spec.swizzle)
+
+
+def _encode(fields):
+    driver = cuda()
+    box = [driver.cuuint32_t(extent) for extent in fields.box]
     encoded = call(
-        "cuTensorMapEncodeTiled",
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{name}"),
-        view.ndim,
-        pointer,
-        [driver.cuuint64_t(extent) for extent in view.shape[::-1]],
-        [driver.cuuint64_t(stride) for stride in view.strides[-2::-1] or (16,)],
-        [driver.cuuint32_t(extent) for extent in spec.box[::-1]],
-        [driver.cuuint32_t(1)] * view.ndim,
+        "cuTensorMapEncodeTiled" if fields.corners is None else "cuTensorMapEncodeIm2col",
+        driver.CUtensorMapDataType(DRIVER_TYPES.index(fields.type)),
+        len(fields.shape),
+        fields.address,
+        [driver.cuuint64_t(extent) for extent in fields.shape],
+        [driver.cuuint64_t(stride) for stride in fields.strides or (16,)],
+        *([box] if fields.corners is None else [*map(list, fields.corners), *fields.box]),
+        [driver.cuuint32_t(step) for step in fields.element_strides or (1,) * len(fields.shape)],
         driver.CUtensorMapInterleave(0),
-        driver.CUtensorMapSwizzle((0, 32, 64, 128).index(spec.swizzle)),
+        driver.CUtensorMapSwizzle(SWIZZLES.index(fields.swizzle)),
         driver.CUtensorMapL2promotion(0),
-        driver.CUtensorMapFloatOOBfill(0),
+        driver.CUtensorMapFloatOOBfill(fields.nan_fill),
     )
     return aligned(np.frombuffer(ctypes.string_at(encoded.getPtr(), 128), np.uint8))
 

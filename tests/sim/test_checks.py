@@ -167,7 +167,7 @@ SCENARIOS = {
             ("bar.sync 2;", ""): "race",
             (DEALLOC, ""): "tmem",
             (DEALLOC, f"{DEALLOC} bar.sync 3; {TMEM_LOAD}"): "tmem",
-            ("{%r6}, [%r2]", "{%r6}, [%r1]"): "tmem",
+            ("{%r6}, [%r2]", "{%r6}, [%r1+0x200000]"): "tmem",
             ("{%r6}, [%r2]", "{%r6}, [%r2+20]"): "uninitialized",
             ("0x08040010, 0", "0x08040010, 1"): "uninitialized",
             ("0x00004010", "0x00000010"): "unsupported",

@@ -3,12 +3,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from sim.collective_cases import CASES
+from sim import collective_cases, tma_cases
 from sim.scalar_cases import FAMILIES, FLOAT_DTYPES, scalar_kernel
 
 import ctm_py as ctm
 
 on_hopper = pytest.mark.skipif(ctm.gpu_target() != "sm_90a", reason="no Hopper")
+CASES = collective_cases.CASES | tma_cases.CASES
 APPROXIMATION_BITS = {"f16": 9, "bf16": 6, "f32": 20, "f64": 19}
 
 

@@ -1,6 +1,7 @@
 """Arguments, reports in the source's terms, seeds, limits and progress."""
 
 import io
+import itertools
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from sim.harness import Kernel, aligned, wait
 import ctm_py as ctm
 import cute_py as cute
 import cute_sim
-from cute_sim import Names, SimulationError, TensorMap, progress
+from cute_sim import Names, SimulationError, TensorMap, progress, watchdog
 
 WORDS = np.zeros(256, np.uint32)
 SHARED_CASES = Path(__file__).parents[3] / "shared" / "ptx-cases"
@@ -101,6 +102,21 @@ def test_a_wait_that_gives_up_may_go_on():
 
 def test_an_endless_loop_stops_at_the_step_limit():
     assert "more than 5,000 instructions" in report("again: add.u32 %r0, %r0, 1; bra again;", max_steps=5000)
+
+
+def test_a_slow_endless_loop_is_stopped_long_before_the_step_limit(monkeypatch):
+    monkeypatch.setattr(watchdog, "INTERVAL", 0)
+    monkeypatch.setattr(watchdog.time, "thread_time", itertools.count().__next__)
+    monkeypatch.setattr(watchdog, "SECONDS_PER_STEP", 50e-6)  # 50 turns of the scheduler
+    walk = """mov.b32 %r0, 0; mov.b64 %d0, %a0; again: ld.global.b32 %r1, [%d0]; add.u64 %d0, %d0, STRIDE;
+        add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 200; @%p0 bra again;"""
+    send = """mov.b32 %r0, 0; mov.b32 %r1, %s; setp.eq.u32 %p1, %t, 0; again: @%p1 st.shared::cluster.b32 [%r1], %r0;
+        add.u32 %r1, %r1, STRIDE; add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 200; @%p0 bra again;"""
+    for loop in (walk, send):
+        Kernel(loop.replace("STRIDE", "4"), [np.zeros(200, np.uint32)]).simulate()
+        with pytest.raises(cute_sim.SimulationError, match="a loop seems endless") as caught:
+            Kernel(loop.replace("STRIDE", "0"), [np.zeros(200, np.uint32)]).simulate()
+        assert caught.value.kind == "deadlock"
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from mutation import assert_mutants_are_reported, captured_launch
 from cute_py.kernels import GemmConfig, gemm
 
 HARMLESS = {
-    "remove griddepcontrol.wait #0": "it waits for the launch before, and a simulation has none",
+    "remove griddepcontrol.wait #[12]": "one is for a block with no work, and the epilogue follows the producer's wait",
     "* mbarrier.try_wait #2": "the producer ends by waiting for both stages, and the later release implies the earlier",
 }
 

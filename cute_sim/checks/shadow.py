@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..program import Array
 from .clocks import TIME_SHIFT
-from .program import Array
 
 _LOG_ENTRIES = 1 << 21
 _ENTRIES_PER_BATCH = 64  # what a batch costs beyond its length

@@ -7,27 +7,43 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .clocks import ASYNC_GLOBAL, ASYNC_SHARED, COLUMN_MASK, ORDER, TIME_SHIFT, TMEM_READY, VISIBLE, Clocks, serial_of
-from .errors import Fault
-from .memory import Memory, Region
-from .program import Array, Program
-from .threads import split_by
+from ..errors import Fault
+from ..findings import Reporter
+from ..memory import Memory, Region
+from ..program import Array, Program
+from ..threads import split_by
+from .clocks import (
+    ASYNC_GLOBAL,
+    ASYNC_SHARED,
+    COLUMN_MASK,
+    MAP_READY,
+    ORDER,
+    TIME_SHIFT,
+    TMEM_READY,
+    VISIBLE,
+    Clocks,
+    serial_of,
+)
+from .lenient import LDMATRIX_RELEASE, TCGEN05_ORDER, TCGEN05_OVERWRITE, TCGEN05_WAIT, Leniency
 
-Excuse = Callable[[Array], Array]
+Excuse = Callable[[str, Array], Array]  # from the kind and the epochs of earlier accesses, those that do not matter
 
 _ASYNC_PLANE = {"shared": ASYNC_SHARED, "global": ASYNC_GLOBAL, "tmem": TMEM_READY}
-_VERBS = {"read": "reads", "write": "writes", "atomic read": "reads", "atomic write": "updates"}
-_PAST = {"read": "read", "write": "wrote", "atomic read": "read", "atomic write": "updated"}
+_VERBS = {"read": "reads", "write": "writes", "atomic read": "reads", "atomic write": "updates", "use": "uses"}
+_REPEAT = "repeated write"  # one of several unordered stores of one value, any of which may be the last to land
+_PAST = {"read": "read", "write": "wrote", "atomic read": "read", "atomic write": "updated", _REPEAT: "wrote"}
 _CONFLICTS = {
     "read": ("atomic write",),
-    "write": ("read", "atomic read", "atomic write"),
+    "write": ("read", "atomic read", "atomic write", _REPEAT),
     "atomic read": (),
-    "atomic write": ("read",),
+    "atomic write": ("read", _REPEAT),
 }
 _MISSING_FENCE = {
     VISIBLE: "the write is not published. Release and acquire it, at a scope that holds both threads.",
     ASYNC_SHARED: "an asynchronous access needs a proxy fence (fence.proxy.async) after an ordinary one.",
     ASYNC_GLOBAL: "an asynchronous access needs a proxy fence (fence.proxy.async.global) after an ordinary one.",
+    MAP_READY: "a changed tensor map needs fence.proxy.tensormap::generic: a release after the change, and an acquire "
+    "before its use.",
     TMEM_READY: "tensor memory also needs tcgen05.fence::before_thread_sync before the threads synchronise, and "
     "tcgen05.fence::after_thread_sync after they do, or after a wait for an MMA.",
 }
@@ -39,6 +55,17 @@ _MISSING_WAIT = {
     "bulk_group": "That copy may still be running. Commit and wait for it (cp.async.bulk.wait_group) first.",
     "mbarrier": "That copy may still be running. Wait for its mbarrier first.",
     "cp.async": "That copy may still be running. Wait for it (cp.async.wait_group), then synchronise.",
+}
+_NOT_PIPELINED = (
+    "Only an MMA after a copy, or after an MMA of the same shape and accumulator, is sure to run in order. "
+    "Commit the first to an mbarrier (tcgen05.commit), and wait for that."
+)
+_REMEDIES = {
+    "atomic-scope": "The two are atomic only if the scope of each holds both threads. Use the scope `gpu`.",
+    TCGEN05_ORDER: _NOT_PIPELINED,
+    TCGEN05_OVERWRITE: _NOT_PIPELINED,
+    TCGEN05_WAIT: _MISSING_WAIT["tcgen05.ld"],
+    LDMATRIX_RELEASE: "Only another lane of its warp is ordered before this. Put bar.warp.sync before the release.",
 }
 _END_WITH_BARRIER = "End the kernel with a cluster barrier."
 
@@ -56,13 +83,16 @@ class Actor(NamedTuple):
 
 
 class Races:
-    def __init__(self, program: Program, clocks: Clocks, memory: Memory, enabled: bool) -> None:
+    def __init__(self, program: Program, clocks: Clocks, memory: Memory, enabled: bool, reporter: Reporter) -> None:
         self.program, self.clocks, self.memory, self.enabled = program, clocks, memory, enabled
-        self.threads = clocks.threads
+        self.threads, self.report, self.leniency = clocks.threads, reporter.report, Leniency(program, clocks)
+        self.strict = reporter.findings.strict
         # A read of unwritten memory is often the first half of a race, so its report waits for the second half.
-        self.uninitialized: tuple[int, Fault] | None = None
+        self.uninitialized: dict[int, Fault] = {}  # by statement
         self.guests: list[dict[int, int]] = [{} for _ in range(self.threads.slots)]
+        self.has_narrow_scopes = False
         self.started_at = [0] * self.threads.slots
+        self.set_aside: Callable[[Array, Array, Array, Callable[[int], Fault]], Array] | None = None  # see `Replicas`
         self.renewed_at: Array | None = None  # when each byte of shared memory last passed to a new allocation
 
     def renew(self, offset: int, size: int) -> None:
@@ -72,43 +102,103 @@ class Races:
         self.renewed_at[offset : offset + size] = self.clocks.now
 
     def access(
-        self, kind: str, region: Region, offsets: Array, size: int, ids: Array, excuse: Excuse | None = None
+        self,
+        kind: str,
+        region: Region,
+        offsets: Array,
+        size: int,
+        ids: Array,
+        excuse: Excuse | None = None,
+        plane: int | None = None,
     ) -> None:
         """One ordinary access for each thread. `excuse` picks the cells whose last write does not matter."""
+        if region.guard:
+            region.guard("write" in kind, offsets, size, ids)
         if not (self.enabled and region.tracked):
             return
         if region is self.memory.shared and self.threads.cluster_size > 1:
             self.visit_blocks(offsets, ids)
         cells = region.shadow.cells(offsets, size)
         ids = np.repeat(ids, len(cells) // len(ids)) if len(cells) > len(ids) else ids
-        plane = VISIBLE if kind.endswith("read") else ORDER
+        if plane is None:
+            plane = VISIBLE if kind.endswith("read") else ORDER
         self._require(kind, region, cells, ids, plane, "write", region.shadow.written[cells], excuse)
         self._check_visits(kind, region, cells, ids, plane, None)
         self._record(kind, region, cells, ids, self.clocks.epochs(ids))
 
+    def strong_access(self, kind: str, scope: str, region: Region, offsets: Array, size: int, ids: Array) -> None:
+        """As `access`. Two such accesses need no order only if the scope of each holds the other's thread."""
+        if region.space != "global" and (scope == "cluster" or self.threads.cluster_size == 1):
+            scope = "gpu"  # it holds all the threads that can reach this memory
+        self.has_narrow_scopes |= scope != "gpu"
+        if not (self.has_narrow_scopes and self.enabled and region.tracked):
+            return self.access(kind, region, offsets, size, ids)
+        cells = region.shadow.cells(offsets, size)
+        each = np.repeat(ids, len(cells) // len(ids))
+        self._require_scopes(kind, scope, region, cells, each)
+        self.access(kind, region, offsets, size, ids)
+        if scope != "gpu":
+            region.shadow.visit(f"{kind} in {scope}", self.clocks.now, cells, self.clocks.epochs(each))
+            self._require_scopes(kind, scope, region, cells, each)  # against the others at this statement
+
+    def _require_scopes(self, kind: str, scope: str, region: Region, cells: Array, ids: Array) -> None:
+        for name, visits in region.shadow.visits.items():
+            earlier, _, its_scope = name.partition(" in ")
+            narrow = its_scope or scope
+            if "atomic" not in earlier or narrow == "gpu" or "write" not in kind + earlier:
+                continue
+            visited = visits.first[cells] != 0
+            for epochs in (visits.first[cells], visits.last[cells] * visited):
+                held = (
+                    self._same_block(ids, epochs) if narrow == "cta" else serial_of(epochs) == self.threads.serial[ids]
+                )
+                for bad in np.flatnonzero(~(held | self.clocks.knows(ORDER, ids, epochs)))[:1]:
+                    place = region.describe(int(cells[bad]) * region.shadow.cell_bytes)
+                    self.report(self.race(kind, place, ids[bad], earlier, epochs[bad], rule="atomic-scope"))
+
     def store(self, region: Region, offsets: Array, values: Array, ids: Array) -> None:
         """Checks and does a store. Threads of one block may store one value to one place by one statement."""
         size, count = values.itemsize, values.shape[1]
+        if not (self.enabled and region.tracked):
+            self.access("write", region, offsets, size * count, ids)
+            return region.store(offsets, values)
+        shadow, repeats = region.shadow, []
 
         def unchanged() -> Array:
             return np.asarray((region.load(offsets, size, count) == values).all(axis=1))
 
-        def is_repeat(epochs: Array) -> Array:
+        def is_repeat(earlier: str, epochs: Array) -> Array:
             parts, statement_at = len(epochs) // len(ids), self.clocks.statement_at
             repeat: Array = np.repeat(unchanged(), parts) & self._same_block(np.repeat(ids, parts), epochs)
             for time, part in split_by(epochs >> TIME_SHIFT):
-                repeat[part] &= statement_at[time] == statement_at[-1]
+                repeat[part] &= self._same_store(statement_at[time], statement_at[-1])
+            if repeat.any():
+                cells = shadow.cells(offsets, size * count)[repeat]
+                repeats.extend([(cells, epochs[repeat]), (cells, self.clocks.epochs(np.repeat(ids, parts)[repeat]))])
             return repeat
 
+        # Earlier repeats of the value that is there neither conflict with this store nor end with it.
+        if standing := shadow.visits.get(_REPEAT):
+            kept = shadow.cells(offsets[unchanged()], size * count)
+            firsts, standing.first[kept] = standing.first[kept], 0
         self.access("write", region, offsets, size * count, ids, is_repeat)
+        if standing:
+            standing.first[kept] = firsts
         region.store(offsets, values)
-        if self.enabled and region.tracked:
-            winners = region.shadow.written[offsets // region.shadow.cell_bytes]
-            if (winners != self.clocks.epochs(ids)).any():
-                for bad in np.flatnonzero(~(unchanged() & self._same_block(ids, winners)))[:1]:
-                    raise self.race("write", region.describe(int(offsets[bad])), ids[bad], "write", winners[bad])
+        winners, epochs = shadow.written[offsets // shadow.cell_bytes], self.clocks.epochs(ids)
+        if (overwritten := winners != epochs).any():
+            agrees = unchanged() & self._same_block(ids, winners)
+            for bad in np.flatnonzero(~agrees)[:1]:
+                self.report(self.race("write", region.describe(int(offsets[bad])), ids[bad], "write", winners[bad]))
+            if (lost := overwritten & agrees).any():
+                cells = shadow.cells(offsets[lost], size * count)
+                repeats.append((cells, np.repeat(epochs[lost], size * count // shadow.cell_bytes)))
+        for cells, by in repeats:
+            shadow.visit(_REPEAT, self.clocks.now, cells, by)
 
     def asynchronous(self, kind: str, region: Region, offsets: Array, size: int, actor: Actor) -> None:
+        if region.guard:
+            region.guard("write" in kind, offsets, size, np.array(actor.issuers[:1]))
         if not (self.enabled and region.tracked and len(offsets)):
             return
         if region is self.memory.shared:
@@ -154,11 +244,44 @@ class Races:
             cells, epochs = cells[changes], epochs[changes]
         known = self.clocks.knows(plane, ids, epochs)
         if excuse is not None and not known.all():
-            known |= excuse(epochs)
-        if not known.all():
-            bad = int(np.argmin(known))
-            place = region.describe(int(cells[bad]) * region.shadow.cell_bytes)
-            raise self.race(kind, place, ids if isinstance(ids, int) else ids[bad], earlier, epochs[bad], plane)
+            known |= excuse(earlier, epochs * ~known)
+        if known.all():
+            return
+        cells, epochs, ids = cells[~known], epochs[~known], np.broadcast_to(ids, known.shape)[~known]
+        if self.set_aside and region.space == "global" and "read" in (kind, earlier):
+            kept = ~self._unused_reads(kind, region, cells, ids, plane, earlier, epochs)
+            if not kept.any():
+                return
+            cells, epochs, ids = cells[kept], epochs[kept], ids[kept]
+        for rule, broken in self.leniency.sort("write" in kind, plane, ids, earlier, epochs).items():
+            for bad in self._one_for_each_statement(epochs, broken):
+                place = region.describe(int(cells[bad]) * region.shadow.cell_bytes)
+                self.report(self.race(kind, place, ids[bad], earlier, epochs[bad], plane, rule))
+
+    def _unused_reads(
+        self, kind: str, region: Region, cells: Array, ids: Array, plane: int, earlier: str, epochs: Array
+    ) -> Array:
+        assert self.set_aside is not None
+        clocks, cell_bytes = self.clocks, region.shadow.cell_bytes
+        others = ids - clocks.column[ids] + (epochs & COLUMN_MASK)
+        times = np.full(len(ids), -1) if kind == "read" else epochs >> TIME_SHIFT
+        loads = np.full(len(ids), -1)
+        for time, part in split_by(times):
+            loads[part] = clocks.statement_at[time]
+        loads[~self._same_block(ids, epochs)] = -1
+
+        def fault(bad: int) -> Fault:
+            return self.race(kind, region.describe(int(cells[bad]) * cell_bytes), ids[bad], earlier, epochs[bad], plane)
+
+        readers, writers = (ids, others) if kind == "read" else (others, ids)
+        return self.set_aside(loads, readers, writers, fault)
+
+    def _one_for_each_statement(self, epochs: Array, chosen: Array) -> list[int]:
+        positions, firsts = np.flatnonzero(chosen), {}
+        if len(positions):
+            times, starts = np.unique(epochs[positions] >> TIME_SHIFT, return_index=True)
+            firsts = {self.clocks.statement_at[time]: at for time, at in zip(times, positions[starts], strict=True)}
+        return sorted(firsts.values())
 
     def _record(self, kind: str, region: Region, cells: Array, ids: Array | int, epochs: Array) -> None:
         if kind == "write":
@@ -169,8 +292,8 @@ class Races:
         region.shadow.visit(kind, self.clocks.now, cells, epochs)
 
     def require_written(self, region: Region, cells: Array, ids: Array | int) -> None:
-        shadow = region.shadow
-        if region.space == "global" or self.uninitialized is not None:
+        shadow, pc = region.shadow, self.clocks.statement_at[-1]
+        if region.space == "global" or pc in self.uninitialized:
             return
         written = shadow.written[cells]
         renewed_at = self.renewed_at if region is self.memory.shared else None
@@ -182,7 +305,14 @@ class Races:
             bad = int(np.argmin(written != 0))
             what = f"reads {region.describe(int(cells[bad]) * shadow.cell_bytes)}, which nothing has written"
             thread = ids if isinstance(ids, int) else int(ids[bad * len(ids) // len(cells)])
-            self.uninitialized = self.clocks.statement_at[-1], Fault("uninitialized", what, thread)
+            self.uninitialized[pc] = Fault("uninitialized", what, thread)
+
+    def _same_store(self, pc: int, other: int) -> bool:
+        """Unless the run is strict, the copies that a compiler makes of one line's store count as one."""
+        if pc == other or self.strict:
+            return pc == other
+        first, second = self.program.statements[pc], self.program.statements[other]
+        return bool(first.sources) and (first.sources, first.opcode) == (second.sources, second.opcode)
 
     def _same_block(self, ids: Array, epochs: Array) -> Array:
         stride = self.threads.stride
@@ -201,9 +331,13 @@ class Races:
         opcode = self.program.statements[self.clocks.statement_at[epoch >> TIME_SHIFT]].opcode
         return next((remedy for word, remedy in _MISSING_WAIT.items() if word in opcode), "")
 
-    def race(self, kind: str, place: str, thread: int, earlier: str, epoch: int, plane: int = ORDER) -> Fault:
+    def race(
+        self, kind: str, place: str, thread: int, earlier: str, epoch: int, plane: int = ORDER, rule: str = ""
+    ) -> Fault:
         thread, epoch = int(thread), int(epoch)
-        if plane != ORDER and self.clocks.knows(ORDER, thread, np.array([epoch]))[0]:
+        if rule in _REMEDIES:
+            remedy = _REMEDIES[rule]
+        elif plane != ORDER and (rule or self.clocks.knows(ORDER, thread, np.array([epoch]))[0]):
             remedy = f"The two are in order, but {_MISSING_FENCE[plane]}"
         elif serial_of(epoch) != self.threads.serial[thread]:
             remedy = "Nothing orders the two blocks. Give each its own elements, or use atomics, releases and acquires."
@@ -211,7 +345,7 @@ class Races:
             remedy = self._missing_wait(epoch)
         else:
             remedy = "Nothing orders the two. Put a barrier between them."
-        return Fault("race", f"{_VERBS[kind]} {place}", thread, self.side(epoch, f"{_PAST[earlier]} it"), remedy)
+        return Fault("race", f"{_VERBS[kind]} {place}", thread, self.side(epoch, f"{_PAST[earlier]} it"), remedy, rule)
 
     def visit_blocks(self, offsets: Array, ids: Array) -> None:
         """Notes the ordinary accesses that go to another block's shared memory."""
@@ -240,7 +374,7 @@ class Races:
         else:
             return
         what = f"touches the shared memory of {threads.block_name(slot * threads.stride)}, which {state}"
-        raise Fault("race", what, thread, remedy=remedy)
+        self.report(Fault("race", what, thread, remedy=remedy))
 
     def require_no_guests(self, slot: int, known: Array) -> None:
         """When a block exits, some thread of it must know that each such access is over."""
@@ -249,4 +383,5 @@ class Races:
             if known[ORDER, column] < epoch >> TIME_SHIFT:
                 remedy = self._missing_wait(epoch) if column >= self.clocks.span else _END_WITH_BARRIER
                 what = f"{self.threads.block_name(slot * self.threads.stride)} exits while its shared memory is in use"
-                raise Fault("race", what, None, self.side(epoch, "may touch it after that"), remedy)
+                other = self.side(epoch, "may touch it after that")
+                self.report(Fault("race", what, None, other, remedy, "early-exit"))

@@ -20,15 +20,18 @@ from typing import Any
 
 import numpy as np
 
-from .errors import unsupported
-from .program import Array
-from .threads import Threads, split_by
+from ..errors import unsupported
+from ..program import Array, Program
+from ..threads import Threads, split_by
 
 ORDER, VISIBLE, ASYNC_SHARED, ASYNC_GLOBAL = range(4)
 FENCED_NEAR, FENCED_FAR = 4, 5  # released by a fence, to the block and beyond it
 UNACQUIRED = 6  # released by another block; visible after an acquire wider than the block
 TMEM_SENT, TMEM_READY = 7, 8  # behind tcgen05.fence::before_thread_sync, and behind ::after_thread_sync too
-_PLANES = 9
+MAP_SENT, MAP_READY = 9, 10  # behind a release to the tensor maps' proxy, and behind its acquire too
+FENCED_GPU, UNACQUIRED_GPU = 11, 12  # as FENCED_FAR and UNACQUIRED, where those reach only as far as the cluster
+# Planes that only some kernels need. The others get by with the plane that is named here.
+_STAND_INS = {MAP_SENT: ASYNC_GLOBAL, MAP_READY: ASYNC_GLOBAL, FENCED_GPU: FENCED_FAR, UNACQUIRED_GPU: UNACQUIRED}
 COMPLETED = (ORDER, VISIBLE, ASYNC_SHARED, ASYNC_GLOBAL)
 
 # An epoch names one access: its time, its cluster's number in the grid, and its column.
@@ -45,7 +48,12 @@ def serial_of(epochs: Any) -> Any:
 class Clocks:
     """Rows span one cluster, or with `grid_wide` all resident threads and one column for each cluster of the grid."""
 
-    def __init__(self, threads: Threads, grid_wide: bool) -> None:
+    def __init__(self, threads: Threads, grid_wide: bool, program: Program) -> None:
+        self.planes = MAP_READY + 1 if program.uses("tensormap", "fence.proxy.tensormap") else MAP_SENT
+        scoped = grid_wide and program.has_modifier(("fence", "ld", "st", "atom", "red"), {"cluster"})
+        self.has_cluster_scope = scoped and threads.cluster_size > 1
+        if self.has_cluster_scope:
+            self.planes = UNACQUIRED_GPU + 1
         self.threads, self.grid_wide = threads, grid_wide
         self.span = threads.count if grid_wide else threads.cluster_size * threads.stride
         self.column = threads.ids % self.span
@@ -53,14 +61,23 @@ class Clocks:
         self.used = self.span + threads.cluster_count * grid_wide
         self.retired = np.zeros(threads.cluster_count, np.bool_)
         self.streams: dict[Hashable, int] = {}
-        self.table: Array = np.zeros((16, _PLANES, self.used), np.int32)
+        self.table: Array = np.zeros((16, self.planes, self.used), np.int32)
         self.free = list(range(1, len(self.table)))
         self.view = np.zeros(threads.count, np.int64)
-        self.own = np.zeros((_PLANES, threads.count), np.int32)
+        self.own = np.zeros((self.planes, threads.count), np.int32)
         self.own[[ORDER, VISIBLE]] = _FOREVER
         self.now = 1
         self.statement_at = [0, 0]
         self.issuer_at: dict[int, int] = {}
+
+    def plane(self, wanted: int) -> int:
+        return wanted if wanted < self.planes else _STAND_INS[wanted]
+
+    def scope(self, name: str) -> str:
+        """cta, cluster or gpu: the narrowest scope that holds the same threads."""
+        return {"sys": "gpu", "gl": "gpu", "cluster": "cluster" if self.threads.cluster_size > 1 else "cta"}.get(
+            name, name
+        )
 
     def start(self, ids: Array) -> None:
         self.tick(0)
@@ -107,7 +124,10 @@ class Clocks:
 
     def representatives(self, ids: Array) -> tuple[int, ...]:
         """One thread for each distinct row."""
-        return tuple(int(ids[part][0]) for _, part in split_by(self.view[ids]))
+        views = self.view[ids]
+        if (views == views[0]).all():
+            return (int(ids[0]),)
+        return tuple(ids[np.unique(views, return_index=True)[1]].tolist())
 
     def fit(self, row: Array) -> Array:
         missing = self.table.shape[2] - row.shape[1]

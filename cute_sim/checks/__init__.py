@@ -1,0 +1,1 @@
+"""What finds races: vector clocks, the record of accesses, and the rules that compare them."""
