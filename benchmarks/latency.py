@@ -11,7 +11,7 @@ import torch
 
 import ctm_py as ctm
 import cute_py as cute
-from cute_py.kernels import elementwise, gemm, rmsnorm
+from cute_py.kernels import GemmConfig, elementwise, gemm, rmsnorm
 
 from .gemm import operands
 from .timing import Result, check, host_seconds, poisoned
@@ -31,7 +31,7 @@ def _repeated() -> Iterator[Result]:
     x, y = torch.randn(2, 1024, device="cuda")
     z, stream = poisoned(1024, dtype=torch.float32), torch.cuda.Stream()
     a, b, _ = operands(256, 256, 256)
-    scales = a[0]
+    scales, config = a[0], GemmConfig()
     add.launch(x, y, z, grid=4)
     check("a user's kernel", z, x.double() + y.double())
     check("elementwise", elementwise(lambda a, b: a + b, x, y), x.double() + y.double())
@@ -48,6 +48,7 @@ def _repeated() -> Iterator[Result]:
         "a user's kernel with stream=": ("torch.add", lambda: add.launch(x, y, z, grid=4, stream=stream), torch_add),
         "rmsnorm": ("torch's", lambda: rmsnorm(a, scales), lambda: rms_norm(a, (256,), scales, 1e-6)),
         "gemm": ("torch.mm", lambda: gemm(a, b), lambda: torch.mm(a, b)),
+        "gemm with config=": ("torch.mm", lambda: gemm(a, b, config=config), lambda: torch.mm(a, b)),
     }
     for name, (peer, ours, theirs) in pairs.items():
         yield Result(f"host time of {name}", peer, *host_seconds(ours, theirs, rounds=40))

@@ -146,7 +146,7 @@ def on_host(value: IndexT) -> IndexT:
     """The same integer, computed once by the launcher instead of by every thread."""
     if not isinstance(value, Scalar) or value.op is None:
         return value
-    recipe = to_expression(value, "this value", builder().module)
+    recipe = to_expression(value, "a number given to `ctm.on_host`", builder().module)
     return cast(
         IndexT,
         hidden_parameter(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import cute_sim
 from cute_ir import KernelError, Target
 
 from .errors import LaunchError
@@ -27,14 +28,16 @@ from .runtime.contract import TensorType
 from .runtime.launch.placement import choose_device, choose_target
 from .runtime.launch.plan import make_plan
 from .runtime.launch.replay import replayed_launch
-from .runtime.launch.staging import on_device
+from .runtime.launch.staging import host_copies, on_device
 from .runtime.launch.streams import among_producers
 from .runtime.launch.trials import time_launches
 from .runtime.parallel import build_each
+from .signature import Bound
 from .symbolic.symbols import pinned
 from .tracing.state import Immutable
 
 Config = dict[str, Any]
+Trial = Callable[[Callable[..., None]], object]  # it is given a `launch`, and calls it on small arguments
 
 _WINNERS = Store("tuning", version=1)
 _BUILD_OPTIONS = ("block", "arch", "backend", "debug")
@@ -65,12 +68,12 @@ class TunedKernel(Immutable):
 
     __replay_by_identity__ = True
 
-    def __init__(self, kernel: Kernel, configs: list[Config]) -> None:
+    def __init__(self, kernel: Kernel, configs: list[Config], reject_races: bool | Trial = False) -> None:
         if not isinstance(kernel, Kernel):
             raise KernelError("@ctm.autotune goes above @ctm.kernel")
         if not configs:
             raise KernelError(f"autotune has no configuration of {kernel.name} to try")
-        self.kernel, self.configs = kernel, configs
+        self.kernel, self.configs, self.reject_races = kernel, configs, reject_races
         self._tunings: dict[str, Tuning] = {}
         self._lock = threading.Lock()
 
@@ -93,6 +96,20 @@ class TunedKernel(Immutable):
         given = {name: value for name, value in kwargs.items() if name == "device" or name not in _LAUNCH_OPTIONS}
         return self.kernel.compile(*args, **given, **config)
 
+    def _bind(self, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+        options = _BUILD_OPTIONS + _LAUNCH_OPTIONS
+        own = {name: value for name, value in {**kwargs, **config}.items() if name not in options}
+        return self.kernel.signature.bind(args, own)
+
+    def _simulate(self, config: Config, gpu: Device | None, /, *args: object, **kwargs: Any) -> None:
+        """On copies of the arguments. Raises the first fault, whatever the level of a running `cute-sim`."""
+        compiled, copies = (
+            self._compile(config, args, kwargs),
+            host_copies(self._bind(config, args, kwargs).values, gpu),
+        )
+        options = {**(kwargs.get("simulator") or {}), "check": True, "findings": cute_sim.Findings()}
+        compiled._execute(copies, self._grid(config, kwargs), None, None, options)
+
     @staticmethod
     def _grid(config: Config, kwargs: dict[str, Any]) -> Any:
         grid = kwargs.get("grid")
@@ -102,12 +119,7 @@ class TunedKernel(Immutable):
         """Finds the best configuration for a launch with these arguments, and changes none of them."""
         if fixed := kwargs.keys() & {name for config in self.configs for name in config}:
             raise LaunchError(f"`{min(fixed)}` is tuned, so a launch of {self.kernel.name} cannot give it")
-        own = {
-            name: value
-            for name, value in {**kwargs, **self.configs[0]}.items()
-            if name not in _BUILD_OPTIONS + _LAUNCH_OPTIONS
-        }
-        bound = self.kernel.signature.bind(args, own)
+        bound = self._bind(self.configs[0], args, kwargs)
         gpu = choose_device(
             zip((a.name for a in bound.declared), bound.values, strict=True), cast("str | None", kwargs.get("device"))
         )
@@ -116,6 +128,7 @@ class TunedKernel(Immutable):
             choose_target(gpu, cast("str | Target | None", kwargs.get("arch"))).name,
             kwargs.get("backend"),
             kwargs.get("debug"),
+            *(("without races",) if self.reject_races else ()),
         )
         size_classes, constants = [*map(_size_class, bound.values)], [*map(pinned, bound.constants)]
         key = tuning_key(self.kernel.function, self.configs, place, bound.kinds, constants, size_classes)
@@ -130,6 +143,18 @@ class TunedKernel(Immutable):
             )
             return compiled
 
+        def fault_of(config: Config) -> str | None:
+            built_as = {name: kwargs[name] for name in _BUILD_OPTIONS if name in kwargs}
+            launch = functools.partial(self._simulate, config, gpu, **{**built_as, "arch": place[1]})
+            try:
+                if callable(self.reject_races):
+                    self.reject_races(launch)
+                elif self.reject_races:
+                    launch(*args, **{**kwargs, "arch": place[1]})
+            except (cute_sim.SimulationError, LaunchError) as error:
+                return str(error).partition("\n")[0]
+            return None
+
         with self._lock:
             tuning = self._tunings.get(key)
             if tuning is None or all(tuning.best is not config for config in self.configs):
@@ -138,7 +163,7 @@ class TunedKernel(Immutable):
             # A winner may still break its contract on another size of the same class.
             if tuning is None or isinstance(_attempt(fitting, tuning.best), str):
                 forbid_symbols()
-                tuning = self._search(fitting, bound.values, gpu, kwargs)
+                tuning = self._search(fitting, fault_of, bound.values, gpu, kwargs)
                 if tuning.seconds:
                     self._remember(key, tuning, place, bound.values)
             self._tunings[key] = tuning
@@ -157,10 +182,18 @@ class TunedKernel(Immutable):
         )
 
     def _search(
-        self, fitting: Callable[[Config], CompiledKernel], values: list[Any], gpu: Device | None, kwargs: dict[str, Any]
+        self,
+        fitting: Callable[[Config], CompiledKernel],
+        fault_of: Callable[[Config], str | None],
+        values: list[Any],
+        gpu: Device | None,
+        kwargs: dict[str, Any],
     ) -> Tuning:
         attempt = functools.partial(_attempt, fitting)
         outcomes = dict(enumerate(build_each(attempt, self.configs, f"Tuning {self.kernel.name}")))
+        for index, outcome in outcomes.items():  # before any is timed, since one that races may hang the GPU
+            if not isinstance(outcome, str):
+                outcomes[index] = fault_of(self.configs[index]) or outcome
         dropped = {index: outcome for index, outcome in outcomes.items() if isinstance(outcome, str)}
         built = {index: outcome for index, outcome in outcomes.items() if not isinstance(outcome, str)}
         if not built:
@@ -210,13 +243,20 @@ def _attempt(build: Callable[[Config], CompiledKernel], config: Config) -> Compi
 
 
 def autotune(
-    configs: Iterable[Mapping[str, object]] = ({},), /, **choices: Iterable[object]
+    configs: Iterable[Mapping[str, object]] = ({},),
+    /,
+    *,
+    reject_races: bool | Trial = False,
+    **choices: Iterable[object],
 ) -> Callable[[Kernel], TunedKernel]:
     """Tunes a kernel over `configs`, each crossed with every combination of `choices`.
 
     A configuration gives `ctm.Const` parameters by name, and may give `block`. The tuned parameters must come last in
     the kernel's signature. In the simulator, the first configuration that works is used.
+
+    With `reject_races`, a configuration is dropped if the simulator reports a fault in it: on copies of the launch's
+    own arguments, or in the launches that a function such as `lambda launch: launch(small)` makes.
     """
     combinations = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
     crossed = [{**config, **combination} for config in configs for combination in combinations]
-    return lambda kernel: TunedKernel(kernel, crossed)
+    return lambda kernel: TunedKernel(kernel, crossed, reject_races)

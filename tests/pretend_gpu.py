@@ -34,6 +34,7 @@ class MockDriver:
     def __init__(self, number=90, clusters=2, multiprocessors=4):
         self.number, self.clusters, self.multiprocessors = number, clusters, multiprocessors
         self.encode = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 12)(self._encode)
+        self.launch = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 4)(self._launch_natively)
         self.fill, self.grids = None, []
 
     def install(self, patch):
@@ -53,8 +54,14 @@ class MockDriver:
         ctypes.memmove(out, self.fill or struct.pack("Q", address) + digest, 128)
         return out % 64
 
-    def cuGetProcAddress(self, *_):
-        return 0, ctypes.cast(self.encode, ctypes.c_void_p).value, 0
+    def _launch_natively(self, config, *rest):
+        try:
+            return self.cuLaunchKernelEx(bindings.CUlaunchConfig(config), *rest)[0]
+        except Exception:  # which cannot pass through C. The launch is tried again through Python, and raises there
+            return 1
+
+    def cuGetProcAddress(self, name, *_):
+        return 0, ctypes.cast(self.launch if b"Launch" in name else self.encode, ctypes.c_void_p).value, 0
 
     def cuDeviceGetName(self, *_):
         return 0, b"Mock\0"
@@ -73,6 +80,7 @@ class MockDriver:
 
 class PretendGpu(MockDriver):
     kept: typing.ClassVar = []  # or a later test's tensor could take an address that a recording knows
+    loaded: typing.ClassVar = {}  # by the handle of the function
     device = None
     running = None
 
@@ -84,7 +92,7 @@ class PretendGpu(MockDriver):
         # Kernels stay loaded from test to test, so all have one device, and find the running test's driver.
         PretendGpu.device = PretendGpu.device or installed
         PretendGpu.running = self
-        self.kept.append(self.encode)
+        self.kept += self.encode, self.launch
         self.cuLaunchKernelEx = lambda *arguments: PretendGpu.running._launch(*arguments)
 
         def counted(*arguments):
@@ -95,7 +103,8 @@ class PretendGpu(MockDriver):
             if not hasattr(kernel, "pretended"):
                 kernel.pretended = object.__new__(gpu.LoadedKernel)
                 load(kernel.pretended, kernel.manifest, b"", device)
-                kernel.pretended.function = kernel
+                kernel.pretended.function = id(kernel)
+                self.loaded[id(kernel)] = kernel
             return kernel.pretended
 
         patch.setattr(arrays, "_read", lambda array: self.kept.append(array) or read(array)._replace(device=0))
@@ -118,9 +127,10 @@ class PretendGpu(MockDriver):
         patch.setattr(arrays, "_framework_stream", current)
 
     def cuOccupancyMaxActiveClusters(self, function, _):
-        return 0, self.multiprocessors // np.prod(function.manifest.cluster)
+        return 0, self.multiprocessors // np.prod(self.loaded[function].manifest.cluster)
 
-    def _launch(self, config, kernel, pointers, _):
+    def _launch(self, config, function, pointers, _):
+        kernel = self.loaded[function]
         manifest, grid = kernel.manifest, (config.gridDimX, config.gridDimY, config.gridDimZ)
         assert [config.blockDimX, config.blockDimY, config.blockDimZ] == manifest.block
         assert (config.sharedMemBytes, config.numAttrs) == (manifest.shared_bytes, manifest.dependent)

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from cute_ir import Resources
-from cute_ir.ir.core import Module
+from cute_ir.ir.core import Module, walk
 from cute_ir.ir.host import DEVICE_FACTS, Expression, terms_of
-from cute_ir.ir.memory import Pointer, shared_bytes, shared_offsets
-from cute_ir.types.dtypes import Scalar
+from cute_ir.ir.memory import Origin, Pointer, shared_bytes, shared_offsets
+from cute_ir.ir.views import View
+from cute_ir.types.dtypes import Scalar, storage_bits
 
 from ..errors import LaunchError
 from .contract import TensorType
@@ -41,6 +42,23 @@ class Argument:
         except (AttributeError, LookupError, TypeError):
             raise LaunchError(f"`{self.root}` has no part `{self.name}`") from None
         return value
+
+
+def _allocations(module: Module) -> list[dict[str, Any]]:
+    """Those of shared memory. One whose views all agree on a swizzle has its `bits`, and that `swizzle` on bytes."""
+    described: dict[Origin, dict[str, Any]] = {
+        origin: {"name": origin.name, "start": start, "bytes": origin.size_bytes}
+        for origin, start in shared_offsets(module).items()
+    }
+    views: dict[Origin, list[View]] = {}
+    for result in (result for op in walk(module.body) for result in op.results) if described else ():
+        if isinstance(result, View) and result.pointer.origin in described:
+            views.setdefault(result.pointer.origin, []).append(result)
+    for origin, (first, *others) in views.items():
+        if all(view.swizzle == first.swizzle for view in others):
+            swizzle = first.swizzle and [first.swizzle.bits, first.swizzle.base, first.swizzle.shift]
+            described[origin] |= {"bits": storage_bits(first.dtype), "swizzle": swizzle}
+    return list(described.values())
 
 
 @dataclass(frozen=True)
@@ -90,9 +108,7 @@ class Manifest:
             cluster=list(module.cluster),
             grid=None if module.grid is None else list(module.grid),
             shared_bytes=shared_bytes(module),
-            shared=[
-                {"name": o.name, "start": start, "bytes": o.size_bytes} for o, start in shared_offsets(module).items()
-            ],
+            shared=_allocations(module),
             arguments=arguments,
             parameters=[{"name": p.name, "type": type_name(p.value), "value": p.recipe} for p in module.parameters],
             requirements=[{"holds": r.condition, "message": r.message} for r in module.requirements],
@@ -107,7 +123,9 @@ class Manifest:
         for parameter in self.parameters:
             recipe = parameter["value"]
             is_map = parameter["type"] == "tensor_map"
-            yield from [*recipe["address"], *recipe["extents"], *recipe["strides"]] if is_map else [recipe]
+            yield from (
+                [*recipe["address"], *recipe["extents"], *recipe["strides"], *recipe["box"]] if is_map else [recipe]
+            )
 
     @functools.cached_property
     def device_facts(self) -> list[str]:

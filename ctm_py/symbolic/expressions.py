@@ -24,6 +24,8 @@ _OPERATIONS: dict[str, Callable[..., Integer]] = {
     "shr": lambda a, b: a >> max(b, 0),
     "udiv": lambda a, b: a // b if b else 0,
     "urem": lambda a, b: a % b if b else 0,
+    "min": lambda a, b: select(is_positive(b - a), a, b),
+    "max": lambda a, b: select(is_positive(a - b), a, b),
     "select": select,
     "convert": lambda a: a,
 }

@@ -152,7 +152,8 @@ def test_a_replay_of_library_code_alone_checks_none_of_it(call, pretend, monkeyp
     pretend.simulates, checked, write = False, [], replay.compile_script
     monkeypatch.setattr(replay, "compile_script", lambda *given: checked.append(given[1]) or write(*given))
     call(torch.ones(64, 64, dtype=torch.bfloat16), debug=False)
-    assert [[read for read, _ in checks] for checks in checked] == [[autograd._dual_level()]]  # which is read in C
+    autocast = [torch._C._is_any_autocast_enabled] * (call in (LIBRARY_CALLS["gemm"], LIBRARY_CALLS["attention"]))
+    assert [[read for read, _ in checks] for checks in checked] == [[*autocast, autograd._dual_level()]]  # read in C
 
 
 def test_a_tensor_that_is_a_constant_is_read_at_each_launch_with_one_warning(pretend):
@@ -218,6 +219,66 @@ class Pair:
 @ctm.kernel(block=1)
 def copy_first(pair: Pair):
     pair.destination[0] = pair.source[0]
+
+
+@dataclasses.dataclass
+class Options:
+    first: object
+    second: object = None
+
+
+@dataclasses.dataclass(slots=True)
+class SlottedOptions:
+    first: object
+
+
+def with_attribute(record, name, value):
+    vars(record)[name] = value
+    return record
+
+
+def calls_that_differ():
+    alike = [1, True, 1.0, "1", None, (1,), [1], (True,), ((1,),), (1, 1), (), 0.0, -0.0, (1,) * 40, (1,) * 39 + (2,)]
+    values = [*alike, *map(Options, alike), *map(SlottedOptions, alike), [[[[1]]]], [[[[2]]]], Options(None, 1)]
+    values += [with_attribute(Options(1), name, 1) for name in ("third", "fourth")]
+    named = [{"a": 1}, {"b": 1}, {"a": 1, "b": 2}, {"b": 1, "a": 2}, {"b": 2, "a": 1}, {"a": (1,)}, {"a'\n": 1}]
+    return [*(((value,), {}) for value in values), *(((), kwargs) for kwargs in named)]
+
+
+def describe(args, kwargs):
+    return sum(map(operator.mul, repr((args, kwargs)).encode(), range(1, 1000))) + sum(
+        len(name) for value in args for name in getattr(value, "__dict__", ())
+    )
+
+
+@pytest.mark.parametrize("any_shape", [False, True])
+def test_calls_take_turns_that_differ_in_any_item_type_or_keyword(pretend, any_shape):
+    pretend.simulates, out, own = False, torch.zeros(1), ctm.kernel(block=1)(store.function)
+    host = ctm.replayed(
+        lambda out, *args, **kwargs: own.launch(out, describe(args, kwargs), grid=1), any_shape=any_shape
+    )
+    wanted = [describe(*call) for call in calls_that_differ()]
+    for _ in range(4):
+        pretend.launches.clear()
+        for args, kwargs in calls_that_differ():
+            host(out, *args, **kwargs)
+        assert [launch.parameters[-1] for launch in pretend.launches] == wanted
+    assert pretend.full_launches == len(wanted) == len(set(wanted))
+
+
+def test_a_record_that_is_changed_in_place_is_noticed(pretend):
+    x, out = torch.tensor([1.0, 2.0]), torch.zeros(2, 1)
+    pair = Pair(x, out[0])
+    for _ in range(4):
+        copy_first.launch(pair, grid=1)
+    pair.source, pair.destination = x[1:], out[1]
+    copy_first.launch(pair, grid=1)
+    assert out.tolist() == [[1], [2]]
+    for _ in range(4):
+        copy_first.launch(pair, grid=1)
+    pair.source = x[1:].view(torch.int32)  # at the same address
+    copy_first.launch(pair, grid=1)
+    assert out[1] == 1 << 30
 
 
 WRITERS = {

@@ -82,12 +82,24 @@ LIBRARY = {
     "softmax of any length": lambda m: of(kernels.softmax, new(5, 1024 + 8 * (m % 100))),
     "rmsnorm of unaligned rows": lambda m: of(kernels.rmsnorm, new(m, 17_001 + 2 * m), new(17_001 + 2 * m)),
     "a batch-invariant layernorm": lambda m: of(kernels.layernorm, new(m, 8 * m + 3000), batch_invariant=True),
+    "rmsnorm_backward": lambda m: of(kernels.rmsnorm_backward, *new(2, m, 256), new(256)),
+    "layernorm_backward": lambda m: of(kernels.layernorm_backward, *new(2, m, 256), *new(2, 256)),
+    "softmax_backward": lambda m: of(kernels.softmax_backward, *new(2, m, 256)),
+    "swiglu_backward": lambda m: of(kernels.swiglu_backward, new(m, 128), new(m, 256)),
+    "cross_entropy": lambda m: of(kernels.cross_entropy, new(m, 1001), new(m, dtype=torch.int64)),
+    "cross_entropy_backward": lambda m: of(
+        kernels.cross_entropy_backward, new(), new(m, 3000 + 8 * m), new(m, dtype=torch.int64)
+    ),
     "reduce": lambda m: of(kernels.reduce, operator.add, new(m, 256)),
     "swiglu": lambda m: of(kernels.swiglu, new(m, 256)),
     "transpose": lambda m: of(kernels.transpose, new(8 * m, 64)),
     "rope": lambda m: of(kernels.rope, new(m, 4, 64), new(m, 1, 32), new(m, 1, 32)),
     "attention": lambda m: of(kernels.attention, *new(3, 2, 3, m + 500, 64), causal=True),
     "attention on any batch": lambda m: of(kernels.attention, new(m, 4, m - 99, 64), *new(2, m, 2, 2 * m, 64)),
+    "attention_backward": lambda m: of(
+        kernels.attention_backward, *new(5, 2, 3, m + 500, 64), new(2, 3, m + 500, dtype=torch.float32), causal=True
+    ),
+    "attention_varlen": lambda m: of(kernels.attention_varlen, *new(3, m, 2, 64), *[new(m, dtype=torch.int32)] * 2),
     "decode": lambda m: of(kernels.decode_attention, new(m, 4, 64), *paged(m)),
     "append": lambda m: of(kernels.append_to_cache, new(m, 1, 2, 64), new(m, 1, 2, 64), *paged(m, 1)),
     "rope_and_append": lambda m: of(kernels.rope_and_append, new(m, 1, 8, 64), *new(2, m, 32), *paged(m, 1)),
@@ -107,7 +119,17 @@ def test_a_few_recordings_serve_a_library_function_on_all_sizes(pretend, make):
 @pytest.mark.slow
 def test_gemm_chooses_its_kernel_for_each_new_shape(pretend):
     weight, rows = new(512, 2048).T, random.Random(2).sample(range(1, 100), 40)
-    assert compare_with_full_path(pretend, [of(kernels.gemm, new(m, 2048), weight) for m in rows]) <= 25
+    assert compare_with_full_path(pretend, [of(kernels.gemm, new(m, 2048), weight) for m in rows]) <= 10
+
+
+@pytest.mark.slow
+def test_linear_cross_entropy_is_replayed_both_ways(pretend):
+    def both_ways(m):
+        operands = new(m, 64), new(512, 64), new(m, dtype=torch.int64)
+        yield of(kernels.linear_cross_entropy, *operands)
+        yield of(kernels.linear_cross_entropy_backward, new(), *operands, new(m, dtype=torch.float32))
+
+    assert compare_with_full_path(pretend, [call for m in range(130, 144) for call in both_ways(m)]) <= 10
 
 
 def any_view(rng, memory, shape):
@@ -367,3 +389,31 @@ def test_new_shapes_of_other_frameworks_on_a_gpu(name, monkeypatch):
         result = kernels.elementwise(lambda v: v * 3 + 1, x)
         assert type(result) is type(x) and result.tolist() == [*range(1, 3 * size, 3)]
     assert len(full) == 1
+
+
+@pytest.mark.gpu
+def test_cupy_makes_a_result_on_the_stream_of_the_call():
+    cupy = pytest.importorskip("cupy")
+    x, stream, seen = cupy.arange(100, dtype=cupy.float32), cupy.cuda.Stream(non_blocking=True), []
+    allocate = cupy.cuda.get_allocator()
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.using_allocator(lambda size: seen.append(cupy.cuda.get_current_stream().ptr) or allocate(size)):
+        results = [kernels.elementwise(lambda v: v * 5, x, stream=stream) for _ in range(5)]
+    stream.synchronize()
+    assert seen == [stream.ptr] * 5 and cupy.cuda.get_current_stream().ptr == 0
+    assert all(result.tolist() == [*range(0, 500, 5)] for result in results)
+
+
+@pytest.mark.slow
+def test_f32_operands_and_the_backward_of_a_function_are_replayed(pretend):
+    from cute_py.kernels.matmul.call import gemm_epilogue_backward
+    from cute_py.kernels.pointwise.call import elementwise_backward
+
+    wide, weight, bias = new(64, 64, dtype=torch.float32), new(64, 64), new(64)
+    config = kernels.GemmConfig((64, 64, 32), (1, 1))
+    for call in (
+        lambda m: of(kernels.gemm, new(m, 64, dtype=torch.float32), wide, config=config),
+        lambda m: of(elementwise_backward, operator.mul, new(m, 64), new(m, 64), new(m, 1), wanted=[0, 1]),
+        lambda m: of(gemm_epilogue_backward, operator.mul, new(m, 64), new(m, 64), weight, bias, wanted=[0, 1]),
+    ):
+        assert compare_with_full_path(pretend, [call(m) for m in (72, 88, 120, 104)]) <= 2

@@ -67,11 +67,11 @@ def test_a_capsule_that_cannot_be_used_is_refused(producer, cause):
 def events(monkeypatch):
     """What a launch on stream 7 asks of the driver."""
 
-    def of_launch(*views):
+    def of_launch(*views, just_read=False):
         log = []
         monkeypatch.setattr(streams, "order", lambda earlier, later: log.append((earlier, later)))
         monkeypatch.setattr(streams, "call", lambda name, stream: 0 if "Capturing" in name else log.append(name))
-        with streams.among_producers(views, 7, types.SimpleNamespace(current=contextlib.nullcontext)):
+        with streams.among_producers(views, 7, types.SimpleNamespace(current=contextlib.nullcontext), just_read):
             log.append("launch")
         return log
 
@@ -85,6 +85,14 @@ def test_a_producer_is_told_the_stream_of_the_launch(events):
     assert events(view, ctm.as_array_view(earlier)) == ["launch", "cuStreamSynchronize"]
     assert {asked["stream"] for asked in chosen.asked} == {7}
     assert [asked["stream"] for asked in earlier.asked] == [1, 7]
+
+
+def test_a_replay_tells_a_producer_again_only_of_another_stream(events):
+    chosen, earlier = Producer(device_type=2), Producer(device_type=2)
+    with arrays.made_current(7, []):
+        view = ctm.as_array_view(chosen)
+    assert events(view, ctm.as_array_view(earlier), just_read=True) == ["launch", "cuStreamSynchronize"]
+    assert [[asked["stream"] for asked in one.asked] for one in (chosen, earlier)] == [[7], [1, 7]]
 
 
 def test_every_interfaces_stream_is_ordered_before_and_after(events):

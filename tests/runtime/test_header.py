@@ -99,12 +99,32 @@ def test_c_launches_the_gemm_as_python_does(tmp_path):
     assert "axes of `c` overlap" in launch_in_c(tmp_path, gemm, [a, b, c.with_layout(c.shape, (8, 1))])
 
 
+def test_c_works_out_the_boxes_of_elastic_tiles_as_python_does(tmp_path):
+    @ctm.kernel(block=32)
+    def load(x: cute.Tensor, count: ctm.Int32):
+        ctm.launch_with(grid=1)
+        tile = cute.shared_tensor(x.dtype, cute.operand_layout(x.dtype, (64, 64), 1))
+        rows, barrier = min(max(cute.ceil_div(count, 8), 1), 8) * 8, ctm.Mbarrier.allocate()
+        if ctm.warp.elect():
+            barrier.init(1)
+            barrier.arrive(expect_bytes=rows * 128)
+        cute.publish_barriers()
+        cute.tma_load(x.local_tile((64, 64), (0, 0)), tile, barrier, rows=rows, evict_first=True)
+        barrier.wait(0)
+
+    kernel = load.compile(x := matrix(100, 64), 8, arch="sm_90a")
+    for count, rows in ((0, 8), (17, 24), (999, 64)):
+        printed = launch_in_c(tmp_path, kernel, [x, count])
+        assert printed == launch_in_python(kernel, [x, count])
+        assert printed.split()[4] == str(rows)
+
+
 @pytest.mark.parametrize("n", [-7, 2**31 - 1])
 def test_c_computes_host_values_as_python_does(tmp_path, n):
     @ctm.kernel(block=1)
     def values(out: cute.TensorMut, n: ctm.Int32):
         ctm.launch_with(grid=out.shape[0] % 5)
-        for index, value in enumerate((n // 3, n % -3, n * 5 >> 1, max(n, -2) << 4 ^ 9)):
+        for index, value in enumerate((n // 3, n % -3, n * 5 >> 1, max(n, -2) << 4 ^ 9, min(n, 5))):
             out[0, index] = ctm.on_host(value)
 
     arguments = [matrix(8, 8), n]

@@ -159,3 +159,32 @@ def test_the_librarys_parts_have_the_key_that_the_first_release_gave_them():
     configs = [kernels.GemmConfig(), kernels.AttentionConfig((64, 64)), kernels.DecodeConfig(), RowConfig(4, 2, 32)]
     released = "5fbd4649f54ec0b9259ac95bc96d9fba71402a8964f9b3f6679c20ca18f91e13"
     assert tuning_key(named, configs, None, [], [], []) == released
+    assert tuning_key(named, [kernels.GemmConfig(cluster_k=2), *configs[1:]], None, [], [], []) != released
+
+
+@ctm.kernel
+def reverse(x: cute.TensorMut):
+    """Its barrier holds one warp only."""
+    index = ctm.thread.index_1d()
+    value = x[index ^ (ctm.block.size() - 1)]
+    ctm.warp.sync()
+    x[index] = value
+
+
+@pytest.mark.parametrize("trial", [True, lambda launch: launch(normal(128), grid=lambda c: 128 // c["block"])])
+def test_a_configuration_that_races_is_rejected(device, trial):
+    tuned, x = ctm.autotune(block=[128, 32, 64], reject_races=trial)(reverse), normal(1024)
+    wanted, options = x.reshape(-1, 32)[:, ::-1].ravel(), {"grid": lambda c: 1024 // c["block"], "device": device}
+    tuning = tuned.tune(x, **options)
+    tuned.launch(x, **options)
+    assert_same(x, wanted)
+    assert tuning.best == {"block": 32} and [reason[:5] for reason in tuning.dropped.values()] == ["race:"] * 2
+    with pytest.raises(ctm.KernelError, match=r"no configuration of reverse works(.|\n)*race: test_tuning.py"):
+        ctm.autotune(block=[64], reject_races=trial)(reverse).launch(x, **options)
+
+
+@pytest.mark.gpu
+def test_races_are_sought_on_copies_of_tensors_on_the_gpu():
+    x = pytest.importorskip("torch").arange(256.0, device="cuda")
+    ctm.autotune(block=[64, 32], reject_races=True)(reverse).launch(x, grid=lambda config: 256 // config["block"])
+    assert x.tolist() == [index ^ 31 for index in range(256)]

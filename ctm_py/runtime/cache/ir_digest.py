@@ -61,7 +61,8 @@ class _Writer:
             return f"{kind.__name__}({','.join(map(self.text, thing))})"
         if kind is dict:
             return f"dict {self.text([*thing.items()])}"
-        key = ("value", thing.id) if isinstance(thing, Value) else id(thing)
+        # Each op has a line of its own, which is equal to many.
+        key = ("value", thing.id) if isinstance(thing, Value) else ("line", thing) if kind is SourceLine else id(thing)
         if key not in self._texts:
             self._texts[key] = self._new_text(thing, kind), thing
         return self._texts[key][0]
@@ -85,9 +86,11 @@ class _Writer:
 
     def contents(self, thing: Any) -> str:
         kind: Any = type(thing)
-        fields = [self.text(getattr(thing, name, ...)) for name in _fields(kind) or ()]
+        names = _fields(kind) or ()
+        items = [getattr(thing, name, ...) for name in names]
+        fields = [hex(item) if type(item) is int else self.text(item) for item in items]  # most are bounds
         for name, item in getattr(thing, "__dict__", {}).items():
-            if name not in (_fields(kind) or ()) and type(getattr(kind, name, None)) is not functools.cached_property:
+            if name not in names and type(getattr(kind, name, None)) is not functools.cached_property:
                 fields.append(f"{name}={self.text(item)}")
         return f"{self.text(kind)}({','.join(fields)})"
 

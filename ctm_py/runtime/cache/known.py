@@ -10,7 +10,7 @@ import os
 import sys
 import sysconfig
 import warnings
-from types import FunctionType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -112,6 +112,7 @@ def added_methods(names: frozenset[str]) -> list[tuple[Any, str]]:
     return found
 
 
+_DATA = {bool, int, float, str, tuple, dict, type(None), MemberDescriptorType, GetSetDescriptorType}
 _unpatched: dict[str, list[Any]] = {}  # what each module and its classes held when last searched
 
 
@@ -126,9 +127,18 @@ def _is_foreign_code(item: Any) -> bool:
     return callable(item) and (module == "unittest.mock" or not (is_ours(module) or is_installed(module)))
 
 
+def _is_data_or_defined_in(module: str, item: Any) -> bool:
+    """Most items are, which is quick to tell."""
+    if type(item) is not FunctionType:
+        return type(item) in _DATA
+    scope = item.__globals__
+    return scope is sys.modules[module].__dict__ and item.__code__.co_filename == scope["__file__"]
+
+
 def library_settings() -> list[Any] | None:
     """The constants of the tiled layer and its kernels. None if a user has put code in what kernels call."""
     settings = []
+    searched: dict[int, Any] = {}  # much of what a module holds is imported from another
     for name in sorted(name for name in [*sys.modules] if name.startswith(_OUR_PACKAGES)):
         if name.startswith(_MACHINERY) or not is_ours(name):
             continue
@@ -137,8 +147,10 @@ def library_settings() -> list[Any] | None:
         items = [*members.values(), *(item for cls in classes for item in vars(cls).values())]
         before = _unpatched.get(name, ())
         if len(before) != len(items) or not all(map(operator.is_, before, items)):
-            if any(map(_is_foreign_code, items)):
+            new = {id(item): item for item in items if not _is_data_or_defined_in(name, item)}
+            if any(_is_foreign_code(item) for key, item in new.items() if key not in searched):
                 return None
+            searched |= new
             _unpatched[name] = items
         if name.startswith("cute_py"):
             settings += [(name, key, item) for key, item in members.items() if key.isupper() and _is_plain(item)]

@@ -6,6 +6,7 @@ that may be slower, and the build itself is found by other means.
 
 from __future__ import annotations
 
+import dataclasses
 import dis
 import enum
 import functools
@@ -70,7 +71,12 @@ def _attributes(value: Any) -> dict[Any, Any]:
         return dict(value)
     members = (entry for base in type(value).__mro__ if "__slots__" in vars(base) for entry in vars(base).items())
     slots = {name: getattr(value, name, MISSING) for name, item in members if isinstance(item, MemberDescriptorType)}
-    return slots | getattr(value, "__dict__", {})
+    found = slots | getattr(value, "__dict__", {})
+    for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
+        # A field that a released configuration has gained counts only where it is set.
+        if field.metadata.get("added_later") and found.get(field.name) == field.default:
+            del found[field.name]
+    return found
 
 
 def _text(value: Any) -> str:

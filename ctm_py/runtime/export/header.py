@@ -28,6 +28,8 @@ _FORMULAS = {
     "shr": "{0} >> ({1} & 63)",
     "udiv": "{1} ? (uint64_t){0} / (uint64_t){1} : 0",
     "urem": "{1} ? (uint64_t){0} % (uint64_t){1} : 0",
+    "min": "{0} < {1} ? {0} : {1}",
+    "max": "{0} > {1} ? {0} : {1}",
     "select": "{0} ? {1} : {2}",
     "convert": "{0}",
 }
@@ -159,13 +161,14 @@ class _LaunchFunction:
         address = " + ".join(f"(CUdeviceptr){self.value(part)}" for part in recipe["address"])
         extents = [f"(cuuint64_t){self.value(extent)}" for extent in recipe["extents"]]
         strides = [f"(cuuint64_t){self.value(stride)} * {storage_bits(dtype)} / 8" for stride in recipe["strides"]]
+        box = [f"(cuuint32_t){self.value(extent)}" for extent in recipe["box"]]
         swizzle = f"CU_TENSOR_MAP_SWIZZLE_{recipe['swizzle']}B" if recipe["swizzle"] else "CU_TENSOR_MAP_SWIZZLE_NONE"
         arrays = f"{variable}_extents, {variable}_strides, {variable}_box"
         self.lines += [
             f"CUtensorMap {variable};",
             f"const cuuint64_t {variable}_extents[] = {_braces(extents)};",
             f"const cuuint64_t {variable}_strides[] = {_braces(strides or [0])};",
-            f"const cuuint32_t {variable}_box[] = {_braces(recipe['box'])};",
+            f"const cuuint32_t {variable}_box[] = {_braces(box)};",
             f"CUTE_TRY(cute_encode(&{variable}, {tensor_map_type(dtype)}, {len(extents)}, {address},",
             f"                     {arrays}, {swizzle}),",
             f"         {_c_string(f'TMA cannot take the extents and strides of `{name}`')});",

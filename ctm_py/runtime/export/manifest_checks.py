@@ -90,7 +90,7 @@ def _parameter(value: Any) -> bool:
         "address": lambda parts: _fits(parts, [_anything]) and parts and str(parts[0]).startswith("['pointer',"),
         "extents": [_anything],
         "strides": [_anything],
-        "box": [_positive],
+        "box": [lambda extent: type(extent) is list or _positive(extent)],
         "swizzle": lambda width: width in (0, 32, 64, 128),
     }
     found = value["value"]

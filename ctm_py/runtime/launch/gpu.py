@@ -16,9 +16,10 @@ from cute_ir.types.dtypes import DTYPES
 
 from ...errors import LaunchError
 from ...interop.arrays import ArrayView
-from ...interop.driver import Device, call, cuda, failure
+from ...interop.driver import Device, address_of, call, cuda, failure
 from ...symbolic.symbols import FloatSymbol
 from ..manifest import Manifest
+from . import native
 from .plan import Plan, PointerTo, TensorMapOf, make_plan
 from .tensor_maps import TENSOR_MAP_BYTES, encoder
 
@@ -103,7 +104,7 @@ class LoadedKernel:
             dynamic_limit = cuda().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuFuncSetAttribute", self.function, dynamic_limit, manifest.shared_bytes)
         self._plans: dict[Any, Plan] = {}
-        codes = [_struct_code(item["type"]) for item in manifest.parameters]
+        codes = self._codes = [_struct_code(item["type"]) for item in manifest.parameters]
         ends = [struct.calcsize("".join(codes[: count + 1])) for count in range(len(codes))]
         offsets = [end - struct.calcsize(code) for end, code in zip(ends, codes, strict=True)]
         layout = "".join(codes) + "0Q"  # which aligns what follows
@@ -130,6 +131,12 @@ class LoadedKernel:
             spare.append(slot)
 
         return enqueue
+
+    @functools.cached_property
+    def native_enqueue(self) -> Callable[..., None]:
+        """As `enqueue`, and quicker. The first of a process takes some 30 ms to make."""
+        slot, launch = self._new_slot(), address_of("cuLaunchKernelEx")
+        return native.enqueuer(launch, int(self.function), slot.config.getPtr(), slot, self._codes, self.enqueue)
 
     @functools.cached_property
     def resident_blocks(self) -> int:
@@ -166,9 +173,9 @@ class LoadedKernel:
                 return parameter
             itemsize = max(parameter.dtype.bits // 8, 1)
             return Encoded(
-                encoder(parameter.dtype, parameter.box, parameter.swizzle, self.device),
+                encoder(parameter.dtype, len(parameter.box), parameter.swizzle, self.device),
                 arguments[parameter.argument].address + parameter.offset_bytes,
-                (*parameter.extents, *[stride * itemsize for stride in parameter.strides]),
+                (*parameter.extents, *parameter.box, *[stride * itemsize for stride in parameter.strides]),
             )
 
         return [*map(value, plan.parameters), *plan.grid]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import cute_sim
 from cute_ir import KernelError, Target
 
 from ...errors import LaunchError
@@ -28,7 +29,7 @@ def choose_device(named: Iterable[tuple[str, Any]], device: str | None) -> drive
         raise LaunchError(f"the tensors are on different devices: {', and '.join(where)}")
     ordinal = next(iter(places), None)
     if ordinal is None:
-        return driver.default_device() if device == "gpu" else None
+        return driver.default_device() if device == "gpu" and cute_sim.active_session() is None else None
     if device == "sim":
         raise LaunchError(f"`{places[ordinal]}` is on a GPU, and the simulator needs host arrays")
     return driver.device(ordinal)
@@ -37,7 +38,17 @@ def choose_device(named: Iterable[tuple[str, Any]], device: str | None) -> drive
 def choose_target(gpu: driver.Device | None, arch: str | Target | None) -> Target:
     if arch is not None:
         return Target.parse(arch)
-    return SIMULATOR_TARGET if gpu is None else gpu.target
+    if gpu is not None:
+        return gpu.target
+    session = cute_sim.active_session()
+    return Target.parse(session.arch) if session and session.arch else SIMULATOR_TARGET
+
+
+def simulator_options(given: dict[str, Any] | None) -> dict[str, Any]:
+    """The options of `cute_sim.run`. Under the `cute-sim` command too, our own kernels are held to every rule."""
+    session = cute_sim.active_session()
+    chosen = {} if session is None else {**session.options, "findings": session.findings.strictly()}
+    return {"multiprocessors": SIMULATED_MULTIPROCESSORS, **chosen, **(given or {})}
 
 
 def note_default_target(error: Exception, arguments: Iterable[object], arch: object, device: Any) -> None:
@@ -79,5 +90,5 @@ class Placement(NamedTuple):
 def placement(*arrays: Array, arch: str | Target | None = None, device: str | None = None, **options: Any) -> Placement:
     """What a launch with these arrays and options is built for, and runs on."""
     gpu = choose_device([(f"argument {index}", as_array_view(array)) for index, array in enumerate(arrays)], device)
-    simulated = (options.get("simulator") or {}).get("multiprocessors", SIMULATED_MULTIPROCESSORS)
+    simulated = simulator_options(options.get("simulator"))["multiprocessors"]
     return Placement(choose_target(gpu, arch), simulated if gpu is None else gpu.multiprocessors)

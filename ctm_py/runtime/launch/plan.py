@@ -68,15 +68,13 @@ def _grid(manifest: Manifest, given: Any, value: Callable[[Any], Any]) -> tuple[
 
 def _tensor_map(name: str, recipe: dict[str, Any], value: Callable[[Any], Any]) -> TensorMapOf:
     (_, argument), *offsets = recipe["address"]
-    extents, strides = (tuple(map(value, recipe[key])) for key in ("extents", "strides"))
+    extents, strides, box = (tuple(map(value, recipe[key])) for key in ("extents", "strides", "box"))
     dtype = DTYPES[recipe["dtype"]]
     if not all(0 < extent < _TENSOR_MAP_EXTENT_LIMIT for extent in extents):
         raise LaunchError(f"`{name}` has the extents {extents[::-1]}, but TMA needs each from 1 to 2^31 - 1")
     if not all(0 <= stride * dtype.bits // 8 < _TENSOR_MAP_STRIDE_LIMIT for stride in strides):
         raise LaunchError(f"`{name}` has the strides {strides[::-1]}, but TMA needs each from 0 to 2^40 bytes")
-    return TensorMapOf(
-        argument, sum(map(value, offsets)), dtype, extents, strides, tuple(recipe["box"]), recipe["swizzle"]
-    )
+    return TensorMapOf(argument, sum(map(value, offsets)), dtype, extents, strides, box, recipe["swizzle"])
 
 
 def stand_in_facts(manifest: Manifest) -> tuple[int, int]:

@@ -26,7 +26,7 @@ from ...interop.frameworks import Run
 from ...interop.recorder import NotReplayable, Recorder, current_recorder
 from ..cache.known import is_ours
 from ..cache.reads import Check, Reads
-from .fronts import Front, make_front
+from .fronts import OTHER, Front, Outline, make_front, outline_of
 from .recording import Launch, recording
 from .replay_code import STALE, compile_script
 from .replay_keys import (
@@ -42,7 +42,7 @@ from .replay_keys import (
     layout_of,
     parts_of,
     reads_behind,
-    refuse,
+    whole_keys,
 )
 from .scripts import AnyStream, check_only_launches, class_script, exact_script, gpu_of
 from .shape_classes import ShapeClass, ShapeClasses
@@ -50,6 +50,7 @@ from .shape_classes import ShapeClass, ShapeClasses
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _MOST_RECORDINGS = 4096
+_MOST_RECENT_FRONTS = 8
 _recorder = current_recorder.get  # quicker than its plain spelling
 
 
@@ -62,8 +63,8 @@ class _Replay:
     on_stream: Callable[[Run, Sequence[Any], Any], Any]
 
 
-def _tensors_of(given: Sequence[Any]) -> list[Any]:
-    return [value for value in given if is_tensor_type(type(value))]
+def _no_front(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return OTHER
 
 
 def _has_memory(tensor: Any) -> bool:
@@ -80,8 +81,9 @@ class _Recordings:
         self._exact: dict[Hashable, _Replay] = {}  # by key and layouts
         self._classes: dict[Hashable, ShapeClasses] = {}  # by class key
         self._sizes: dict[Hashable, Hashable] = {}  # by key: those of the latest call that had to be bound
-        self.recent_fronts: dict[Hashable, Front] = {}  # by the number of positional arguments, and the keywords
-        self._fronts: dict[Hashable, Front] = {}  # by those and the types
+        self.front: Front = _no_front  # that of the latest call
+        self._recent_fronts: dict[Hashable, tuple[Front, ...]] = {}  # by the number of arguments, and the keywords
+        self._fronts: dict[Hashable, Front] = {}  # by outline
         self._host: Reads | None = None
         self._has_warned = False
         self._is_users = not is_ours(function.__module__)
@@ -93,37 +95,39 @@ class _Recordings:
         with made_current(kwargs["stream"], (*args, *kwargs.values())):
             return self.function(*args, **kwargs)
 
-    def by_types(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Where the recent front is for other types."""
-        names, types = (len(args), *kwargs), (*map(type, args), *map(type, kwargs.values()))
-        front = self._fronts.get((names, types))
-        if front is None:
-            stream = None if kwargs.get("stream") is None else len(args) + [*kwargs].index("stream")
-            keyed = [cls for place, cls in enumerate(types) if place != stream]
-            if refuse in map(KEY_MAKERS.__getitem__, keyed) or (stream is not None and not self._any_shape):
+    def by_outline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Where `front` is for another outline."""
+        recent = self._recent_fronts.get(names := (len(args), *kwargs), ())
+        for front in recent:
+            if (result := front(args, kwargs)) is not OTHER:
+                self.front = front
+                return result
+        outlines = outline_of(args, kwargs)
+        if outlines not in self._fronts:
+            is_refused = any(outline.is_refused() for outline in outlines)
+            if is_refused or (kwargs.get("stream") is not None and not self._any_shape):
                 return self.unrecorded(args, kwargs)
-            makers = LAUNCH_KEY_MAKERS if self._numbers_vary else CLASS_KEY_MAKERS if self._any_shape else None
-            front = make_front(
-                types,
-                len(args),
-                stream,
-                makers,
-                latest=self.latest.get,
-                missed=self._missed,
-                other=self.by_types,
-                unrecorded=self.unrecorded,
-            )
             if len(self._fronts) >= _MOST_RECORDINGS:
                 self._fronts.clear()
-                self.recent_fronts.clear()
-            front = self._fronts.setdefault((names, types), front)
-        self.recent_fronts[names if kwargs else len(args)] = front
+                self._recent_fronts.clear()
+        front = self._fronts.get(outlines) or self._fronts.setdefault(outlines, self._make_front(outlines))
+        self.front, self._recent_fronts[names] = front, (front, *recent[: _MOST_RECENT_FRONTS - 1])
         return front(args, kwargs)
 
+    def _make_front(self, outlines: tuple[Outline, Outline]) -> Front:
+        makers = LAUNCH_KEY_MAKERS if self._numbers_vary else CLASS_KEY_MAKERS if self._any_shape else KEY_MAKERS
+        return make_front(outlines, makers, latest=self.latest.get, missed=self._missed, unrecorded=self.unrecorded)
+
     def _missed(
-        self, key: Hashable, class_key: Hashable, given: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        key: Hashable,
+        class_key: Hashable,
+        given: tuple[Any, ...],
+        guarded: tuple[Any, ...],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
-        """Where `latest` does not serve."""
+        """Where `latest` does not serve. `guarded` are the tensors of which the key holds only the address."""
         stream, classes = kwargs.get("stream"), self._classes.get(class_key)
         if classes is None and self._any_shape:
             if len(self._classes) >= _MOST_RECORDINGS:
@@ -136,15 +140,15 @@ class _Recordings:
                     self._sizes.clear()
                 self._sizes[key] = sizes
             elif not shapes.keeps_arrays:
-                self._keep(key, _Replay(guard_of(_tensors_of(given)), run, shapes.on_stream))
+                self._keep(key, _Replay(guard_of(guarded), run, shapes.on_stream))
             if (result := run(given, None) if stream is None else shapes.on_stream(run, given, stream)) is not STALE:
                 return result
-        if stream is None and key in self.latest and all(map(is_strided, tensors := _tensors_of(given))):
-            replay = self._exact.get((key, *map(layout_of, tensors)))
+        if stream is None and key in self.latest and all(map(is_strided, guarded)):
+            replay = self._exact.get((key, *map(layout_of, guarded)))
             if replay and (result := replay.run(given, None)) is not STALE:
                 self.latest[key] = replay
                 return result
-        return self._record(key, classes, given, args, kwargs)
+        return self._record(key, classes, given, guarded, args, kwargs)
 
     @staticmethod
     def _find_on(stream: Any, classes: ShapeClasses, given: tuple[Any, ...]) -> tuple[ShapeClass, Run, Hashable] | None:
@@ -174,9 +178,10 @@ class _Recordings:
 
     def _record(
         self,
-        key: Any,
+        key: Hashable,
         classes: ShapeClasses | None,
         given: tuple[Any, ...],
+        guarded: tuple[Any, ...],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
@@ -191,14 +196,14 @@ class _Recordings:
         reads = reads_behind(parts, own)
         if own.unknown or (reads and reads.unknown):
             return self.unrecorded(args, kwargs)  # so the launches within it may be replayed one by one
+        before = whole_keys(given)
         with recording(dry=False) as recorder:
             result = self.unrecorded(args, kwargs)
         with contextlib.suppress(NotReplayable):
             # A call that changed what it read, such as a counter, would not do the same again.
             is_repeatable = recorder.is_replayable and own.is_current() and (reads is None or reads.is_current())
             if is_repeatable and len(parts) > len(arrays):
-                keys = tuple([KEY_MAKERS[type(value)](value) for value in given])
-                is_repeatable = key[-len(keys) :] == keys and not has_twins(parts, reads or Reads((), own))
+                is_repeatable = whole_keys(given) == before and not has_twins(parts, reads or Reads((), own))
             if not is_repeatable or recorder.seen_by_autograd:
                 return result
             gpu = gpu_of(recorder, stream)
@@ -223,9 +228,9 @@ class _Recordings:
                 self._warn(f"is {served}, since it does not run on views of any size: {cause}")
             if may_be_exact:
                 bind, on_stream = compile_script(exact_script(recorder, gpu, given, result), checks)
-                replay = _Replay(guard_of(_tensors_of(given)), cast(Run, bind(given)[0]), on_stream)
+                replay = _Replay(guard_of(guarded), cast(Run, bind(given)[0]), on_stream)
                 self._keep(key, replay)
-                self._exact[(key, *map(layout_of, _tensors_of(given)))] = replay
+                self._exact[(key, *map(layout_of, guarded))] = replay
         return result
 
     def _class_of(
@@ -257,13 +262,13 @@ class _Recordings:
 
 def _replayed(function: FunctionT, any_shape: bool, numbers_vary: bool) -> FunctionT:
     recordings = _Recordings(function, any_shape, numbers_vary)
-    front_for, by_types = recordings.recent_fronts.get, recordings.by_types
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if _recorder() is not None:
             return recordings.unrecorded(args, kwargs)
-        return front_for((len(args), *kwargs) if kwargs else len(args), by_types)(args, kwargs)
+        result = recordings.front(args, kwargs)
+        return recordings.by_outline(args, kwargs) if result is OTHER else result
 
     return cast(FunctionT, opaque_to_dynamo(call, traced_as_of(function)))
 

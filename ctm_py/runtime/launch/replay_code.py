@@ -19,7 +19,7 @@ import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from cute_ir.types.dtypes import DType
@@ -32,6 +32,7 @@ from ...symbolic.guards import Formula, Guards
 from ...symbolic.source import Source
 from ...symbolic.symbols import FloatSymbol, Integer, Symbol, polynomial_of, value_of
 from ..cache.reads import Check
+from .function_parts import PARTS, parts_reader
 from .gpu import Encoded, LoadedKernel
 from .streams import among_producers
 
@@ -120,9 +121,15 @@ class _Writer:
         return f"address{index}" if offset == "0" else f"address{index} + {offset}"
 
     def call(self, function: Callable[[], Any]) -> str:
-        if type(function) is functools.partial and not function.keywords:
-            return f"{self.held(function.func)}({', '.join(map(self.source.stored, function.args))})"
-        return f"{self.held(function)}()"
+        if type(function) is not functools.partial or function.keywords:
+            return f"{self.held(function)}()"
+        if function.func is getattr and len(function.args) == 2:
+            owner, name = function.args
+            if type(owner) is FunctionType and name in PARTS:
+                return f"{self.held(parts_reader())}({self.source.stored(owner)})[{PARTS.index(name)}]"
+            if name.isidentifier():
+                return f"{self.source.stored(owner)}.{name}"
+        return f"{self.held(function.func)}({', '.join(map(self.source.stored, function.args))})"
 
     def view(self, given: Given) -> str:
         return self.source.name(view_formula(self.script.guards, given.path))
@@ -170,10 +177,14 @@ class _Writer:
             lines += self.allocate(index, allocation)
         if tensors := [self.source.inline(w.path) for w in script.written if framework_of(w.array) == "torch"]:
             lines.append(f"{self.held(frameworks.version_raiser())}(({', '.join(tensors)},))")
-        launches = [f"{self.held(kernel.enqueue)}(stream, {self.listed(values)})" for kernel, values in script.launches]
+        launches = [
+            f"{self.held(one.native_enqueue)}(stream, {self.listed(values)})" for one, values in script.launches
+        ]
         if not script.framework and launches:
             views = ", ".join([*map(self.view, script.arrays), *(f"view{i}" for i in range(len(script.allocations)))])
-            lines.append(f"with {self.held(among_producers)}(({views},), stream, {self.held(script.gpu)}):")
+            lines.append(
+                f"with {self.held(among_producers)}(({views},), stream, {self.held(script.gpu)}, just_read=True):"
+            )
             launches = [f"    {line}" for line in launches]
         return [*lines, *launches, f"return {self.result(script.result)}"]
 

@@ -19,6 +19,7 @@ from ...tracing.state import slots_of
 from ..cache.bytecode import names_of
 from ..cache.known import is_ours
 from ..cache.reads import Reads, cell_value
+from .function_parts import parts_reader
 
 Guard = Callable[..., bool]
 
@@ -86,17 +87,19 @@ def guard_of(tensors: Sequence[Any]) -> Guard:
 
     It passes no tensors of other layouts, but may fail some of the same, such as in another mode of torch.
     """
-    groups = _distinct_groups(tensors)
-    guards = [(_guard_maker()([tensors[place] for place in group], False), group) for group in groups]
-    if len(guards) == 1:
-        return guards[0][0]
-
-    def passes(*others: Any) -> bool:
-        for guard, group in guards:
-            if not guard(*[others[place] for place in group]):
-                return False
-        return True
-
+    firsts = [next(place for place, other in enumerate(tensors) if other is tensor) for tensor in tensors]
+    distinct = sorted({*firsts})
+    guard = _guard_maker()([tensors[place] for place in distinct], False) if tensors else lambda: True
+    if len(distinct) == len(tensors):
+        return guard
+    # Torch's guard fails a tensor that comes twice. Written out, since a loop would take as long as the guard.
+    guards, tests = {"guard": guard}, [f"guard({', '.join(f'x{place}' for place in distinct)})"]
+    for place, first in enumerate(firsts):
+        if place != first:
+            guards[f"guard{place}"] = _guard_maker()([tensors[place]], False)
+            tests.append(f"(x{place} is x{first} or guard{place}(x{place}))")
+    parameters = ", ".join(f"x{place}" for place in range(len(tensors)))
+    passes: Guard = eval(f"lambda {parameters}: {' and '.join(tests)}", guards)
     return passes
 
 
@@ -126,10 +129,10 @@ def _is_closed(code: CodeType) -> bool:
 def _function_key(function: FunctionType) -> Hashable:
     """What a function holds itself. The recording's checks cover what it reaches through its globals.
 
-    `id`, `__code__` and `__defaults__` each call the process's audit hooks, and torch.compile brings one in.
+    It keeps from `id`, which calls the process's audit hooks.
     """
     global _latest_function
-    code, defaults = function.__code__, function.__defaults__
+    code, defaults = parts_reader()(function)
     known, key, scope = _latest_function
     if known is not code:  # hashing code takes longer than all the rest
         entry = _functions.get(code)
@@ -234,6 +237,11 @@ _ATOM_KEYS: dict[type, Callable[[Any], Hashable]] = {
     **dict.fromkeys((bool, str, type(None)), repr),
 }
 KEY_MAKERS = _KeyMakers({FunctionType: _function_key, tuple: whole_keys, **_ATOM_KEYS})
+
+
+def is_own_key(cls: type) -> bool:
+    """Whether two values of just this class are equal only where their keys are."""
+    return cls in (int, bool, str) or KEY_MAKERS[cls] in (_itself, _class_itself)
 
 
 def items_of(value: Any) -> dict[Any, Any] | None:

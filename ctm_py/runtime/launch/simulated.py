@@ -11,19 +11,27 @@ import numpy as np
 import cute_sim
 from cute_ir.types.dtypes import DTYPES
 
-from ...interop.arrays import ArrayView
+from ...interop.arrays import ArrayView, framework_of
+from ...interop.dlpack import Borrowed
 from ..manifest import Manifest
-from .placement import SIMULATED_MULTIPROCESSORS
+from .placement import simulator_options
 from .plan import PointerTo, TensorMapOf, make_plan
+
+
+def _with_storage(view: ArrayView) -> ArrayView:
+    """Its owner lives as long as its memory does. The simulator forgets the last launch's accesses to freed memory."""
+    if isinstance(view.owner, Borrowed):
+        return view._replace(owner=view.owner.array)
+    return view._replace(owner=view.owner.untyped_storage()) if framework_of(view.owner) == "torch" else view
 
 
 def _argument(parameter: Any, type_name: str, arguments: Sequence[Any]) -> Any:
     if isinstance(parameter, PointerTo):
-        return arguments[parameter.argument].to_numpy()
+        return _with_storage(arguments[parameter.argument]).to_numpy()
     if not isinstance(parameter, TensorMapOf):
         with np.errstate(over="ignore"):  # PTX does not tell one float format from another of its size
             return DTYPES[type_name].numpy.type(parameter).tobytes()
-    whole: ArrayView = arguments[parameter.argument]
+    whole = _with_storage(arguments[parameter.argument])
     view = whole._replace(address=whole.address + parameter.offset_bytes, dtype=parameter.dtype)
     array = view.with_layout(parameter.extents[::-1], (*parameter.strides[::-1], 1)).to_numpy()
     return cute_sim.TensorMap(array, parameter.box[::-1], parameter.swizzle)
@@ -31,8 +39,8 @@ def _argument(parameter: Any, type_name: str, arguments: Sequence[Any]) -> Any:
 
 def simulate(manifest: Manifest, ptx: str, arguments: Sequence[Any], grid: Any, options: dict[str, Any]) -> None:
     """`options` go to `cute_sim.run`."""
-    cluster = math.prod(manifest.cluster)
-    multiprocessors = max(options.get("multiprocessors", SIMULATED_MULTIPROCESSORS), cluster)
+    cluster, options = math.prod(manifest.cluster), simulator_options(options)
+    multiprocessors = max(options["multiprocessors"], cluster)
     facts = {"multiprocessors": multiprocessors, "resident_blocks": multiprocessors - multiprocessors % cluster}
     plan = make_plan(manifest, arguments, grid, facts.__getitem__)
     if not math.prod(plan.grid):
@@ -41,6 +49,8 @@ def simulate(manifest: Manifest, ptx: str, arguments: Sequence[Any], grid: Any, 
         parameters=tuple(item["name"].removesuffix(".map") for item in manifest.parameters),
         shared=tuple((item["name"], item["start"], item["bytes"]) for item in manifest.shared),
     )
+    if isinstance(profile := options.get("profile"), cute_sim.Profile):
+        profile.kernel(ptx, manifest.entry, manifest.name).allocations = manifest.shared
     cute_sim.run(
         ptx,
         manifest.entry,
@@ -52,5 +62,5 @@ def simulate(manifest: Manifest, ptx: str, arguments: Sequence[Any], grid: Any, 
         ],
         shared_bytes=manifest.shared_bytes,
         names=names,
-        **{**options, "multiprocessors": multiprocessors},
+        **{"dependent": manifest.dependent, **options, "multiprocessors": multiprocessors},
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -70,3 +71,24 @@ def on_device(declared: Sequence[Argument], arguments: Sequence[Any], device: De
                 fetched = np.empty(end - start, np.uint8)
                 call("cuMemcpyDtoH", fetched.ctypes.data, start, end - start)
                 host.to_numpy()[...] = host._replace(address=fetched.ctypes.data + gpu.address - start).to_numpy()
+
+
+def host_copies(arguments: Sequence[Any], device: Device | None) -> list[Any]:
+    """The arguments, with their tensors copied to new host memory. Alignments and overlaps stay as they are."""
+    views, copies = [view for view in arguments if type(view) is ArrayView], {}
+    for start, end in _merged_ranges(views):
+        storage = np.empty(end - start + _ALIGNMENT, np.uint8)
+        address = storage.ctypes.data + (start - storage.ctypes.data) % _ALIGNMENT
+        copies[range(start, end)] = address - start, storage
+        if device is None or views[0].device is None:
+            ctypes.memmove(address, start, end - start)
+        else:
+            with device.current():
+                call("cuCtxSynchronize")
+                call("cuMemcpyDtoH", address, start, end - start)
+
+    def moved(view: ArrayView) -> ArrayView:
+        shift, storage = next((copy for span, copy in copies.items() if view.address in span), (0, None))
+        return view._replace(address=view.address + shift, device=None, owner=storage)
+
+    return [moved(view) if type(view) is ArrayView else view for view in arguments]

@@ -25,10 +25,13 @@ def _other_streams(views: list[ArrayView], stream: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def among_producers(arguments: Iterable[Any], stream: int, gpu: Device) -> Iterator[None]:
-    """What `stream` gets inside runs after the producers' work so far, and before their later work."""
+def among_producers(arguments: Iterable[Any], stream: int, gpu: Device, just_read: bool = False) -> Iterator[None]:
+    """What `stream` gets inside runs after the producers' work so far, and before their later work.
+
+    A view that was `just_read` through DLPack has been ordered then, for the stream that its producer was told.
+    """
     views = [view for view in arguments if type(view) is ArrayView and view.device is not None]
-    borrowed = {id(view.owner.array): view.owner.array for view in views if type(view.owner) is dlpack.Borrowed}
+    borrowed = {id(view.owner.array): view.owner for view in views if type(view.owner) is dlpack.Borrowed}
     others = _other_streams(views, stream)
     if not borrowed and not others:
         yield
@@ -36,8 +39,9 @@ def among_producers(arguments: Iterable[Any], stream: int, gpu: Device) -> Itera
     with gpu.current():
         if int(call("cuStreamIsCapturing", stream)):  # nothing runs now, and a graph cannot wait for other streams
             borrowed, others = {}, []
-        for array in borrowed.values():
-            dlpack.export(array, stream)
+        for owner in borrowed.values():
+            if not just_read or owner.stream != stream:
+                dlpack.export(owner.array, stream)
         for other in others:
             order(other, stream)
         yield

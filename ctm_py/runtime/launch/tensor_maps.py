@@ -10,12 +10,11 @@ from collections.abc import Callable
 from cute_ir import Target
 from cute_ir.types.dtypes import DType
 
-from ...interop.driver import Device, call, cuda, failure
+from ...interop.driver import Device, address_of, cuda, failure
 
 TENSOR_MAP_BYTES = 128
 _ALIGNMENT = 64
 _MOST_MAPS = 4096  # that one encoder remembers
-_FIRST_DRIVER_VERSION = 12000
 _SMALL_TENSOR_BYTES = 128 << 10
 _LARGE_TENSOR_BIT = 85
 _TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32", "f64": "FLOAT64", "i32": "INT32", "i64": "INT64"}
@@ -45,18 +44,18 @@ def _new_map() -> tuple[int, memoryview]:
 
 
 @functools.lru_cache(maxsize=1024)
-def encoder(dtype: DType, box: tuple[int, ...], swizzle: int, device: Device) -> Callable[..., bytes]:
-    """It takes the address, each extent and then each stride in bytes: innermost axis first, which has no stride."""
-    api, rank, has_fault = cuda(), len(box), has_tensor_map_fault(device.chip)
-    function = _ENCODE_TILED(call("cuGetProcAddress", b"cuTensorMapEncodeTiled", _FIRST_DRIVER_VERSION, 0)[0])
+def encoder(dtype: DType, rank: int, swizzle: int, device: Device) -> Callable[..., bytes]:
+    """It takes the address, extents, box and strides in bytes: innermost axis first, which has no stride."""
+    api, has_fault = cuda(), has_tensor_map_fault(device.chip)
+    function = _ENCODE_TILED(address_of("cuTensorMapEncodeTiled"))
     element, itemsize = int(getattr(api.CUtensorMapDataType, tensor_map_type(dtype))), max(dtype.bits // 8, 1)
     pack_extents, pack_strides = struct.Struct(f"{rank}Q").pack, struct.Struct(f"{rank - 1}Q8x").pack
+    pack_box = struct.Struct(f"{rank}I").pack
     swizzled = getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}")
-    # The arguments after the strides, by whether rows straddle the wider fetches, which stream from memory faster.
+    # The arguments after the box, by whether rows straddle the wider fetches, which stream from memory faster.
     rest = [
         (
-            struct.pack(f"{rank}I", *box),
-            struct.pack(f"{rank}I", *[1] * rank),
+            pack_box(*[1] * rank),
             int(api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
             int(swizzled),
             int(getattr(api.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch}B")),
@@ -67,14 +66,15 @@ def encoder(dtype: DType, box: tuple[int, ...], swizzle: int, device: Device) ->
 
     @functools.lru_cache(_MOST_MAPS)
     def encode(address: int, *sizes: int) -> bytes:
-        extents, strides, straddles = sizes[:rank], sizes[rank:], False
+        extents, box, strides, straddles = sizes[:rank], sizes[rank : 2 * rank], sizes[2 * rank :], False
         for stride in strides:
             straddles |= stride % 256 != 0
         try:
             place, encoded = spare = _spare_maps.pop()
         except IndexError:
             place, encoded = spare = _new_map()
-        arguments = (place, element, rank, address, pack_extents(*extents), pack_strides(*strides), *rest[straddles])
+        arrays = pack_extents(*extents), pack_strides(*strides), pack_box(*box)
+        arguments = (place, element, rank, address, *arrays, *rest[straddles])
         if function(*arguments):
             with device.current():  # a thread's first call may find no context
                 if status := function(*arguments):
