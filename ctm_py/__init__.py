@@ -33,6 +33,7 @@ from cute_ir.types.hints import Condition, DTypeLike, Index, Number
 
 from . import _moved as _moved
 from . import lazy
+from .derivatives.transforms import grad, stop_gradient, value_and_grad
 from .disjoint import DisjointSlice, ThreadIndex
 from .errors import BundleError, LaunchError
 from .hints import Array, ArrayT, LaunchOptions
@@ -66,7 +67,7 @@ from .tracing.calls import traced
 from .tracing.ranges import Range, runtime_range, static_range
 from .tracing.reporting import static_print
 from .tuning import TunedKernel, Tuning, autotune
-from .typing_rules import result_type
+from .typing_rules import arguments_read, result_type
 
 __all__ = [
     "Array",
@@ -124,6 +125,7 @@ __all__ = [
     "Uint64",
     "allocate_registers",
     "allocate_shared",
+    "arguments_read",
     "as_array_view",
     "as_dtype",
     "atomic",
@@ -137,6 +139,7 @@ __all__ = [
     "fence",
     "forbid_builds",
     "gpu_target",
+    "grad",
     "grid",
     "inline_ptx",
     "kernel",
@@ -160,6 +163,7 @@ __all__ = [
     "shared_scope",
     "static_print",
     "static_range",
+    "stop_gradient",
     "strips",
     "target",
     "thread",
@@ -167,6 +171,7 @@ __all__ = [
     "tmem",
     "torch_op",
     "traced",
+    "value_and_grad",
     "warn",
     "warp",
     "warpgroup",
@@ -177,7 +182,7 @@ __all__ = [
 for _entry in (
     *(Kernel.__init__, Kernel.compile, Kernel.trace, TunedKernel.compile, TunedKernel.tune, CompiledKernel.save),
     *(as_array_view, autotune, empty, gpu_target, kernel, kernels_of, load, placement, result_type, torch_op),
-    *(prebuild, lazy.copy, lazy.defer, lazy.parallel, lazy.sequence),
+    *(arguments_read, prebuild, lazy.copy, lazy.defer, lazy.parallel, lazy.sequence),
     *(lazy.Operation.sync, lazy.Operation.capture, lazy.Operation._start, lazy.Graph.replay),
 ):
     _opaque_to_dynamo(_entry)

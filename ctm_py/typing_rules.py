@@ -1,11 +1,12 @@
-"""The type that a function of scalars returns, found without building a kernel."""
+"""The type that a function of scalars returns and the arguments that it reads, found without building a kernel."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
+from cute_ir.dead_code import without_dead_code
 from cute_ir.errors import KernelError
-from cute_ir.ir.core import Module, Parameter, builder
+from cute_ir.ir.core import Module, Parameter, builder, emit
 from cute_ir.targets import TARGETS
 from cute_ir.types.arithmetic import as_scalar
 from cute_ir.types.dtypes import NUMBERS, DType, as_dtype
@@ -17,30 +18,42 @@ from .tracing.calls import callee
 from .tracing.entry import trace_function
 
 _MOST_KNOWN = 4096
-_known: dict[Hashable, DType] = {}
+_known: dict[Hashable, tuple[DType, tuple[bool, ...]]] = {}
 
 
-def result_type(function: Callable[..., object], *dtypes: DTypeLike) -> DType:
-    """The element type of `function`'s result on run-time scalars of these types."""
+def _probed(function: Callable[..., object], dtypes: tuple[DTypeLike, ...]) -> tuple[DType, tuple[bool, ...]]:
     reads = Reads([function, *dtypes])
     if known := _known.get(reads.key):
         return known
     forbid_symbols()
     found: list[DType] = []
+    scalars = [as_dtype(dtype).unknown() for dtype in dtypes]
 
     def probe() -> None:
-        scalars = [as_dtype(dtype).unknown() for dtype in dtypes]
         builder().module.parameters += [Parameter("", scalar, None) for scalar in scalars]
         result = callee(function)(*scalars)
         if not isinstance(result, NUMBERS):
             raise KernelError(f"the function must return one number, not {type(result).__name__}")
         found.append(type(as_scalar(result)))
+        emit("result", [as_scalar(result)])
 
-    trace_function(Module("probe", TARGETS["sm_120a"], block=(1, 1, 1)), probe, lambda: ([], {}))
+    module = trace_function(Module("probe", TARGETS["sm_120a"], block=(1, 1, 1)), probe, lambda: ([], {}))
+    live = {parameter.value.id for parameter in without_dead_code(module).parameters}
+    facts = found[-1], tuple(scalar.id in live for scalar in scalars)
     if len(_known) >= _MOST_KNOWN:
         _known.clear()
     if reads.is_current():
-        _known[reads.key] = found[-1]
+        _known[reads.key] = facts
     else:
         forbid_replay()
-    return found[-1]
+    return facts
+
+
+def result_type(function: Callable[..., object], *dtypes: DTypeLike) -> DType:
+    """The element type of `function`'s result on run-time scalars of these types."""
+    return _probed(function, dtypes)[0]
+
+
+def arguments_read(function: Callable[..., object], *dtypes: DTypeLike) -> tuple[bool, ...]:
+    """For run-time scalars of these types, whether each can matter to `function`'s result or to its effects."""
+    return _probed(function, dtypes)[1]

@@ -177,10 +177,10 @@ def _read(array: Any) -> ArrayView:
         interface = {"shape": array.shape, "strides": array.strides, "data": (array.data.ptr, False)}
         return _from_interface(array, interface, array.device.id)
     if hasattr(array, "__dlpack__") and framework_of(array) != "cupy":
-        exported = dlpack.export(array, chosen_stream.get() or 0)
+        exported = dlpack.export(array, stream := chosen_stream.get() or 0)
         strides = exported.strides or row_major_strides(exported.shape)
         writable = (exported.writable and framework_of(array) != "jax") or id(array) in _unpublished
-        owner = dlpack.Borrowed(array, exported.capsule)
+        owner = dlpack.Borrowed(array, exported.capsule, stream)
         return ArrayView(
             exported.address, _element_type(exported.dtype), exported.shape, strides, exported.device, writable, owner
         )
@@ -239,9 +239,10 @@ def current_stream(view: ArrayView) -> int:
 
 
 def stream_handle(stream: Any) -> int:
-    for attribute in ("cuda_stream", "ptr"):
-        if hasattr(stream, attribute):
-            return int(getattr(stream, attribute))
+    if (handle := getattr(stream, "cuda_stream", None)) is not None:
+        return int(handle)
+    if hasattr(stream, "ptr"):
+        return int(stream.ptr)
     try:
         return int(stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else stream)
     except (TypeError, ValueError):

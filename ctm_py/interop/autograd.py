@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 from ..errors import LaunchError
 from .arrays import ArrayView, chosen_stream, is_array, made_current
+from .autocast import autocast, note_autocast
 from .backward import Arguments, Backward
 from .dynamo import opaque_to_dynamo
 from .recorder import current_recorder
@@ -156,14 +157,25 @@ def differentiable(
     writes: Collection[str] = ("out",),
     backward: Backward | None = None,
     as_op: Callable[..., Any] | None = None,
+    autocasts: Collection[str] = (),
 ) -> FunctionT:
     """Makes the results of a host function carry the gradient of the torch tensors that it takes.
 
     `writes` names the parameters that it writes to. Without a `backward` that covers a call, the call works and
     `backward()` raises. `as_op` takes the same arguments while torch traces, and calls a custom op or returns
     NotImplemented. `@replayed` goes above, and then a call that autograd does not follow pays nothing.
+    `autocasts` names the parameters that `torch.autocast` converts.
     """
     name, signature = function.__name__, inspect.signature(function)
+    positional = [key for key, own in signature.parameters.items() if own.kind is own.POSITIONAL_OR_KEYWORD]
+    places = {key: positional.index(key) if key in positional else None for key in autocasts}
+
+    def extra_keywords(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """Dynamo traces this too."""
+        if backward is None or backward.extra_keywords is None or not sys.modules["torch"].is_grad_enabled():
+            return {}
+        is_followed = any(getattr(value, "requires_grad", False) for value in (*args, *kwargs.values()))
+        return backward.extra_keywords(kwargs) if is_followed else {}
 
     def tracked(given: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         from .torch_nodes import attach, keep_views_usable
@@ -189,7 +201,7 @@ def differentiable(
             attach(f"{name}, which wrote to the memory of an input,", outputs, read)
         else:
             kept = {key: value for key, value in arguments.items() if key not in writes}
-            attach(name, outputs, read, backward, kept, result)
+            attach(name, outputs, read, backward, backward.prepares(kept), result)
         return result
 
     @functools.wraps(function)
@@ -203,12 +215,21 @@ def differentiable(
         given = _tensors_in((*args, *kwargs.values()))
         if not given:
             return function(*args, **kwargs)
+        if extra := extra_keywords(args, kwargs):
+            return call(*args, **{**kwargs, **extra})[0]
+        if places:
+            args, kwargs = autocast(places, args, kwargs)
+            before, given = given, _tensors_in((*args, *kwargs.values()))
+            note_autocast(has_converted=list(map(id, before)) != list(map(id, given)))
         if as_op and (given[0].is_meta or is_being_traced()):
             if (result := as_op(*args, **kwargs)) is not NotImplemented:
                 return result
         return tracked(given, args, kwargs) if _is_tracked(name, given) else function(*args, **kwargs)
 
     def traced(*args: Any, **kwargs: Any) -> Any:
+        if extra := extra_keywords(args, kwargs):
+            return traced(*args, **{**kwargs, **extra})[0]
+        args, kwargs = autocast(places, args, kwargs)
         result = as_op(*args, **kwargs) if as_op else NotImplemented
         return graph_break(*args, **kwargs) if result is NotImplemented else result
 

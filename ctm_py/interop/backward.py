@@ -16,8 +16,18 @@ class Backward:
     `gradients(gradient, arguments, needed)` gives a gradient for each name in `needed`, in a dictionary. `arguments`
     are the call's, by name. With several results `gradient` is a tuple, in which any may be None. `covers(arguments)`
     says whether a call has this backward. With `keeps_result`, the arguments include "result", or "result0" and on.
+    `saves(arguments)` names the tensors whose values it reads. Others are not kept alive, and have only `shape` and
+    `dtype`. `prepares(arguments)` runs at the end of an eager call, and gives what is kept of them.
+
+    A tensor in a tuple or a list has a name such as "inputs[0]" in `needed` and in the gradients.
+
+    `extra_keywords(keywords)` may add some to a call that autograd follows, so that it also returns what the backward
+    needs, such as `{"return_lse": True}`. The caller then gets only the first result.
     """
 
     gradients: Callable[[Any, Arguments, Collection[str]], Arguments]
     covers: Callable[[Arguments], bool] = lambda arguments: True
     keeps_result: bool = False
+    saves: Callable[[Arguments], Collection[str]] = lambda arguments: arguments.keys()
+    extra_keywords: Callable[[Arguments], Arguments] | None = None
+    prepares: Callable[[Arguments], Arguments] = lambda arguments: arguments

@@ -50,6 +50,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 class Borrowed(NamedTuple):
     array: Any
     capsule: Any
+    stream: int  # that its producer was told
 
 
 class Exported(NamedTuple):

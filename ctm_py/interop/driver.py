@@ -11,6 +11,7 @@ from cute_ir import Target
 
 from ..errors import LaunchError
 
+_FIRST_DRIVER_VERSION = 12000
 _SIMULATE_INSTEAD = 'Host arrays run in the simulator when `device="gpu"` is left out.'
 
 
@@ -36,6 +37,11 @@ def call(function: str, *arguments: Any) -> Any:
     if status:
         raise failure(function, status)
     return results[0] if len(results) == 1 else results
+
+
+def address_of(function: str) -> int:
+    """Of a function of the driver, for callers to whom the bindings are too slow."""
+    return int(call("cuGetProcAddress", function.encode(), _FIRST_DRIVER_VERSION, 0)[0])
 
 
 def failure(function: str, status: Any) -> LaunchError:

@@ -80,5 +80,10 @@ def run_on_stream(run: Run, given: Sequence[Any], stream: Any, like: Any) -> Any
                 return run(given, handle)
             finally:
                 native._cuda_setStream(*previous)
+    cupy = sys.modules.get("cupy")
+    if cupy and type(like) is cupy.ndarray and type(stream) is cupy.cuda.Stream:
+        if stream.device_id == like.device.id == cupy.cuda.runtime.getDevice():
+            with stream:
+                return run(given, handle)
     with made_current(stream, [like]):
         return run(given, handle)

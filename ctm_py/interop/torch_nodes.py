@@ -6,27 +6,69 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ..errors import NoBackward
 from .backward import Arguments, Backward
 
 
 def _no_backward(name: str) -> NoBackward:
+    if name.endswith("_backward"):
+        return NoBackward(
+            f"{name} has no backward, so {name.removesuffix('_backward')} has no second derivative. "
+            "Write that part with torch's own operations."
+        )
     return NoBackward(
         f"{name} has no backward. If no gradient should pass through it, call it under torch.no_grad() or on "
         "detached tensors. Otherwise write a torch.autograd.Function around it."
     )
 
 
-def save_arguments(ctx: Any, arguments: Arguments) -> None:
+class Unsaved(NamedTuple):
+    """In place of a tensor whose values a backward does not read."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class _Items(NamedTuple):
+    """In place of a tuple or a list with tensors, whose items have names of their own."""
+
+    names: list[str]
+
+
+def _flattened(arguments: Arguments) -> dict[str, Any]:
+    flat = dict(arguments)
+    for key, value in arguments.items():
+        if type(value) in (tuple, list) and any(isinstance(item, torch.Tensor) for item in value):
+            flat[key] = _Items([f"{key}[{index}]" for index in range(len(value))])
+            flat |= zip(flat[key].names, value, strict=True)
+    return flat
+
+
+def _nested(flat: Arguments) -> dict[str, Any]:
+    own = {key: value for key, value in flat.items() if "[" not in key}
+    return {key: tuple(map(flat.get, v.names)) if isinstance(v, _Items) else v for key, v in own.items()}
+
+
+def save_arguments(ctx: Any, flat: Arguments, backward: Backward) -> None:
     """Autograd must hold the tensors itself, to notice changes to them and to run its hooks."""
+    saved = backward.saves(_nested(flat))
+    arguments = {
+        key: Unsaved(v.shape, v.dtype) if isinstance(v, torch.Tensor) and key.partition("[")[0] not in saved else v
+        for key, v in flat.items()
+    }
     tensors = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
     ctx.save_for_backward(*(tensor.clone() if tensor.is_inference() else tensor for tensor in tensors.values()))
     ctx.saved_names, ctx.others = list(tensors), {key: arguments[key] for key in arguments if key not in tensors}
 
 
-def saved_arguments(ctx: Any) -> dict[str, Any]:
-    return {**ctx.others, **dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))}
+def _gradients(ctx: Any, name: str, backward: Backward, gradient: Any, needed: Sequence[str]) -> Arguments:
+    saved = _nested({**ctx.others, **dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))})
+    found = backward.gradients(gradient, saved, needed)
+    if any("[" in key and key not in found for key in needed):
+        raise _no_backward(f"{name} with these arguments")
+    return found
 
 
 class _Call(NamedTuple):
@@ -50,7 +92,7 @@ class CutePyCall(torch.autograd.Function):  # type: ignore[misc,unused-ignore]
         ctx.mark_dirty(*outputs)
         ctx.call = call._replace(arguments={})
         if call.backward:
-            save_arguments(ctx, call.arguments)
+            save_arguments(ctx, call.arguments, call.backward)
         return outputs
 
     @staticmethod
@@ -61,7 +103,7 @@ class CutePyCall(torch.autograd.Function):  # type: ignore[misc,unused-ignore]
         by_place = dict(zip(call.places, gradients, strict=True))
         gradient = gradients[0] if call.results == 1 else tuple(map(by_place.get, range(call.results)))
         needed = [key for key, needs in zip(call.inputs, ctx.needs_input_grad[count:], strict=False) if needs]
-        found = call.backward.gradients(gradient, saved_arguments(ctx), needed)
+        found = _gradients(ctx, call.name, call.backward, gradient, needed)
         # What the outputs held before has no part in the result.
         overwritten = [
             torch.zeros_like(own) if needs else None
@@ -80,11 +122,14 @@ def attach(
 ) -> None:
     """Makes a call that has run the history of its `outputs`."""
     keep_views_usable([], outputs)
-    arguments, results = dict(arguments or {}), result if isinstance(result, tuple) else (result,)
+    arguments, results = _flattened(arguments or {}), result if isinstance(result, tuple) else (result,)
     named = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
     places = {id(value): place for place, value in enumerate(results)}
     unnamed = [tensor for tensor in read if tensor.requires_grad and not any(tensor is own for own in named.values())]
-    if backward and (unnamed or any(id(output) not in places for output in outputs)):
+    # A node that writes to a view may have no other output, and so would save results that a later node then writes.
+    groups = [[output] for output in outputs] if any(output._is_view() for output in outputs) else [outputs]
+    saves_too_early = backward and backward.keeps_result and len(groups) > 1
+    if backward and (unnamed or saves_too_early or any(id(output) not in places for output in outputs)):
         name, backward = f"{name} with these arguments", None
     if backward and any(tensor.requires_grad for tensor in named.values()):
         for output in outputs:  # a buffer that each step reuses must not lead to the last step's freed graph
@@ -92,8 +137,7 @@ def attach(
                 output.detach_()
     if backward and backward.keeps_result:
         arguments |= named_results(result)
-    # A node that writes to a view may have no other output.
-    for group in [[output] for output in outputs] if any(output._is_view() for output in outputs) else [outputs]:
+    for group in groups:
         inputs = named.values() if backward else [t for t in read if not any(t is output for output in group)]
         kept = {key: _usable(value) for key, value in arguments.items()} if backward else {}
         call = _Call(name, backward, kept, [places.get(id(t), 0) for t in group], len(results), list(named))
@@ -172,20 +216,27 @@ def register_backward(op: Any, name: str, parameters: Sequence[str], backward: B
 
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         arguments = dict(zip(parameters, inputs, strict=True))
-        ctx.forms = {k: (v.shape, v.dtype, v.device) for k, v in arguments.items() if isinstance(v, torch.Tensor)}
+        flat = _flattened(arguments)
+        ctx.forms = {k: (v.shape, v.dtype, v.device) for k, v in flat.items() if isinstance(v, torch.Tensor)}
         ctx.is_covered = backward is not None and backward.covers(arguments)
         if backward and ctx.is_covered:
-            save_arguments(ctx, arguments | (named_results(output) if backward.keeps_result else {}))
+            save_arguments(ctx, flat | (named_results(output) if backward.keeps_result else {}), backward)
 
     def differentiate(ctx: Any, *gradients: Any) -> Any:
-        needed = [key for key, needs in zip(parameters, ctx.needs_input_grad, strict=False) if needs]
+        # A list of tensors has a flag for each, and trailing defaults have none.
+        passed = parameters[: len(ctx.needs_input_grad)]
+        flags = dict(zip(passed, ctx.needs_input_grad, strict=True))
+        lists = {key: [f"{key}[{i}]" for i in range(len(own))] for key, own in flags.items() if type(own) is not bool}
+        for key, names in lists.items():
+            flags |= zip(names, flags.pop(key), strict=True)
+        needed = [key for key, needs in flags.items() if needs]
         if backward and ctx.is_covered:
-            found = backward.gradients(gradients[0] if len(gradients) == 1 else gradients, saved_arguments(ctx), needed)
+            found = _gradients(ctx, name, backward, gradients[0] if len(gradients) == 1 else gradients, needed)
         else:
             about = f"{name} with these arguments" if backward else name
-            given = [gradient for gradient in gradients if gradient is not None]
+            given = [gradient for gradient in tree_leaves(gradients) if gradient is not None]
             found = {key: _missing_gradient_op(given, about, *ctx.forms[key]) for key in needed}
-        return tuple(map(found.get, parameters))
+        return tuple(list(map(found.get, lists[key])) if key in lists else found.get(key) for key in passed)
 
     op.register_autograd(differentiate, setup_context=setup)
 

@@ -11,6 +11,7 @@ from cute_ir.types import arithmetic
 from cute_ir.types.dtypes import NUMBERS, Bool, Scalar
 
 from . import chosen, limits
+from .kinds import is_opaque
 from .merging import put_back
 from .methods import special_method
 from .ranges import Range
@@ -47,6 +48,8 @@ class _KnownBranch:
 
     def finish(self) -> None: ...
 
+    finish_without_else = finish
+
 
 class _RuntimeBranch(Construct):
     is_runtime = True
@@ -61,12 +64,13 @@ class _RuntimeBranch(Construct):
         self.op.regions = ([], [])
         self.after = Join("the value of this expression")
         self.value: Any = None
+        self.is_unchanged = True  # by the arms so far, as Python's state is by most: they only emit ops
 
     def roots(self) -> Iterator[Any]:
         return iter(self.held)
 
     def takes(self, side: bool) -> bool:
-        if not side:
+        if not side and not self.is_unchanged:
             put_back(self.before)
         self.trace.block = self.op.regions[not side]
         return True
@@ -75,14 +79,22 @@ class _RuntimeBranch(Construct):
         self.trace.open.append(self)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        is_plain = error is None and is_opaque(self.value.__class__)
+        self.is_unchanged = self.is_unchanged and is_plain and self.before.is_current()
         if error is None:
-            self.after.arrive(self.value)
+            self.after.arrive(self.value, self.before if self.is_unchanged else None)
         self.trace.close(self, error)
         self.trace.block = self.outer
         return isinstance(error, PathEnded)
 
     def finish(self) -> Any:
-        return self.after.meet(jumps=False)
+        return self.after.meet(jumps=False, is_in_place=self.is_unchanged)
+
+    def finish_without_else(self) -> None:
+        self.takes(False)
+        self.after.arrive(None, self.before)
+        self.trace.block = self.outer
+        self.finish()
 
 
 _KNOWN = {side: _KnownBranch(side) for side in (False, True)}

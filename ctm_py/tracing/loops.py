@@ -163,11 +163,11 @@ class _RuntimeLoop(Loop):
             trace.set_slot(owner, key, carrier)
         self.at_header = trace.snapshot()
 
-    def exit_unless(self, condition: Scalar) -> None:
+    def exit_unless(self, condition: Scalar, snapshot: Snapshot | None = None) -> None:
         op = emit("if", (condition,))
         op.regions = ([], [])
         with self.trace.inside(op.regions[1]):
-            self.exits.arrive()
+            self.exits.arrive(None, snapshot)
 
     def may_sketch(self) -> bool:
         """Whether a draft lies far enough around this loop. If so, that draft will not stand."""
@@ -288,10 +288,10 @@ class RangeLoop(_RuntimeLoop):
         self.begin_trace()
         index: Any = self.index.get()
         if self.predicate:
-            self.exit_unless(arithmetic.compare(self.predicate, index, self.stop))
+            self.exit_unless(arithmetic.compare(self.predicate, index, self.stop), self.at_header)
         else:
             remaining: Any = self.remaining.get()
-            self.exit_unless(remaining != 0)
+            self.exit_unless(remaining != 0, self.at_header)
             self.remaining.set(remaining - 1)
         self.index.set(index + self.step)
         index = arithmetic.assume(index, self.inside.divisor, self.inside.low, self.inside.high)

@@ -6,7 +6,7 @@ The statements stay where they are, so scoping and line numbers stay Python's:
         return x                if _ctm_1.takes(True):
     y = f(x)                        with _ctm_1:
                                         return _ctm_frame.returning(x)
-                                _ctm_1.finish()
+                                _ctm_1.finish_without_else()
                                 y = _ctm.callee(f)(x)
 
 On a compile-time condition one arm runs, and on a run-time one both do.
@@ -34,6 +34,7 @@ from .syntax import (
     mentions,
     method_call,
     own_nodes,
+    replace_children,
     tests_parts,
     thunk,
     with_block,
@@ -75,11 +76,16 @@ class _Rewriter(ast.NodeTransformer):
         if type(node) in _UNCHANGED:
             return node
         result = super().visit(node)
-        for new in result if isinstance(result, list) else [result]:
-            if new is not node and hasattr(node, "lineno"):
-                ast.copy_location(new, node)
-                new.end_lineno, new.end_col_offset = new.lineno, new.col_offset
+        if result is not node and hasattr(old := cast(ast.stmt, node), "lineno"):
+            for new in result if isinstance(result, list) else [result]:
+                if new is not node:
+                    new.lineno = new.end_lineno = old.lineno
+                    new.col_offset = new.end_col_offset = old.col_offset
         return result
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        replace_children(node, self.visit)
+        return node
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         visited = (self.visit(statement) for statement in statements)
@@ -95,11 +101,12 @@ class _Rewriter(ast.NodeTransformer):
         parts = own_nodes(node)
         if yields(parts):
             node.decorator_list.append(ast.Attribute(load(RUNTIME), "generator_function", ast.Load()))
-        captured = thunk(mentions(node))
+        captured = thunk(mentions(parts, with_attributes=self._checks))
         parameters = node.args.posonlyargs + node.args.args
         outer, self._first_argument = self._first_argument, parameters[0].arg if parameters else None
         declarations: list[ast.stmt] = [part for part in parts if isinstance(part, ast.Global | ast.Nonlocal)]
-        body = self._block([*node.body, ast.copy_location(ast.Return(), node.body[-1])])
+        ending = [] if isinstance(node.body[-1], ast.Return) else [ast.copy_location(ast.Return(), node.body[-1])]
+        body = self._block([*node.body, *ending])
         self._first_argument = outer
         result = ast.Return(ast.Attribute(load(_FRAME), "result", ast.Load()))
         node.body = [*declarations, with_block(method_call(RUNTIME, "Frame", captured), body, _FRAME), result]
@@ -148,12 +155,13 @@ class _Rewriter(ast.NodeTransformer):
         arms = [
             ast.If(
                 method_call(branch, "takes", ast.Constant(side)),
-                [with_block(load(branch), self._block(body) or [ast.Pass()])],
+                [with_block(load(branch), self._block(body))],
                 [],
             )
             for side, body in ((True, node.body), (False, node.orelse))
+            if body
         ]
-        return [start, *arms, ast.Expr(method_call(branch, "finish"))]
+        return [start, *arms, ast.Expr(method_call(branch, "finish" if node.orelse else "finish_without_else"))]
 
     def _loop(self, node: ast.For | ast.While, start: ast.expr, loop: str, header: ast.stmt) -> ast.stmt:
         self._loops.append(loop)

@@ -52,6 +52,10 @@ def _are_identical(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a.values(), b.values())) and all(map(operator.is_, a, b))
 
 
+def _are_alike(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
+    return len(a) == len(b) and all(map(same, a.values(), b.values())) and all(map(operator.is_, a, b))
+
+
 def _differ_in_order(tables: list[dict[Any, Any]]) -> bool:
     first = tables[0]
     return any(table.keys() == first.keys() and list(table) != list(first) for table in tables[1:])
@@ -110,6 +114,8 @@ class Snapshot:
                 pending += thing
             elif (key := id(thing)) in references and key in owners:
                 references[key] += 1
+            elif cls is FunctionType or cls is list or cls is dict:  # which spares most objects the tests below
+                pending += self._count(thing)
             elif isinstance(thing, type):
                 if isinstance(thing.__module__, str) and can_change(thing.__module__):
                     pending += self._count(thing)
@@ -130,19 +136,24 @@ class Snapshot:
     def _enter(self, thing: Any) -> list[Any]:
         """Records a new object, and returns what it holds."""
         self.owners[id(thing)] = thing
+        if isinstance(thing, FunctionType):
+            return self._enter_function(thing)
         slots = self.slots[id(thing)] = slots_of(thing)
         held = [*slots.values(), thing.__class__]
-        if isinstance(thing, FunctionType):
-            held += (*(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__)
-            if can_change(thing.__globals__.get("__name__", "")):
-                names = names_used(thing.__code__)
-                self._names.update(names)
-                held += self._watch(thing.__globals__, globals_used(thing.__code__))
-                held += (value for module in self._modules.values() for value in self._watch(vars(module), names))
-        elif more := _held_by(thing.__class__):
+        if more := _held_by(thing.__class__):
             held += more(thing)
         elif type(slots.get(CONTENTS)) is Witness:
             held += hidden_contents(thing)
+        return held
+
+    def _enter_function(self, function: FunctionType) -> list[Any]:
+        slots = self.slots[id(function)] = {**function.__dict__}
+        held = [*slots.values(), *(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
+        if can_change(function.__globals__.get("__name__", "")):
+            names = names_used(function.__code__)
+            self._names.update(names)
+            held += self._watch(function.__globals__, globals_used(function.__code__))
+            held += (value for module in self._modules.values() for value in self._watch(vars(module), names))
         return held
 
     def _watch(self, namespace: dict[str, Any], names: Iterable[str]) -> list[Any]:
@@ -158,16 +169,27 @@ class Snapshot:
         owner = self.owners[key]
         return {name: owner.get(name, UNSET) for name in self.slots[key]} if key in self.namespaces else slots_of(owner)
 
+    def _outdated(self) -> Iterator[tuple[int, dict[Any, Any], dict[Any, Any]]]:
+        """The objects whose slots no longer hold the very same values: the id, the slots then, and the slots now."""
+        owners = self.owners
+        for key, saved in self.slots.items():
+            if type(owner := owners[key]) is CellType:
+                if cell_value(owner) is saved[CONTENTS]:
+                    continue
+            elif type(owner) is FunctionType and not saved and not owner.__dict__:
+                continue
+            if not _are_identical(saved, current := self._current(key)):
+                yield key, saved, current
+
+    def is_current(self) -> bool:
+        """Whether nothing has changed since, which takes a third of the time of another snapshot."""
+        return all(_are_alike(saved, current) for _, saved, current in self._outdated())
+
     def restore(self) -> list[Any]:
         """Returns the objects that have changed and cannot be put back."""
         lost = []
-        for key, saved in self.slots.items():
+        for key, saved, current in self._outdated():
             owner = self.owners[key]
-            if type(owner) is CellType and cell_value(owner) is saved[CONTENTS]:
-                continue
-            current = self._current(key)
-            if _are_identical(saved, current):
-                continue
             if isinstance(owner, list):
                 owner[:] = saved.values()
                 continue
@@ -194,7 +216,7 @@ class Snapshot:
 
     def differences(self, others: list[Snapshot]) -> Iterator[tuple[Any, Any, list[Any]]]:
         """(owner, key, value in each snapshot) for the slots that differ, of the objects that all of them saw."""
-        changed = {key for other in others for key in self._changed_in(other)}
+        changed = {key for other in others if other is not self for key in self._changed_in(other)}
         for key in [key for key in self.slots if key in changed]:
             tables = [self.slots[key], *[other.slots[key] for other in others if key in other.slots]]
             if len(tables) > len(others):

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import ast
 import pickle
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 NodeT = TypeVar("NodeT", bound=ast.AST | None)
 
 _SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
-_LEAVES = {ast.Name, ast.Constant}
 _TOKENS = ast.expr_context, ast.boolop, ast.operator, ast.unaryop, ast.cmpop
-_BRANCHES = {
-    kind
+_PLAIN_FIELDS = {"ctx", "op", "ops", "id", "attr", "arg", "type_comment"}
+# For each kind of node but operators and contexts, the fields that may hold others.
+_FIELDS: dict[type, tuple[str, ...]] = {
+    kind: () if kind is ast.Constant else tuple(field for field in kind._fields if field not in _PLAIN_FIELDS)
     for kind in vars(ast).values()
     if isinstance(kind, type) and issubclass(kind, ast.AST) and not issubclass(kind, _TOKENS)
 }
+_START = ast.Pass(lineno=1, col_offset=0, end_lineno=1, end_col_offset=0)
 
 
 def load(identifier: str) -> ast.expr:
@@ -46,14 +49,22 @@ def with_block(manager: ast.expr, body: list[ast.stmt], alias: str | None = None
 def children(node: ast.AST) -> list[ast.AST]:
     """As `ast.iter_child_nodes` gives them, less operators and contexts, but quicker."""
     found: list[Any] = []
-    if type(node) not in _LEAVES:
-        for field in node._fields:
-            part = getattr(node, field, None)
-            if type(part) is list:
-                found += [item for item in part if type(item) in _BRANCHES]
-            elif type(part) in _BRANCHES:
-                found.append(part)
+    for field in _FIELDS[type(node)]:
+        if type(part := getattr(node, field, None)) is list:
+            found += [item for item in part if type(item) in _FIELDS]
+        elif type(part) in _FIELDS:
+            found.append(part)
     return found
+
+
+def replace_children(node: ast.AST, visit: Callable[[ast.AST], Any]) -> None:
+    """With what `visit` makes of each. In a list, that may be several nodes."""
+    for field in _FIELDS[type(node)]:
+        if type(part := getattr(node, field, None)) is list:
+            made = [visit(item) if type(item) in _FIELDS else item for item in part]
+            part[:] = [new for result in made for new in (result if type(result) is list else (result,))]
+        elif type(part) in _FIELDS:
+            setattr(node, field, visit(cast(ast.AST, part)))
 
 
 def all_nodes(node: ast.AST) -> list[ast.AST]:
@@ -72,17 +83,21 @@ def own_nodes(node: ast.AST) -> list[ast.AST]:
     return found
 
 
-def located(node: NodeT) -> NodeT:
-    """Gives each new node its parent's place in the source, as `ast.fix_missing_locations` does."""
-    pending: list[tuple[Any, Any]] = [(node, ast.Pass(lineno=1, col_offset=0, end_lineno=1, end_col_offset=0))]
-    for part, parent in pending:
-        if "lineno" in vars(part):
-            parent = part
-        elif part._attributes:
-            part.lineno, part.end_lineno = parent.lineno, parent.end_lineno
-            part.col_offset, part.end_col_offset = parent.col_offset, parent.end_col_offset
-        for child in children(part):
-            pending.append((child, parent))
+def located(node: NodeT, parent: Any = _START) -> NodeT:
+    """Gives each new node its parent's place in the source, as `ast.fix_missing_locations` does, but quicker."""
+    new: Any = node
+    if "lineno" in new.__dict__:
+        parent = new
+    elif new._attributes:
+        new.lineno, new.end_lineno = parent.lineno, parent.end_lineno
+        new.col_offset, new.end_col_offset = parent.col_offset, parent.end_col_offset
+    for field in _FIELDS[type(new)]:
+        if type(part := getattr(new, field, None)) is list:
+            for item in part:
+                if type(item) in _FIELDS:
+                    located(item, parent)
+        elif type(part) in _FIELDS:
+            located(part, parent)
     return node
 
 
@@ -90,24 +105,27 @@ def yields(parts: list[ast.AST]) -> bool:
     return not {ast.Yield, ast.YieldFrom}.isdisjoint(map(type, parts))
 
 
-def mentions(function: ast.FunctionDef) -> ast.expr:
-    """A tuple of every name that the function or one inside it may reach. Capturing it makes each local a cell.
+def mentions(parts: list[ast.AST], with_attributes: bool) -> ast.expr:
+    """A tuple of every name that a function of these own nodes may reach. Capturing it makes each local a cell.
 
-    Attribute names are in it too, since they say which of a module's globals the function may change.
+    The names of attributes say which of a module's globals the function may change.
     """
-    attributes = sorted({node.attr for node in all_nodes(function) if isinstance(node, ast.Attribute)})
+    inner = (node for part in parts if isinstance(part, _SCOPES) for node in all_nodes(part))
+    nodes = (*parts, *inner) if with_attributes else ()
+    attributes = sorted({node.attr for node in nodes if isinstance(node, ast.Attribute)})
     members = (ast.Attribute(ast.Tuple([], ast.Load()), name, ast.Load()) for name in attributes)
-    own, free = _names(function)
+    own, free = _names(parts)
     return ast.Tuple([*map(load, sorted(own | free)), *members], ast.Load())
 
 
-def _names(scope: ast.AST) -> tuple[set[str], set[str]]:
-    """The names that a scope binds, and the others that it or a scope inside it uses."""
+def _names(parts: list[ast.AST]) -> tuple[set[str], set[str]]:
+    """Of a scope's own nodes: the names that it binds, and the others that it or a scope inside it uses."""
     bound, used, declared = set[str](), set[str](), set[str]()
-    for node in own_nodes(scope):
+    for node in parts:
         if isinstance(node, ast.Name):
             (used if isinstance(node.ctx, ast.Load) else bound).add(node.id)
-        elif isinstance(node, ast.arg):
+            continue
+        if isinstance(node, ast.arg):
             bound.add(node.arg)
         elif isinstance(node, ast.alias):
             bound.add(node.asname or node.name.partition(".")[0])
@@ -116,7 +134,7 @@ def _names(scope: ast.AST) -> tuple[set[str], set[str]]:
         elif isinstance(name := getattr(node, "name", None), str):
             bound.add(name)
         if isinstance(node, _SCOPES):
-            inner_bound, inner_free = _names(node)
+            inner_bound, inner_free = _names(own_nodes(node))
             # A class, a comprehension or a default may bind a name and yet also use the outer one.
             is_plain = isinstance(node, ast.FunctionDef | ast.Lambda) and not any(
                 node.args.defaults + node.args.kw_defaults

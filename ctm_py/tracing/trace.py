@@ -267,11 +267,12 @@ class Join:
         self.edges: list[Edge] = []
         self.subject, self.leaving, self.outside = subject, leaving, outside
 
-    def arrive(self, value: Any = None) -> None:
+    def arrive(self, value: Any = None, snapshot: Snapshot | None = None) -> None:
+        """The caller may have a `snapshot` that is current."""
         trace = current_trace()
         if self.leaving:
             snapshot = trace.snapshot_after(self.leaving, value)
-        else:
+        elif snapshot is None:
             earlier = self.edges[0].snapshot if self.edges else None
             snapshot = trace.snapshot(value, earlier=earlier, outside=self.outside)
         self.edges.append(Edge(trace.block, snapshot, value))
@@ -283,8 +284,8 @@ class Join:
         with current_trace().inside(op.regions[0]):
             self.arrive(value)
 
-    def meet(self, jumps: bool = True) -> Any:
-        """Continues as all the paths that arrived, and returns their value."""
+    def meet(self, jumps: bool = True, is_in_place: bool = False) -> Any:
+        """Continues as all the paths that arrived, and returns their value. `is_in_place` if the state is theirs."""
         trace, edges = current_trace(), self.edges
         self.edges = []
         if not edges:
@@ -310,9 +311,10 @@ class Join:
                     emit("goto", label=label)
         if jumps:
             emit("label", label=label)
-        for snapshot in snapshots[:0:-1]:
-            snapshot.restore()
-        put_back(snapshots[0], snapshots[1:])
+        if not is_in_place:
+            for snapshot in snapshots[:0:-1]:
+                snapshot.restore()
+            put_back(snapshots[0], snapshots[1:])
         for owner, key, _, carried in slots:
             trace.set_slot(owner, key, carried)
         return result.read()

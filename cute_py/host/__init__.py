@@ -4,13 +4,16 @@ from .arguments import broadcast_view, float_view, output, require_one_device
 from .block_scaled import BLOCK_FORMATS, BlockFormat, BlockScaled, block_format, byte_view, scale_bytes
 from .caching import cached
 from .copying import copy_into, fill
+from .gradients import store_gradients
 from .staging import loadable, padded_matrices, scratch, written_safely
+from .tf32 import as_tf32
 from .views import columns, has_vectors, is_same_view, misalignment, transposed, with_fewest_axes, with_tidy_strides
 
 __all__ = [
     "BLOCK_FORMATS",
     "BlockFormat",
     "BlockScaled",
+    "as_tf32",
     "block_format",
     "broadcast_view",
     "byte_view",
@@ -28,6 +31,7 @@ __all__ = [
     "require_one_device",
     "scale_bytes",
     "scratch",
+    "store_gradients",
     "transposed",
     "with_fewest_axes",
     "with_tidy_strides",

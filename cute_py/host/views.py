@@ -28,8 +28,9 @@ def columns(view: ctm.ArrayView, start: int, stop: int) -> ctm.ArrayView:
 
 
 def is_same_view(a: ctm.ArrayView, b: ctm.ArrayView) -> bool:
-    """Whether both have the same address, type, shape and strides."""
-    return a[:4] == b[:4]
+    """Whether both have the same address, type, shape and strides, but for those of axes with one element."""
+    strides = zip(a.shape, a.strides, b.strides, strict=True)
+    return a[:3] == b[:3] and all(extent == 1 or one == other for extent, one, other in strides)
 
 
 def misalignment(view: ctm.ArrayView) -> tuple[int, ...]:

@@ -21,12 +21,16 @@ def _like_first(first: Any, *rest: object, **named: object) -> object:
 class Op:
     """A PyTorch custom op that calls the function, such as `Op("softmax(Tensor x, SymInt axis=-1) -> Tensor")`.
 
-    Its parameters are some of the function's, with the same defaults. `fake` takes them and makes results without
-    values: by default one like the first argument.
+    Its parameters are some of the function's, with the same defaults unless an earlier op takes the calls that leave
+    them out. `fake` takes them and makes results without values: by default one like the first argument.
+
+    `Function` is the type of a Python function, and `Tensor[]` may be that of `*tensors`. If the results' types depend
+    on the function, `variant(function, *dtypes)` tells them, from the types of those tensors.
     """
 
     schema: str
     fake: Callable[..., object] = _like_first
+    variant: Callable[..., object] | None = None
 
     @property
     def name(self) -> str:

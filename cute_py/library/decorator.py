@@ -12,6 +12,7 @@ from cute_ir.targets import FEATURES, Feature
 
 from .call_checks import checked
 from .declaration import DECLARATIONS, Declaration, Op, namespace_of
+from .pinning import with_pinned_functions
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,12 +33,14 @@ def function(
     needs: Sequence[Feature] = (),
     backward: ctm.Backward | None = None,
     ops: Sequence[Op] = (),
+    autocasts: Sequence[str] = (),
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Declares a host function, which takes a launch's `**options`.
 
     `writes` names the parameters that it writes to: by default `out`, if it has one. It serves the targets that support
     one of the features in `needs`, or all. While torch traces, a call becomes the first of the `ops` that takes its
-    arguments. It keeps the rules of `ctm.replayed(any_shape=True)`.
+    arguments. It keeps the rules of `ctm.replayed(any_shape=True)`. `torch.autocast` converts the
+    parameters in `autocasts`.
     """
     if unknown := [feature for feature in needs if feature not in FEATURES]:
         raise ctm.KernelError(f"`needs` is a list of {', '.join(FEATURES)}, and {unknown[0]!r} is none of them")
@@ -51,7 +54,8 @@ def function(
         declared = ctm.differentiable(
             checked(ctm.replayed(body, any_shape=True)),
             writes=written,
-            backward=backward,
+            backward=backward and with_pinned_functions(backward, body.__name__),
+            autocasts=autocasts,
             as_op=_as_op(f"{namespace_of(body)}::{body.__name__}") if ops else None,
         )
         declared = ctm.replayed(declared, any_shape=True)

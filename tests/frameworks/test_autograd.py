@@ -96,19 +96,19 @@ WITHOUT_BACKWARD = {
     )[1],
     "decode_attention": decode,
     "dequantize": lambda ints: kernels.dequantize(scaled(ints)),
-    "elementwise": lambda ints: kernels.elementwise(lambda v: v + 1, ints(8, grad=True), out=ints(2, 8)[1]),
-    "gemm with these": lambda ints: kernels.gemm(ints(8, 16), ints(16, 8), lambda t, v: t + v, ints(8, grad=True)),
+    "elementwise with these": lambda ints: kernels.elementwise(abs, ctm.as_array_view(ints(8, grad=True))),
+    "gemm with these": lambda ints: kernels.gemm(*ints(2, 16, 16, dtype=torch.float8_e4m3fn), max, ints(16, grad=True)),
     "gemm, which wrote": in_place_gemm,
     "gemv": lambda ints: kernels.gemv(kernels.quantize(ints(8, 64), "nvfp4"), ints(64, grad=True)),
-    "layernorm": lambda ints: kernels.layernorm(ints(2, 8), bias=torch.nn.Parameter(ints(8))),
     "lazy_copy": lambda ints: lazy.copy(ints(8), ints(8, grad=True)).sync(),
     "quantize": lambda ints: kernels.quantize(ints(8, 64, grad=True), "nvfp4").scales,
     "reduce": lambda ints: kernels.reduce(max, ints(2, 8, grad=True)),
-    "rmsnorm": lambda ints: kernels.rmsnorm(ints(2, 8), residual=ints(2, 8, grad=True), residual_out=ints(2, 8))[1],
+    "rmsnorm, which wrote": lambda ints: kernels.rmsnorm(x := ints(2, 8, grad=True) * 1, out=x),
+    "rmsnorm with these": lambda ints: kernels.rmsnorm(
+        ints(2, 8), residual=ints(2, 8, grad=True), residual_out=ints(2, 2, 8)[1]
+    )[1],
     "rope": lambda ints: kernels.rope(ints(2, 16), ints(2, 8, grad=True), ints(2, 8)),
     "softmax": lambda ints: kernels.softmax(ctm.as_array_view(ints(2, 8, grad=True))),
-    "swiglu": lambda ints: kernels.swiglu(ints(2, 8, grad=True)),
-    "transpose": lambda ints: kernels.transpose(ints(2, 8, grad=True)),
 }
 
 
@@ -126,7 +126,7 @@ def test_the_parts_of_a_projection_can_be_written_in_place(ints):
         kernels.elementwise(lambda value: value + 1, part, out=part)
     result = kernels.elementwise(lambda a, b, c: a + b + c, q, k, v)
     assert torch.equal(result, weight.view(2, 3, 8).sum(1) + 2)
-    with pytest.raises(ctm.LaunchError, match="elementwise has no backward"):
+    with pytest.raises(ctm.LaunchError, match="elementwise, which wrote to the memory of an input, has no backward"):
         result.sum().backward()
 
 
@@ -215,8 +215,11 @@ def test_a_write_is_noticed(ints, write):
         saved.sum().backward()
     unsaved = leaf + 1
     write(x, unsaved)
-    with pytest.raises(ctm.LaunchError, match="has no backward"):
-        unsaved.sum().backward()
+    if write is WRITERS["out"]:
+        assert not torch.autograd.grad(unsaved.sum(), leaf)[0].any()
+    else:
+        with pytest.raises(ctm.LaunchError, match="has no backward"):
+            unsaved.sum().backward()
 
 
 def test_a_launch_leaves_other_tensors_out_of_the_graph(ints):

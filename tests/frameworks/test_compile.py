@@ -11,7 +11,7 @@ import ctm_py as ctm
 import cute_py as cute
 from ctm_py import lazy
 from cute_py import kernels
-from cute_py.kernels import rmsnorm
+from cute_py.kernels import rope
 
 torch = pytest.importorskip("torch", minversion="2.7")
 
@@ -88,13 +88,15 @@ def test_only_what_an_op_takes_becomes_one(randn):
 
     q = randn(1, 1, 8, 64).half().to("meta")
     assert call_as_op("cute_py::attention", (q, q), {"v": q, "window": 2, "scale": 1, "out": None}).shape == q.shape
-    for keywords in ({"window": (1, 0)}, {"return_lse": True}, {"arch": "sm_90a"}, {"q": q}):
+    assert call_as_op("cute_py::attention", (q, q, q), {"return_lse": True})[1].shape == q.shape[:3]
+    for keywords in ({"window": (1, 0)}, {"lse": q[..., 0]}, {"arch": "sm_90a"}, {"q": q}):
         assert call_as_op("cute_py::attention", (q, q, q), keywords) is NotImplemented
-    assert call_as_op("cute_py::gemm", (q, q.mT, abs), {}) is NotImplemented
+    assert call_as_op("cute_py::gemm", (q, q.mT, abs, 2.0), {}) is NotImplemented
 
 
 @pytest.mark.parametrize(
-    ("name", "call"), [("rmsnorm", lambda w: rmsnorm(w, w, residual=w, out=None)[0]), ("tests::double", double_op)]
+    ("name", "call"),
+    [("rope with these arguments", lambda w: rope(w, w[:4], w[4:], out=None)), ("tests::double", double_op)],
 )
 def test_a_parameter_compiles_whole_and_a_missing_backward_raises_when_it_runs(randn, name, call):
     weight = torch.nn.Parameter(randn(8))

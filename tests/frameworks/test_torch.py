@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -98,6 +99,7 @@ def test_library_functions_compile_whole_and_gemm_has_a_backward(randn):
 def test_cuda_graph_capture():
     x, w = torch.ones(64, 8192, device="cuda").half(), torch.ones(8192, 64, device="cuda").half()
     graph = torch.cuda.CUDAGraph()
+    gc.collect()  # or the build's garbage may set off the collection of an earlier test's graph, which ends the capture
     with torch.cuda.graph(graph):
         result = square(kernels.gemm(x, w, out_dtype=torch.float32).flatten(), 1.0)
     x.fill_(0.25)

@@ -1,9 +1,11 @@
 """A kernel takes a torch tensor only if its values are the bytes of its storage."""
 
+import operator
+
 import pytest
 
 import ctm_py as ctm
-from cute_py.kernels import elementwise
+from cute_py.kernels import elementwise, reduce
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
@@ -32,6 +34,11 @@ def increment(x):
     return elementwise(lambda v: v + 1, x)
 
 
+def total(x):
+    """Unlike `elementwise`, it has no op to stand for it on meta tensors and in a trace."""
+    return reduce(operator.add, x)
+
+
 REFUSED = {
     "a Dispatching, a subclass with no memory": lambda: torch.Tensor._make_wrapper_subclass(Dispatching, (4,)),
     "a FakeTensor": lambda: torch._subclasses.FakeTensorMode().from_tensor(torch.ones(4)),
@@ -53,7 +60,7 @@ REFUSED = {
 @pytest.mark.parametrize("cause", REFUSED)
 def test_the_cause_of_a_refusal_is_named(cause):
     with pytest.raises(ctm.LaunchError, match=cause):
-        increment(REFUSED[cause]())
+        (total if cause == "meta device" else increment)(REFUSED[cause]())
 
 
 @pytest.mark.parametrize("cls", [Tagged, Dispatching, torch.nn.Parameter])
@@ -66,9 +73,10 @@ def test_a_subclass_with_memory_works(cls, requires_grad):
 def test_a_trace_that_would_miss_the_launch_is_refused():
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    for trace in (lambda x: make_fx(increment)(x), lambda x: torch.jit.trace(increment, x)):
+    for trace in (lambda function, x: make_fx(function)(x), torch.jit.trace):
         with pytest.raises(ctm.LaunchError, match="torch is tracing"):
-            trace(torch.ones(4))
+            trace(total, torch.ones(4))
+    assert make_fx(increment)(torch.ones(4))(torch.arange(4.0)).tolist() == [1, 2, 3, 4]
 
 
 def test_a_type_that_an_older_torch_lacks_names_the_version(monkeypatch):

@@ -2,7 +2,7 @@
 
 from .activations import gelu, silu
 from .call import elementwise
-from .gating import swiglu
+from .gating import swiglu, swiglu_backward
 from .transposition import transpose
 
-__all__ = ["elementwise", "gelu", "silu", "swiglu", "transpose"]
+__all__ = ["elementwise", "gelu", "silu", "swiglu", "swiglu_backward", "transpose"]

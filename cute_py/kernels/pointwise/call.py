@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Unpack
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Unpack
 
 import ctm_py as ctm
 import cute_py as cute
@@ -53,7 +53,50 @@ def map_into(
         elementwise_kernel.launch(fn, *sources, out=out, **options)
 
 
-@library.function()
+def _fake_backward(fn: object, gradient: object, tensors: Sequence[Any], wanted: Sequence[int]) -> object:
+    return [tensors[position].new_empty(tensors[position].shape) for position in wanted]
+
+
+_BACKWARD = "elementwise_backward(Function fn, Tensor gradient, Tensor[] tensors, SymInt[] wanted) -> Tensor[]"
+
+
+@library.function(ops=[library.Op(_BACKWARD, _fake_backward)])
+def elementwise_backward(
+    fn: ScalarFunction,
+    gradient: ctm.ArrayT,
+    *tensors: ctm.Array,
+    wanted: Sequence[int],
+    **options: Unpack[ctm.LaunchOptions],
+) -> tuple[ctm.ArrayT, ...]:
+    """The gradients of the tensors at the `wanted` positions, from that of `elementwise(fn, *tensors)`."""
+    incoming = ctm.as_array_view(gradient, "gradient")
+    own = [ctm.as_array_view(tensor, f"tensors[{index}]") for index, tensor in enumerate(tensors)]
+    inputs = [host.broadcast_view(view, f"tensors[{index}]", incoming.shape) for index, view in enumerate(own)]
+    made = {position: ctm.empty(own[position].shape, own[position].dtype, like=incoming) for position in wanted}
+    results = {position: ctm.as_array_view(new) for position, new in made.items()}
+    host.store_gradients(results, fn, incoming, inputs, options)
+    return tuple(made.values())
+
+
+def _gradients(gradient: Any, arguments: Mapping[str, Any], needed: Collection[str]) -> dict[str, object]:
+    fn, tensors, options = arguments["fn"], arguments["tensors"], library.launch_options(arguments)
+    wanted = [position for position in range(len(tensors)) if f"tensors[{position}]" in needed]
+    found = elementwise_backward(fn, gradient, *tensors, wanted=wanted, **options) if wanted else ()
+    return {f"tensors[{position}]": own for position, own in zip(wanted, found, strict=True)}
+
+
+def _fake(fn: ScalarFunction, tensors: Sequence[Any]) -> object:
+    import torch
+
+    dtype = ctm.result_type(fn, *(tensor.dtype for tensor in tensors))
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    return tensors[0].new_empty(shape, dtype=getattr(torch, dtype.numpy.name))
+
+
+@library.function(
+    backward=ctm.Backward(_gradients),
+    ops=[library.Op("elementwise(Function fn, Tensor[] tensors) -> Tensor", _fake, variant=ctm.result_type)],
+)
 def elementwise(
     fn: ScalarFunction, *tensors: ctm.ArrayT, out: ctm.ArrayT | None = None, **options: Unpack[ctm.LaunchOptions]
 ) -> ctm.ArrayT:

@@ -11,7 +11,7 @@ from cute_py.jobs import HostArray, Job, RandomInput, chosen, wide
 
 from .activations import gelu, silu
 from .call import elementwise
-from .gating import swiglu
+from .gating import swiglu, swiglu_backward
 from .transposition import transpose
 
 
@@ -45,6 +45,14 @@ def swiglu_recipe(target: ctm.Target, *, dtype: str = "bf16", rows: int = 5, n: 
     """silu(gate) * up, which are the halves of rows of 2n"""
     x, roundings = RandomInput()((rows, 2 * n), dtype), 16 if ctm.as_dtype(dtype).bits >= 32 else 1
     return Job.calling(swiglu, x).expecting(lambda: exact_silu(x[:, :n]) * wide(x[:, n:]), roundings)
+
+
+def swiglu_backward_recipe(target: ctm.Target, *, dtype: str = "bf16", rows: int = 5, n: int = 4096) -> Job:
+    """the gradients of gate and up, from that of silu(gate) * up"""
+    (gradient, gate, up), roundings = RandomInput()((3, rows, n), dtype), 16 if ctm.as_dtype(dtype).bits >= 32 else 1
+    sigmoid, job = 1 / (1 + np.exp(-wide(gate))), Job.calling(swiglu_backward, gradient, gate, up)
+    slope = sigmoid + exact_silu(gate) * (1 - sigmoid)
+    return job.expecting(lambda: (wide(gradient) * wide(up) * slope, wide(gradient) * exact_silu(gate)), roundings)
 
 
 def transpose_recipe(target: ctm.Target, *, dtype: str = "bf16", m: int = 200, n: int = 328) -> Job:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Unpack
+from collections.abc import Collection, Mapping
+from typing import Any, Unpack
 
 import ctm_py as ctm
 import cute_py as cute
@@ -37,7 +38,14 @@ def transpose_kernel(x: cute.Tensor, out: cute.TensorMut) -> None:
     cute.cooperative_copy(staged, destination.local_tile(tile, (row, column)))
 
 
-@library.function(ops=[library.Op("transpose(Tensor x) -> Tensor", lambda x: x.new_empty(x.mT.shape))])
+def _gradients(gradient: ctm.Array, arguments: Mapping[str, Any], needed: Collection[str]) -> dict[str, object]:
+    return {"x": transpose(gradient, **library.launch_options(arguments))}
+
+
+@library.function(
+    backward=ctm.Backward(_gradients, saves=lambda arguments: []),
+    ops=[library.Op("transpose(Tensor x) -> Tensor", lambda x: x.new_empty(x.mT.shape))],
+)
 def transpose(x: ctm.ArrayT, *, out: ctm.ArrayT | None = None, **options: Unpack[ctm.LaunchOptions]) -> ctm.ArrayT:
     """A row-major copy of `x` with its last two axes swapped. `options` are those of a launch."""
     source = ctm.as_array_view(x, "x")
