@@ -31,7 +31,8 @@ def without_dead_code(module: Module, prune_parameters: bool = True) -> Module:
     assignments: dict[Any, list[Op]] = {}
     pending = []
     for op in walk(module.body):
-        definitions.update((result.id, op) for result in op.results)
+        for result in op.results:
+            definitions[result.id] = op
         if op.name == "set":
             assignments.setdefault(op.attrs["variable"], []).append(op)
         elif not is_pure(op):
@@ -39,13 +40,15 @@ def without_dead_code(module: Module, prune_parameters: bool = True) -> Module:
     live, used = set(pending), set()
     while pending:
         op = pending.pop()
-        operands = {value.id for value in values_used(op)}
-        used |= operands
-        needed = {definitions[value] for value in operands if value in definitions}
-        if op.name == "get":
-            needed.update(assignments.pop(op.attrs["variable"], ()))
-        pending += needed - live
-        live |= needed
+        needed = assignments.pop(op.attrs["variable"], []) if op.name == "get" else []
+        for value in values_used(op):
+            used.add(value.id)
+            if value.id in definitions:
+                needed.append(definitions[value.id])
+        for other in needed:
+            if other not in live:
+                live.add(other)
+                pending.append(other)
 
     def kept(block: Block) -> Block:
         return [replace(op, regions=tuple(map(kept, op.regions))) if op.regions else op for op in block if op in live]

@@ -106,8 +106,9 @@ def is_user_module(module: str) -> bool:
 
 def current_source() -> SourceLine | None:
     frame: FrameType | None = sys._getframe(1)
+    passed = None
     while frame is not None:
-        if is_user_module(frame.f_globals.get("__name__", "")):
+        if (scope := frame.f_globals) is not passed and is_user_module(scope.get("__name__", "")):
             return SourceLine(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
+        frame, passed = frame.f_back, scope
     return None

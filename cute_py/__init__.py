@@ -28,7 +28,7 @@ from .cooperative.topk import block_topk, warp_topk
 from .copies.cache_hints import load_streaming
 from .copies.matrices import load_matrix, store_matrix
 from .copies.threads import TiledCopy, cooperative_copy, copy, copy_async, cp_async_commit_group, cp_async_wait_group
-from .copies.tma import Multicast, bulk_load, bulk_store, tma_load, tma_prefetch, tma_store
+from .copies.tma import Multicast, bulk_load, bulk_prefetch, bulk_store, tma_load, tma_prefetch, tma_store
 from .mma.choice import MmaKind, make_mma, mma_kind
 from .mma.interface import Mma, Piece, Subtile
 from .mma.operands import contiguous_mode, operand_layout, staged_layout, vector_size
@@ -36,9 +36,17 @@ from .mma.scales import scale_layout, scale_matrix, scale_tile
 from .mma.tcgen05 import Tcgen05Mma
 from .mma.tiled import TiledMma, gemm
 from .mma.tmem import TmemTensor, tmem_columns, tmem_tensor
-from .pipeline.rings import CpAsyncPipeline, TmaPipeline, TmaStorePipeline, publish_barriers, stages_that_fit
+from .pipeline.rings import (
+    CpAsyncPipeline,
+    HandoffPipeline,
+    TmaPipeline,
+    TmaStorePipeline,
+    publish_barriers,
+    stages_that_fit,
+)
 from .pipeline.stores import StorePipeline
 from .pipeline.tmem import AccumulatorPipeline, OperandPipeline, TmaMmaPipeline
+from .pipeline.turns import Turn
 from .tensor.allocation import in_registers, make_tensor, register_tensor, shared_tensor
 from .tensor.coordinates import CoordTensor, elem_less, identity_tensor
 from .tensor.fragment import Fragment, apply, full, where
@@ -57,6 +65,7 @@ __all__ = [
     "CpAsyncPipeline",
     "Epilogue",
     "Fragment",
+    "HandoffPipeline",
     "Layout",
     "Mainloop",
     "Mma",
@@ -85,6 +94,7 @@ __all__ = [
     "TmaPipeline",
     "TmaStorePipeline",
     "TmemTensor",
+    "Turn",
     "WarpRoles",
     "WarpgroupTurns",
     "WgmmaAtom",
@@ -94,6 +104,7 @@ __all__ = [
     "block_sort",
     "block_topk",
     "bulk_load",
+    "bulk_prefetch",
     "bulk_store",
     "ceil_div",
     "cli",

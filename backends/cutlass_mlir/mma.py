@@ -150,7 +150,7 @@ def _descriptors_type(mma_type: str, operand: int, view: View) -> str | None:
 
 
 def accepts_wgmma(printer: AtomPrinter, op: Op) -> bool:
-    return all(
+    return "widths" not in op.attrs and all(
         is_fragment(view, cl.size(view.layout[0]))
         if view.space is Space.REGISTER
         else not runtime_leaves(view.layout) and _descriptors_type(_wgmma_types(op)[1], position - 1, view) is not None

@@ -55,6 +55,7 @@ class LlvmPrinter(Printer):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         self.allocas = [f"  {name} = alloca {_type(cell.prototype)}" for cell, name in self.variables.items()]
+        self.elements: dict[str, dict[tuple[str, int], str]] = {}  # of each alloca, which are addressed once for all
         self.files = SourceFiles()
         self.declarations: dict[str, str] = {}
         self.structures: dict[str, str] = {}
@@ -177,6 +178,7 @@ class LlvmPrinter(Printer):
             return f"getelementptr (i8, ptr addrspace(3) @shared$memory, i32 {start})"
         name = self.fresh()
         self.allocas.append(f"  {name} = alloca [{op.attrs['count']} x {_stored(pointer)}], align {pointer.alignment}")
+        self.elements[name] = {}
         # Ending the last life here tells LLVM that a loop does not carry the old contents.
         self.declarations["lifetime"] = "declare void @llvm.lifetime.start.p0(ptr)"
         self.line(f"call void @llvm.lifetime.start.p0(ptr {name})")
@@ -189,7 +191,12 @@ class LlvmPrinter(Printer):
     def _accessed(self, op: Op, value: Scalar | Vector) -> str:
         pointer, offset = op.operands[0], op.attrs["offset"]
         name = self.name(pointer)
-        if offset:
+        if offset and name in self.elements:
+            if (place := (_stored(pointer), offset)) not in (elements := self.elements[name]):
+                elements[place] = self.fresh()
+                self.allocas.append(f"  {elements[place]} = getelementptr {place[0]}, ptr {name}, i64 {offset}")
+            name = elements[place]
+        elif offset:
             name = self.assign(f"getelementptr {_stored(pointer)}, {self.typed(pointer)}, i64 {offset}")
         size = value.dtype.bits * (value.count if isinstance(value, Vector) else 1) // 8
         return f"{_type(pointer)} {name}, align {size}"

@@ -8,11 +8,17 @@ from ..ir.core import builder
 from ..ir.memory import Space
 from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90
 from ..types.dtypes import DType, Int32, Uint16, Uint32, Uint64
-from .declaration import Collective, Instruction, placeholders, ptx_type
+from .declaration import Collective, Effects, Instruction, placeholders, ptx_type
 from .roles import Action, Signal
 
 PREFETCH_TENSOR_MAP = Instruction("prefetch.tensormap", "prefetch.tensormap [$0];", (), (Uint64,), SINCE_SM90)
+BULK_PREFETCH = Instruction(
+    "cp.async.bulk.prefetch", "cp.async.bulk.prefetch.L2.global [$0], $1;", (), (Space.GLOBAL, Uint32), SINCE_SM90
+)
 BULK_COMMIT = Instruction("cp.async.bulk.commit_group", "cp.async.bulk.commit_group;", targets=SINCE_SM90)
+EVICT_FIRST = Instruction(
+    "createpolicy", "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", (Uint64,), (), SINCE_SM80, Effects.PURE
+)
 _FIRST_OF_PAIR = (
     ".reg .b32 first; mov.u32 first, %cluster_ctarank; and.b32 first, first, -2; "
     "mapa.shared::cluster.u32 first, $2, first;"
@@ -29,17 +35,19 @@ def _own_shared_memory() -> str:
     return "shared::cta" if builder().module.target.number >= 120 else "shared::cluster"
 
 
-def tma_load(rank: int, multicast: bool, pair: bool = False) -> Instruction:
-    """Operands: destination, tensor map, mbarrier, the coordinates, and the mask of receiving blocks if multicast.
+def tma_load(rank: int, multicast: bool, pair: bool = False, hinted: bool = False) -> Instruction:
+    """Operands: destination, tensor map, mbarrier, the coordinates, any mask of receivers, and any cache policy.
 
     With `pair`, the bytes complete on the mbarrier's twin in the first block of each receiver's pair.
     """
     space = "shared::cluster" if multicast or pair else _own_shared_memory()
     opcode = f"cp.async.bulk.tensor.{rank}d.{space}.global.mbarrier::complete_tx::bytes"
-    opcode += ".multicast::cluster" * multicast + ".cta_group::2" * pair
-    ptx = f"{opcode} [$0], [$1, {placeholders(3, rank)}], [{'first' if pair else '$2'}]{f', ${3 + rank}' * multicast};"
+    opcode += ".multicast::cluster" * multicast + ".cta_group::2" * pair + ".L2::cache_hint" * hinted
+    extras = (Uint16,) * multicast + (Uint64,) * hinted
+    rest = "".join(f", ${3 + rank + index}" for index, _ in enumerate(extras))
+    ptx = f"{opcode} [$0], [$1, {placeholders(3, rank)}], [{'first' if pair else '$2'}]{rest};"
     ptx = f"{{ {_FIRST_OF_PAIR} {ptx} }}" if pair else ptx
-    operands: tuple[Any, ...] = (Space.SHARED, Uint64, Space.SHARED, *[Int32] * rank, *[Uint16] * multicast)
+    operands: tuple[Any, ...] = (Space.SHARED, Uint64, Space.SHARED, *[Int32] * rank, *extras)
     return Instruction("cp.async.bulk.tensor", ptx, (), operands, SINCE_SM90)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import KernelError
@@ -106,6 +108,32 @@ class Instruction:
 
     def __str__(self) -> str:
         return self.name
+
+
+def in_sequence(
+    instruction: Instruction, calls: Sequence[tuple[int, Sequence[Any]]], tiles: Sequence[Any]
+) -> list[Any]:
+    """Emits several calls of an instruction whose results are all in place, as one statement. Returns the new `tiles`.
+
+    A call is the index of the tile that it updates, and its other operands, none of which may be in a tile. LLVM takes
+    as long for each statement that has a tile's registers for operands as for hundreds of others.
+    """
+    size, count = instruction.in_place, instruction.in_place * len(tiles)
+    others = instruction.operands[size:]
+    lines = []
+    for number, (tile, _) in enumerate(calls):
+        results, first = range(tile * size, (tile + 1) * size), 2 * count + number * len(others)
+        places = [*results, *(count + place for place in results), *range(first, first + len(others))]
+        lines.append(_renumbered(instruction.ptx, places))
+    results_of_all = instruction.results * len(tiles)
+    operands = results_of_all + others * len(calls)
+    whole = replace(instruction, ptx="\n\t".join(lines), results=results_of_all, operands=operands, in_place=count)
+    made = whole(*itertools.chain(*tiles, *(rest for _, rest in calls)))
+    return [made[start : start + size] for start in range(0, count, size)]
+
+
+def _renumbered(ptx: str, places: Sequence[int]) -> str:
+    return re.sub(r"\$(\d+)", lambda found: f"${places[int(found[1])]}", ptx)
 
 
 def placeholders(first: int, count: int) -> str:

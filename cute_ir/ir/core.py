@@ -116,10 +116,16 @@ class Module:
 
 
 def walk(block: Block) -> Iterator[Op]:
-    for op in block:
-        yield op
-        for region in op.regions:
-            yield from walk(region)
+    """In the order of the text. It keeps its own stack, since nested generators would pass each op up through all."""
+    pending = [iter(block)]
+    while pending:
+        for op in pending[-1]:
+            yield op
+            if op.regions:
+                pending.append(itertools.chain(*op.regions))
+                break
+        else:
+            pending.pop()
 
 
 class Builder:

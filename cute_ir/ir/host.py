@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from ..errors import KernelError
 from ..types.arithmetic import wrap
 from ..types.dtypes import DTYPES, Scalar
-from .core import Module, Parameter, Value, builder
+from .core import Module, Op, Parameter, Value, builder
 
 Expression: TypeAlias = Any
 
@@ -29,9 +29,20 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
     "shr": lambda a, b: a >> max(b, 0),
     "udiv": lambda a, b: a // b if b else 0,  # a zero divisor stops the kernel itself
     "urem": lambda a, b: a % b if b else 0,
+    "min": min,
+    "max": max,
     "select": lambda test, a, b: a if test else b,
     "convert": int,
 }
+_EXTREMES = {"lt": "min", "gt": "max"}
+
+
+def _operation(op: Op) -> tuple[str, Sequence[Value]]:
+    """As a `select`, a minimum or a maximum repeats its operands, so each clamp would make a formula 4 × longer."""
+    if op.name == "select" and (test := op.operands[0].op) and test.attrs.get("predicate") in _EXTREMES:
+        if all(map(operator.is_, test.operands, op.operands[1:])):
+            return _EXTREMES[test.attrs["predicate"]], test.operands
+    return op.attrs.get("predicate", op.name), op.operands
 
 
 def to_expression(number: Any, purpose: str, module: Module) -> Expression:
@@ -62,9 +73,9 @@ def to_expression(number: Any, purpose: str, module: Module) -> Expression:
                 return recipe
             if op.name == "alias":
                 return written_out(op.operands[0], depth + 1)
-            name = op.attrs.get("predicate", op.name)
+            name, operands = _operation(op)
             if name in _OPERATIONS:
-                return [name, number.short_name, *map(written_out, op.operands, itertools.repeat(depth + 1))]
+                return [name, number.short_name, *map(written_out, operands, itertools.repeat(depth + 1))]
         raise KernelError(
             f"{purpose} is worked out before the launch, but this value is not known then",
             remedy="Use integer arithmetic on sizes, strides and scalar arguments alone.",

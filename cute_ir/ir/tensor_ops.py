@@ -12,7 +12,7 @@ from ..atoms.descriptors import describe_operand
 from ..atoms.warps import AsyncCopyAtom, BulkCopyAtom, MatrixCopyAtom, MmaAtom, MmaSyncAtom
 from ..errors import KernelError
 from ..types.arithmetic import convert
-from ..types.dtypes import Bool, Int32, Uint8, storage_bits
+from ..types.dtypes import Bool, Int32, Scalar, Uint8, storage_bits
 from .core import emit
 from .memory import Origin, Pointer, Space
 from .vectors import leading_width
@@ -120,10 +120,26 @@ def check_extents(a: tuple[int, int], b: tuple[int, int], c: tuple[int, int], un
         )
 
 
-def gemm(atom: MmaAtom, c: View, a: View, b: View, accumulate: Any, scales: Sequence[View] = ()) -> None:
+def _widths(atom: MmaAtom, n_steps: int, columns: Scalar) -> range:
+    """The values that a run-time N can have."""
+    most = atom.shape_mnk[1]
+    if atom.name != "wgmma" or n_steps != 1 or not atom.dtype.is_float:
+        raise KernelError("`columns` takes a wgmma on floats, whose atom spans the accumulator's N")
+    if columns.divisor % 8 or columns.low < 8 or columns.high > most:
+        raise KernelError(
+            f"`columns` must be known to be a multiple of 8, from 8 to the atom's {most}",
+            remedy=f"Round and clamp it, as in min(max(cute.ceil_div(columns, 8), 1), {most // 8}) * 8.",
+        )
+    return range(columns.low + -columns.low % columns.divisor, columns.high + 1, columns.divisor)
+
+
+def gemm(
+    atom: MmaAtom, c: View, a: View, b: View, accumulate: Any, scales: Sequence[View] = (), columns: Any = None
+) -> None:
     """c (V, M, N) gets a (V, M, K) times b (V, N, K), added to its old value if `accumulate`.
 
-    `scales` are (V, M, K) and (V, N, K). The op has 4-bit operands as their bytes.
+    `scales` are (V, M, K) and (V, N, K). The op has 4-bit operands as their bytes. With `columns`, only so many of
+    N are multiplied, and the op has a fence and a commit of its own.
     """
     expected = (
         ("A", a, Space.REGISTER if atom.a_in_registers else Space.SHARED, atom.dtype, atom.a_layout),
@@ -144,7 +160,12 @@ def gemm(atom: MmaAtom, c: View, a: View, b: View, accumulate: Any, scales: Sequ
     (_, m, n), (_, a_m, a_k), (_, b_n, b_k) = ([cl.size(mode) for mode in view.layout] for view in (c, a, b))
     check_extents((a_m, a_k), (b_n, b_k), (m, n), "in instructions, ")
     _check_scales(atom, (a, b), scales)
-    emit("gemm", (c, _in_whole_bytes(a), _in_whole_bytes(b), convert(accumulate, Bool), *scales), atom=atom)
+    operands = c, _in_whole_bytes(a), _in_whole_bytes(b), convert(accumulate, Bool), *scales
+    if columns is None:
+        emit("gemm", operands, atom=atom)
+    else:
+        columns = convert(columns, Int32)
+        emit("gemm", (*operands, columns), atom=atom, widths=_widths(atom, n, columns))
 
 
 def wgmma_fence() -> None:

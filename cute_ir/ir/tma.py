@@ -27,6 +27,7 @@ from .memory import Origin, Pointer, Space
 from .views import View, make_view, swizzle_period
 
 MAX_BOX_EXTENT = 256
+_CORE_ROWS = 8  # of a swizzle's pattern
 REDUCTIONS = {
     "add": ("f16", "bf16", "f32", "i32", "u32", "u64"),
     **dict.fromkeys(("min", "max"), ("f16", "bf16", "i32", "u32", "i64", "u64")),
@@ -35,7 +36,10 @@ REDUCTIONS = {
 
 
 class TensorMap(Value):
-    """A kernel parameter that describes a global tensor to TMA. `box` lists the innermost axis first."""
+    """A kernel parameter that describes a global tensor to TMA.
+
+    `box` lists the innermost axis first. Where the launcher works out its rows, it has the most that there can be.
+    """
 
     __slots__ = ("box", "dtype", "origin", "swizzle_bytes")
 
@@ -59,10 +63,11 @@ class TmaAtom:
     """One instruction per entry of `boxes`: its offset in shared memory and from the first coordinate."""
 
     boxes: tuple[tuple[int, tuple[int, ...]], ...]
-    total_bytes: int
+    total_bytes: int | None  # None where the rows are a run-time number
     multicast: bool = False
     reduce: str | None = None
     pair: bool = False
+    evict_first: bool = False
 
     name = "TMA"
 
@@ -71,8 +76,9 @@ class TmaAtom:
         return TCGEN05 if self.pair else SINCE_SM90
 
     def __str__(self) -> str:
-        flags = ", multicast" * self.multicast + ", pair" * self.pair + (f", {self.reduce}" if self.reduce else "")
-        return f"tma<{len(self.boxes)} boxes, {self.total_bytes} bytes{flags}>"
+        flags = ", multicast" * self.multicast + ", pair" * self.pair + ", evict first" * self.evict_first
+        flags += f", {self.reduce}" if self.reduce else ""
+        return f"tma<{len(self.boxes)} boxes, {self.total_bytes or '?'} bytes{flags}>"
 
 
 def _runs(coordinates: Layout, shared: Layout) -> list[_Run]:
@@ -142,8 +148,8 @@ def _base_recipe(pointer: Pointer) -> list[Any]:
     return _base_recipe(op.operands[0]) + [["mul", "i64", step, storage_bits(pointer.dtype) // 8] for step in steps]
 
 
-def _tensor_map(whole: View, box: list[_Run], shared: View) -> tuple[TensorMap, list[int]]:
-    """The map, and the tensor's axes in its order."""
+def _tensor_map(whole: View, box: list[_Run], shared: View, rows: Any) -> tuple[TensorMap, list[int]]:
+    """The map, and the tensor's axes in its order. `rows`, unless None, replaces the box's second extent."""
     name, bits = whole.pointer.origin.name, storage_bits(whole.dtype)
     extents, strides = cl.leaves(whole.layout.shape), cl.leaves(whole.layout.stride)
     if len(extents) > 5:
@@ -168,26 +174,49 @@ def _tensor_map(whole: View, box: list[_Run], shared: View) -> tuple[TensorMap, 
     def host(number: Any) -> Any:
         return to_expression(number, "a tensor map", builder().module)
 
+    most = [run.extent for run in box] + [1] * (len(axes) - len(box))
     recipe: dict[str, Any] = {
         "dtype": whole.dtype.short_name,
         "address": _base_recipe(whole.pointer),
         "extents": [host(extents[axis]) for axis in axes],
         "strides": [host(strides[axis]) for axis in axes[1:]],
-        "box": [run.extent for run in box] + [1] * (len(axes) - len(box)),
+        "box": most if rows is None else [most[0], host(rows), *most[2:]],
         "swizzle": width if width > 16 else 0,
     }
 
     def make() -> TensorMap:
         value = TensorMap.fresh()
         value.origin, value.dtype, value.swizzle_bytes = whole.pointer.origin, whole.dtype, width
-        value.box = tuple(recipe["box"])
+        value.box = tuple(most)
         return value
 
     return hidden_parameter(f"{name}.map", recipe, make), axes
 
 
+def _first_rows(rows: Any, coordinates: Layout, box: list[_Run], cuts: list[_Run]) -> tuple[Any, list[_Run]]:
+    """The rows of each box, and the cuts into shares, for a load of only the first `rows` of a tile."""
+    most, axes = cl.size(coordinates.shape[0]), {step.axis for step in cl.leaves(coordinates.stride[0]) if step}
+    shares = math.prod(cut.extent for cut in cuts if cut.axis in axes)
+    if len(box) != 2 or {box[1].axis} != axes or box[1].extent * shares != most:
+        raise KernelError(f"`rows` takes a tile of at most {MAX_BOX_EXTENT} rows, each of which is contiguous")
+    rows, unit = convert(rows, Int32), _CORE_ROWS * shares
+    if rows.divisor % unit or rows.low < unit or rows.high > most:
+        raise KernelError(
+            f"`rows` must be known to be a multiple of {unit}, from {unit} to the tile's {most}",
+            remedy=f"Round and clamp it, as in min(max(cute.ceil_div(rows, {unit}), 1), {most // unit}) * {unit}.",
+        )
+    each = rows // shares
+    return each, [cut._replace(step=each, offset=each * box[1].offset) if cut.axis in axes else cut for cut in cuts]
+
+
 def _plan(
-    whole: View, first: tuple[Any, ...], coordinates: Layout, shared: View, share: Any = 0, shares: int = 1
+    whole: View,
+    first: tuple[Any, ...],
+    coordinates: Layout,
+    shared: View,
+    share: Any = 0,
+    shares: int = 1,
+    rows: Any = None,
 ) -> tuple[TmaAtom, View, TensorMap, list[Scalar]]:
     if (whole.space, shared.space) != (Space.GLOBAL, Space.SHARED):
         raise KernelError(f"TMA copies between global and shared memory, not {whole.space} and {shared.space}")
@@ -200,7 +229,9 @@ def _plan(
     bits = storage_bits(shared.dtype)
     needed = swizzle_period(shared.swizzle) if shared.swizzle else 128
     box, repeats = _take_box(runs, needed * 8 // bits)
-    tensor_map, axes = _tensor_map(whole, box, shared)
+    if rows is not None:
+        rows, cuts = _first_rows(rows, coordinates, box, cuts)
+    tensor_map, axes = _tensor_map(whole, box, shared, rows)
 
     start, offset = list(first), shared.offset
     for cut in cuts:
@@ -219,7 +250,7 @@ def _plan(
         steps = list(zip(digits, repeats, strict=True))
         moved = tuple(sum(digit * run.step for digit, run in steps if run.axis == axis) for axis in axes)
         boxes.append((sum(digit * run.offset for digit, run in steps), moved))
-    atom = TmaAtom(tuple(boxes), shared.static_size * bits // 8)
+    atom = TmaAtom(tuple(boxes), shared.static_size * bits // 8 if rows is None else None)
     first_box = make_view(pointer, Layout(math.prod(tensor_map.box), 1), shared.swizzle)
     return atom, first_box, tensor_map, [convert(start[axis], Int32) for axis in axes]
 
@@ -232,16 +263,19 @@ def tma_load(
     barrier: Pointer,
     multicast: tuple[Any, int, Any] | None = None,
     pair: bool = False,
+    rows: Any = None,
+    evict_first: bool = False,
 ) -> None:
     """Loads the tile of `whole` at `first + coordinates(i)`; elements outside `whole` are zeros.
 
     With `multicast` = (share, shares, mask), this block loads one share of the tile for all blocks in the mask.
+    With `rows`, which the launcher works out, only so many of the tile's rows are loaded.
     """
-    atom, box, tensor_map, start = _plan(whole, first, coordinates, shared, *(multicast or ())[:2])
+    share, shares = multicast[:2] if multicast else (0, 1)
+    atom, box, tensor_map, start = _plan(whole, first, coordinates, shared, share, shares, rows)
     mask = [convert(multicast[2], Uint16)] if multicast else []
-    emit(
-        "tma_load", (box, tensor_map, barrier, *start, *mask), atom=replace(atom, multicast=bool(multicast), pair=pair)
-    )
+    atom = replace(atom, multicast=bool(multicast), pair=pair, evict_first=bool(evict_first))
+    emit("tma_load", (box, tensor_map, barrier, *start, *mask), atom=atom)
 
 
 def tma_prefetch(

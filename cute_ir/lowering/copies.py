@@ -67,8 +67,10 @@ def _boxes(op: Op, start: Sequence[Scalar]) -> Iterator[tuple[Pointer, list[Any]
 
 def lower_tma_load(op: Op) -> None:
     _, tensor_map, barrier, *rest = op.operands
-    rank = len(tensor_map.box)
-    instruction = copies.tma_load(rank, op.attrs["atom"].multicast, op.attrs["atom"].pair)
+    rank, atom = len(tensor_map.box), op.attrs["atom"]
+    instruction = copies.tma_load(rank, atom.multicast, atom.pair, atom.evict_first)
+    if atom.evict_first:
+        rest.append(copies.EVICT_FIRST())
     with when(threads.ELECT()):
         for pointer, coordinates in _boxes(op, rest[:rank]):
             instruction(pointer, _address(tensor_map), barrier, *coordinates, *rest[rank:])

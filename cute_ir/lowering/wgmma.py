@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import cute_layout as cl
 
 from ..atoms.descriptors import describe_operand
 from ..instructions import wgmma
+from ..instructions.declaration import in_sequence
 from ..instructions.mma_sync import word_type
 from ..ir.core import Block, Op, walk
 from ..ir.memory import Pointer, Space, reinterpret
@@ -35,16 +37,24 @@ def _descriptors(view: View) -> tuple[dict[tuple[int, int], Scalar], bool]:
 
 def lower_gemm(op: Op) -> None:
     atom = op.attrs["atom"]
-    c, a, b, accumulate = op.operands
+    c, a, b, accumulate, *columns = op.operands
     a_descriptors, a_transposed = ({}, False) if atom.a_in_registers else _descriptors(a)
     b_descriptors, b_transposed = _descriptors(b)
-    instruction = wgmma.mma(atom, (a_transposed, b_transposed))
+    transposed, k_steps = (a_transposed, b_transposed), cl.size(a.layout[2])
     a_operands = read_steps(a, Uint32) if atom.a_in_registers else {at: [d] for at, d in a_descriptors.items()}
     sums = read_steps(c, word_type(c.dtype))
-    for k in range(cl.size(a.layout[2])):
-        for m, n in sums:
-            sums[m, n] = instruction(*sums[m, n], *a_operands[m, k], b_descriptors[n, k], True if k else accumulate)
-    write_steps(c, sums)
+    if widths := op.attrs.get("widths"):
+        inputs = [[b_descriptors[0, k], *chain(*(a_operands[m, k] for m, _ in sums))] for k in range(k_steps)]
+        group, index = wgmma.mma_group(atom, transposed, len(sums), k_steps, widths), columns[0] - widths.start
+        results = iter(group(*chain(*sums.values(), *inputs), accumulate, Uint32(index) // widths.step))
+        return write_steps(c, {step: [next(results) for _ in values] for step, values in sums.items()})
+    instruction = wgmma.mma(atom, transposed)
+    calls = [
+        (tile, (*a_operands[m, k], b_descriptors[n, k], True if k else accumulate))
+        for k in range(k_steps)
+        for tile, (m, n) in enumerate(sums)
+    ]
+    write_steps(c, dict(zip(sums, in_sequence(instruction, calls, [*sums.values()]), strict=True)))
 
 
 def with_pinned_registers(body: Block) -> Block:

@@ -165,13 +165,12 @@ def _source_of(ptx: str, line: int, paths: Mapping[str, str]) -> SourceLine | No
     return None if file is None else SourceLine(file, int(places[-1][1]))
 
 
-def disassemble(cubin: bytes) -> str:
+def disassemble(cubin: bytes, with_lines: bool = False) -> str:
     nvdisasm = require_tool("nvdisasm")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cubin").write_bytes(cubin)
-        done = subprocess.run(
-            [nvdisasm, "-c", "kernel.cubin"], cwd=folder, capture_output=True, text=True, errors="replace"
-        )
+        command = [nvdisasm, "-c", *["-g"] * with_lines, "kernel.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise KernelError(f"nvdisasm cannot read the cubin: {done.stderr.strip()}", remedy="Install a newer nvdisasm.")
     return done.stdout

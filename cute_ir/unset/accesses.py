@@ -137,10 +137,12 @@ class RegisterAccesses:
         # Through a bare pointer, half a byte is written by reading the other half.
         if op.name == "read" and self.allocations[access.origin].results[0].dtype.bits == NIBBLE:
             return
-        if not writes or (op.name == "gemm" and op.operands[3].constant != 0):
+        if not writes or (op.name == "gemm" and (op.operands[3].constant != 0 or "widths" in op.attrs)):
             self.reads.setdefault(op, []).append(access)
 
     def condition(self, op: Op, read: Access) -> Scalar | None:
         """The run-time flag without which the op does not make this read."""
-        flag = op.operands[3] if op.name == "gemm" and read is self.writes.get(op) else None
+        flag = (
+            op.operands[3] if op.name == "gemm" and read is self.writes.get(op) and "widths" not in op.attrs else None
+        )
         return None if flag is None or flag.constant is not None else flag

@@ -29,7 +29,7 @@ def _bytes(barriers: Barriers, visit: Visit) -> int | None:
 def check_bytes(barriers: Barriers) -> None:
     visits = [v for v in barriers.visits(Action.ARRIVE, Action.BRING) if barriers.uses[v].amount is not None]
     sizes = {visit: size for visit in visits if (size := _bytes(barriers, visit)) is not None}
-    if len(sizes) < len(visits):
+    if len(sizes) < len(visits) or not all(visit in sizes for visit in barriers.visits(Action.BRING)):
         return
     told_apart = all(barriers.offset(visit).number is not None for visit in visits)
     sets: dict[int | None, dict[Hashable, list[Visit]]] = {}

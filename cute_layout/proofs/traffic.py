@@ -156,6 +156,11 @@ def find_swizzle(layout: Layout, accesses: Sequence[Access], *, bits: int) -> Sw
     for tv, vector in (access if isinstance(access, tuple | list) else (access, 1) for access in accesses):
         _width(vector, bits, WIDEST_SHARED_BITS)
         tables.append((address_table(plain(layout, "find_swizzle"), tv), vector))
+    return swizzle_for_tables(layout, tables, bits)
+
+
+def swizzle_for_tables(layout: Layout, tables: Sequence[tuple[Array, int]], bits: int) -> SwizzleChoice:
+    """`find_swizzle` for accesses that no layout describes: each is offsets by [thread, value], and its vector."""
     unswizzled = [_conflicts(_starts(table, vector), vector, bits) for table, vector in tables]
     whole, length = address_table(layout), cosize(layout)
     addresses = max(sum(table.size for table, _ in tables), 1 << 11)  # a trial of fewer takes as long

@@ -15,6 +15,7 @@ class Accumulator:
     """One tile of a @ bᵀ for each B of a mainloop, in the layout of `mma`, or transposed if it is `swapped`.
 
     The last MMA may still be running, so that an epilogue can fetch its inputs meanwhile.
+    With a `span`, only so much of the MMA's N holds the product.
     """
 
     def __init__(
@@ -24,8 +25,9 @@ class Accumulator:
         swapped: bool = False,
         on_wait: Callable[[], None] | None = None,
         on_release: Callable[[], None] | None = None,
+        span: ctm.Scalar | None = None,
     ) -> None:
-        self.mma, self.products, self.swapped = mma, tuple(products), swapped
+        self.mma, self.products, self.swapped, self.span = mma, tuple(products), swapped, span
         self._on_wait, self._on_release = on_wait, on_release
         self._complete = self._released = False
 
@@ -46,6 +48,11 @@ class Accumulator:
             self.wait()
         subtiles = self.mma.subtiles(self.products[product], width)
         return [subtile.T for subtile in subtiles] if self.swapped else subtiles
+
+    def covers(self, subtile: Subtile) -> bool | ctm.Bool:
+        """Whether one of `subtiles` starts within the `span`."""
+        mode = 0 if self.swapped else 1
+        return self.span is None or subtile.index[mode] * subtile.shape[mode] < self.span
 
     def release(self) -> None:
         """Lets the MMAs of a later tile overwrite it. `Mainloop.run` does so after the epilogue at the latest."""

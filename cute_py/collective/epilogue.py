@@ -19,7 +19,8 @@ from ..tensor.coordinates import CoordTensor, identity_tensor
 from ..tensor.fragment import Fragment, apply
 from ..tensor.tensor import Tensor, TensorMut
 from .accumulator import Accumulator
-from .product import Index, check_hook
+from .elastic import ElasticTiles, check_spacing
+from .product import Index, Spans, check_hook
 
 _ROW_BITS = 1024  # the widest swizzle
 _STAGES = 2
@@ -59,7 +60,7 @@ class Epilogue:
     """Writes `function(*products, *inputs)`, element by element, to tiles of `c`. `Mainloop.epilogue` makes one.
 
     `c` is a matrix or a batch of them, and the inputs broadcast to it. `columns` is their width where c's rows are
-    padded. `in_place` says that an input is `c` under another name.
+    padded. `in_place` says that an input is `c` under another name. `spans` shorten the tile's sides.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class Epilogue:
         in_place: bool = False,
         swapped: bool = False,
         by_tma: bool = True,
+        spans: Spans = (None, None),
     ) -> None:
         if not isinstance(c, TensorMut) or c.rank not in (2, 3):
             raise ctm.KernelError(f"an epilogue writes a matrix or a batch of them, as a cute.TensorMut, not {c!r}")
@@ -84,7 +86,8 @@ class Epilogue:
                 f"an epilogue's inputs are tensors, but one is a {others[0]}",
                 remedy="Its function can use a number directly, as in lambda acc: alpha * acc.",
             )
-        self.tile, self.function, self._swapped = tile, function, swapped
+        self.tile, self.function, self._swapped, self._spans = tile, function, swapped, spans
+        self._elastic = None if all(span is None for span in spans) else ElasticTiles(tile, spans, c)
         contiguous = 0 if [type(s) is int and s == 1 for s in c.stride[-2:]] == [True, False] else 1
         self.c = c if by_tma else c.require_multiple(vector_size(c.dtype), axis=contiguous - 2)
         self.inputs = [_broadcast(t, (*c.shape[:-1], c.shape[-1] if columns is None else columns)) for t in inputs]
@@ -116,9 +119,18 @@ class Epilogue:
         return tensor.slice((coord[2], None, None)) if tensor.rank == 3 else tensor
 
     @ctm.traced
+    def tile_of_c(self, coord: Sequence[Index]) -> TensorMut:
+        """The tile at (m, n) or (m, n, batch), to which `write` can send subtiles."""
+        matrix = self._matrix(self.c, coord)
+        return self._elastic.tile_of_c(coord) if self._elastic else matrix.local_tile(self.tile, tuple(coord[:2]))
+
+    @ctm.traced
     def _read(self, tensor: Tensor, subtile: Subtile, coord: Sequence[Index]) -> Fragment:
         matrix = self._matrix(tensor, coord)
-        if all(map(_moves, matrix.stride)):
+        is_whole = all(map(_moves, matrix.stride))
+        if self._elastic:
+            matrix, coord = self._elastic.own_part(matrix, coord, exact=is_whole and self._in_place)
+        if is_whole:
             rectangle = subtile.of(matrix.local_tile(self.tile, tuple(coord[:2])))
             if rectangle.is_full():
                 return Fragment(subtile.partition(rectangle).load())
@@ -151,14 +163,16 @@ class Epilogue:
         early = [self._read_inputs(s, coord) for s in each[0]] if self._has_registers_for_inputs(acc) else None
         acc.wait()
         for index, subtile in enumerate(each[0]):
+            if not acc.covers(subtile):
+                continue
             products = [subtiles[index].values() for subtiles in each]
-            if release and subtile is each[0][-1]:
+            if release and subtile is each[0][-1] and acc.span is None:
                 acc.release()
             inputs = early[index] if early else self._read_inputs(subtile, coord)
             if self._in_place and isinstance(self._stores, TmaStorePipeline):
                 ctm.fence.async_global()
             values = apply(self.function, *products, *inputs) if self.function else products[0]
-            self.write(subtile, values, self._matrix(self.c, coord).local_tile(self.tile, tuple(coord[:2])))
+            self.write(subtile, values, self.tile_of_c(coord))
 
     @ctm.traced
     def __call__(self, coord: Sequence[Index], acc: Accumulator) -> None:
@@ -168,6 +182,8 @@ class Epilogue:
     @ctm.traced
     def write(self, subtile: Subtile, values: Fragment, tile: TensorMut) -> None:
         """Sends values for one of `acc.subtiles(epilogue.width)` to its place in a tile, less what overhangs."""
+        for mode, span in enumerate(self._spans):
+            check_spacing(tile, mode, span, "the tiles that `write` is given", "Take them from `epilogue.tile_of_c`.")
         with self._stores.send(subtile.of(tile)) as buffer:
             subtile.store(values, buffer)
 

@@ -16,16 +16,17 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import ctm_py as ctm
 import cute_layout as cl
 from ctm_py.tracing.iteration import is_traced_source
-from cute_ir.types.hints import NumberLike
+from cute_ir.types.hints import Condition, NumberLike
 
 from ..copies.tma import Multicast, tma_prefetch
-from ..mma.choice import WGMMA_ROWS, MmaKind, mma_kind
+from ..mma.choice import WGMMA_COLUMN_STEP, WGMMA_ROWS, MmaKind, mma_kind
 from ..mma.interface import Mma, TileSpec
 from ..mma.operands import contiguous_mode
 from ..pipeline.rings import Stage, publish_barriers
 from ..tensor.tensor import Tensor, TensorMut
 from .accumulator import Accumulator
 from .dependent_launch import follow_previous_kernel
+from .elastic import check_spacing
 from .epilogue import Epilogue
 from .mma_loop import MmaLoop, Step
 from .mma_sync_loop import MmaSyncLoop
@@ -74,6 +75,15 @@ def _check_operands(a: Tensor, bs: Sequence[Tensor]) -> None:
         raise ctm.KernelError(f"a mainloop's Bs hold one type, not {' and '.join(str(b.dtype) for b in bs)}")
 
 
+@ctm.traced
+def _in_steps(extent: Index, most: int) -> ctm.Scalar:
+    """Rounded up to an N that a wgmma can have, and at most the tile's."""
+    if isinstance(extent, float) or (isinstance(extent, ctm.Scalar) and extent.dtype.is_float):
+        raise ctm.KernelError(f"a mainloop's `height` and `width` are integers, not {extent!r}")
+    steps = min(cl.ceil_div(min(max(extent, 1), most), WGMMA_COLUMN_STEP), most // WGMMA_COLUMN_STEP)
+    return ctm.on_host(ctm.Int32(steps * WGMMA_COLUMN_STEP))
+
+
 def _is_tile(fetched: object) -> bool:
     strips = fetched if isinstance(fetched, tuple | list) and fetched else [fetched]
     return all(isinstance(strip, Tensor) for strip in strips)
@@ -103,6 +113,9 @@ class Mainloop:
         tma: bool | None = None,
         extra_roles: Mapping[str, Role | int] | None = None,
         cluster_k: int = 1,
+        height: Index | None = None,
+        width: Index | None = None,
+        stream_b: Condition = False,
     ) -> None:
         _check_operands(a, bs)
         target, kind = ctm.target(), mma_kind(ctm.target(), mma)
@@ -138,8 +151,17 @@ class Mainloop:
 
         # Only an MMA's A can come from registers or tensor memory, and a wgmma's M is 64 while its N is nearly any.
         swapped = kind != "mma.sync" and bool(transform_b or (kind == "wgmma" and m % WGMMA_ROWS and not transform_a))
+        if kind != "wgmma" or transform_a or transform_b:
+            height = width = None
+        spans = (
+            _in_steps(height, m) if height is not None and contiguous_mode(a) == 1 else None,
+            _in_steps(width, n) if width is not None and all(contiguous_mode(b) == 1 for b in bs) else None,
+        )
+        swapped |= spans[0] is not None
         if swapped and m % 8:
             raise ctm.KernelError(f"the tile's M must be a multiple of 8, not {m}")
+        self.height: Index = m if spans[0] is None else spans[0]
+        self.width: Index = n if spans[1] is None else spans[1]
         self._product = Product(
             Operand("a", 0, (m, k), contiguous_mode(a), a.dtype, dtypes[0], transform_a),
             tuple(
@@ -154,11 +176,13 @@ class Mainloop:
             promote,
             two_cta,
             by_tma,
+            spans,
         )
         self._loop, self._stages = _LOOPS[kind](self._product), stages
         self._fetched_shapes = {
             name: tuple(map(cl.size, layout.shape)) for name, (_, layout) in self._product.stage_tiles().items()
         }
+        self._stream_b = stream_b if by_tma else False
         self._epilogues: list[Epilogue] = []
         self._started = False
         self._dependent: _Dependent | None = None
@@ -169,9 +193,20 @@ class Mainloop:
 
     def tiles(self, shape: Sequence[Index], band: int = 16, batches: Index | None = None) -> PersistentTiles:
         """A persistent scheduler over a result of (M, N), with this mainloop's tile and cluster. It sets the grid."""
-        tiles = PersistentTiles(shape, self.tile[:2], self.cluster, band, batches)
+        tiles = self._persistent_tiles(shape, band, batches)
         ctm.launch_with(grid=tiles.grid())
         return tiles
+
+    def tile_of_a(self, a: Tensor, m: Index, k_tile: Index) -> Tensor:
+        """For `fetch`: a k-tile of the m-th tile of rows, where those lie `height` apart."""
+        return a.domain_offset((m * self.height, 0)).local_tile(self._product.a.shape, (0, k_tile))
+
+    def tile_of_b(self, b: Tensor, n: Index, k_tile: Index) -> Tensor:
+        """Likewise of an (N, K) matrix, whose tiles lie `width` apart."""
+        return b.domain_offset((n * self.width, 0)).local_tile(self._product.bs[0].shape, (0, k_tile))
+
+    def _persistent_tiles(self, shape: Sequence[Index], band: int, batches: Index | None) -> PersistentTiles:
+        return PersistentTiles(shape, (self.height, self.width), self.cluster, band, batches)
 
     def _accumulator_shape(self) -> tuple[int, int, int]:
         """For a split of K, which takes shared memory."""
@@ -194,7 +229,7 @@ class Mainloop:
 
         Both count whole clusters. By default all that can be resident share the last two waves, unless those are full.
         """
-        tiles = PersistentTiles(shape, self.tile[:2], self.cluster, band, batches)
+        tiles = self._persistent_tiles(shape, band, batches)
         threads = self.roles.threads_of("consumer")
         scheduler = StreamK(tiles, k_tiles, self._accumulator_shape(), threads, workspace, split_tiles, workers)
         # Otherwise ptxas spills to leave room for further CTAs, which the stages do not.
@@ -207,7 +242,7 @@ class Mainloop:
         """A scheduler with a cluster for each tile, for a mainloop with `cluster_k`. It sets the grid."""
         if self._cluster_k == 1:
             raise ctm.KernelError("this mainloop's cluster does not split K", remedy="Give it a `cluster_k` above 1.")
-        tiles = PersistentTiles(shape, self.tile[:2], self.cluster, band, batches)
+        tiles = self._persistent_tiles(shape, band, batches)
         scheduler = ClusterSplitK(tiles, k_tiles, self._accumulator_shape(), self.roles.threads_of("consumer"))
         ctm.launch_with(grid=scheduler.grid())
         return scheduler
@@ -234,6 +269,7 @@ class Mainloop:
             in_place=in_place,
             swapped=swapped,
             by_tma=by_tma,
+            spans=self._product.spans,
         )
         self._epilogues.append(epilogue)
         return epilogue
@@ -273,20 +309,34 @@ class Mainloop:
         names, fetched = list(self._fetched_shapes), fetch(work, k_tile)
         if not isinstance(fetched, tuple | list) or len(fetched) != len(names) or not all(map(_is_tile, fetched)):
             raise ctm.KernelError(f"`fetch` must return a tile for each of {', '.join(names)}")
-        return dict(zip(names, fetched, strict=True))
+        tiles = dict(zip(names, fetched, strict=True))
+        for operand in self._product.operands:
+            if isinstance(tile := tiles[operand.name], Tensor):
+                remedy = f"Cut them with `mainloop.tile_of_{'ab'[operand.mode]}`."
+                check_spacing(tile, 0, self._product.spans[operand.mode], "the tiles that `fetch` gives", remedy)
+        return tiles
 
     @ctm.traced
     def load(self, work: WorkT, k_tiles: Index, fetch: Fetch[WorkT], first: Index = 0) -> None:
         """The producer's step: loads `fetch(work, k)` for so many k-tiles, from `first` on."""
+        # Two loops, since even the policy `evict_normal` would keep L2 from merging the CTAs' requests for one line.
+        if self._stream_b:
+            self._load(work, k_tiles, fetch, first, streamed=[b.name for b in self._product.bs])
+        else:
+            self._load(work, k_tiles, fetch, first, streamed=[])
+
+    @ctm.traced
+    def _load(self, work: WorkT, k_tiles: Index, fetch: Fetch[WorkT], first: Index, streamed: list[str]) -> None:
         sharers = self._sharers()
         for k_tile in ctm.runtime_range(k_tiles, unroll=1):
             fetched = self._fetched(work, first + k_tile, fetch)
             for pipeline in self._loop.pipelines:
                 with pipeline.fill() as stage:
                     for name in [name for name in fetched if name in pipeline.rings]:
-                        shared: dict[str, Any] = {"multicast": sharers[name]} if name in sharers else {}
+                        options: dict[str, Any] = {"multicast": sharers[name]} if name in sharers else {}
+                        options |= {"evict_first": True} if name in streamed else {}
                         for source, destination in self._copies(name, fetched[name], stage[name]):
-                            pipeline.load(source, destination, **shared)
+                            pipeline.load(source, destination, **options)
 
     @ctm.traced
     def _prefetch(self, work: WorkT, k_tiles: Index, fetch: Fetch[WorkT], first: Index) -> None:
@@ -329,6 +379,13 @@ class Mainloop:
                 "each role goes through the scheduler, so it cannot be an iterator that is used up",
                 remedy="Pass a new generator, a list, or a function that makes the iterator.",
             )
+        if isinstance(scheduler, PersistentTiles):
+            for step, span in zip(scheduler.tile, self._product.spans, strict=True):
+                if span is not None and isinstance(step, int) and step != span.constant:
+                    raise ctm.KernelError(
+                        f"the scheduler's tiles lie {step} apart, but the mainloop's `height` or `width` sets that",
+                        remedy="Take the scheduler from `mainloop.tiles`.",
+                    )
         self.start()
 
         split = scheduler if isinstance(scheduler, KSplit) else None
@@ -358,7 +415,7 @@ class Mainloop:
                 # Only here: ptxas gives a role no more registers if it shares a trap with one that has fewer.
                 assert count_of(work) > 0  # a message would be a call, which serialises the kernel's wgmmas
                 if dependent and pending:
-                    if self._product.by_tma and ctm.target().supports("pdl"):
+                    if self._product.by_tma and ctm.target().supports("pdl") and dependent.prefetch > 0:
                         self._prefetch(work, min(count, dependent.prefetch), fetch, first)
                     follow()
                     pending = False
@@ -394,6 +451,7 @@ class Mainloop:
                 pipeline.drain()
 
         def consume() -> None:
+            self._loop.prepare_consumers()
             own.get("consumer", store_all)()
             for made in self._epilogues:
                 made.drain()

@@ -48,6 +48,9 @@ class MmaLoop(abc.ABC):
     def multiply(self, work: object, k_tiles: Index, first: Index) -> Accumulator:
         """The consumer's step."""
 
+    def prepare_consumers(self) -> None:  # noqa: B027  (most loops need nothing)
+        """The consumers' first step."""
+
     def inner_steps(self) -> dict[str, Step]:
         """Of the roles between the producer and the consumer."""
         return {}

@@ -23,7 +23,9 @@ class MmaSyncLoop(RegisterLoop):
     def __init__(self, product: Product) -> None:
         super().__init__(product)
         a, b = product.pairs[0]
-        self.mma = mma_sync_for(a.multiplied, b.multiplied, product.mma_shape, len(product.bs), product.scaling)
+        is_plain = product.by_tma and a.multiplied.bits == 16 and not (product.promote or product.transformed)
+        shape, products = product.mma_shape, len(product.bs)
+        self.mma = mma_sync_for(a.multiplied, b.multiplied, shape, products, product.scaling, may_be_four=is_plain)
         self.depth = self.mma.atom.shape_mnk[2]
         unit = self.depth * a.multiplied.bits // a.stored.bits if product.scaling else self.depth
         self.k_blocks, rest = divmod(a.shape[1], unit)

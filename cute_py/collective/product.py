@@ -54,6 +54,10 @@ class OperandPlace:
 Transform: TypeAlias = Callable[[Fragment, OperandPlace], Fragment]
 
 
+Spans: TypeAlias = tuple[ctm.Scalar | None, ctm.Scalar | None]
+"""A tile's height and its width, or None for one that is not settled at the launch."""
+
+
 class BlockScaling(NamedTuple):
     """The elements of block-scaled operands, whose tensors may hold them packed in bytes, and their scales.
 
@@ -107,6 +111,7 @@ class Product:
     promote: bool
     two_cta: bool
     by_tma: bool
+    spans: Spans = (None, None)
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -121,6 +126,11 @@ class Product:
     def mma_shape(self) -> tuple[int, int]:
         left, right = self.pairs[0]
         return left.shape[0], right.shape[0]
+
+    @property
+    def mma_span(self) -> ctm.Scalar | None:
+        """The MMA's N, if the launch settles it."""
+        return self.spans[0 if self.swapped else 1]
 
     @property
     def transformed(self) -> list[Operand]:

@@ -25,12 +25,12 @@ class PersistentTiles:
     def __init__(
         self,
         shape: Sequence[Index],
-        tile: tuple[int, int],
+        tile: tuple[Index, Index],
         cluster: tuple[int, int] = (1, 1),
         band: int = 16,
         batches: Index | None = None,
     ) -> None:
-        self.cluster, self.batches = cluster, batches
+        self.tile, self.cluster, self.batches = tile, cluster, batches
         self.band = max(band // cluster[0], 1)
         rows, columns = (cl.ceil_div(shape[axis], tile[axis] * cluster[axis]) for axis in (0, 1))
         count = ctm.Int64(rows) * columns * (1 if batches is None else batches)

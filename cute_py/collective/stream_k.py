@@ -130,26 +130,32 @@ class StreamK(KSplit):
     def _counter(self, owner: Index) -> ctm.Pointer:
         return self._record_of(owner).recast(ctm.Uint64)
 
-    def _slot(self, worker: Index, owner: Index, subtiles: Sequence[Subtile]) -> list[TensorMut]:
-        """Where this thread's values of each subtile lie, with neighbouring threads' vectors side by side."""
+    def _slot(
+        self, worker: Index, owner: Index, subtiles: Sequence[Subtile], used: Sequence[bool | ctm.Bool]
+    ) -> list[TensorMut]:
+        """Where this thread's values of each subtile lie, with neighbouring threads' vectors side by side.
+
+        One that is not used reads the first again, since a branch around its loads would keep them from overlapping.
+        """
         start = self._record_of(worker) + _COUNTER_FLOATS + ctm.Int32(worker == owner) * self._size
         vectors, step = subtiles[0].holders[1].size() // VECTOR, VECTOR * self._threads
         layout, own = cl.Layout((VECTOR, vectors), (1, step)), start + VECTOR * ctm.thread.index()
-        return [make_tensor(own + index * vectors * step, layout) for index, _ in enumerate(subtiles)]
+        return [
+            make_tensor(own + ctm.where(is_used, at * vectors * step, 0), layout) for at, is_used in enumerate(used)
+        ]
 
     def begin(self, wait: Callable[[], None]) -> None:
         """Tags the counters of the shared tiles at this worker's two ends, while its first loads are under way."""
-        if ctm.cluster.index() < self.workers and ctm.thread.index() < 2:
+        if ctm.cluster.index() < self.workers:
             edge = ctm.where(ctm.thread.index() == 0, *self._own_steps())
             tile = _quotient(edge, self.k_tiles)
-            if tile * self.k_tiles != edge:
-                counter = self._counter(self._worker_of((tile + 1) * self.k_tiles - 1))
-                wait()
+            counter = self._counter(self._worker_of((tile + 1) * self.k_tiles - 1))
+            wait()
+            if (ctm.thread.index() < 2) & (tile * self.k_tiles != edge):
                 found = ctm.atomic.load(counter, 0, order="relaxed")
                 if found >> _COUNT_BITS != _TAG:  # the swap fails only if another has tagged it since
                     ctm.atomic.compare_and_swap(counter, 0, found, _TAG << _COUNT_BITS)
-        if ctm.warp.index() == 0:
-            ctm.warp.sync()
+        ctm.warp.sync()  # in every warp, or ptxas takes them all for divergent, and slows the loop over K
 
     def _shared_verdict(self, index: int) -> ctm.Bool:
         sync_threads(self._threads)
@@ -171,10 +177,17 @@ class StreamK(KSplit):
             self._verdicts[1] = ctm.Int32(ctm.atomic.add(counter, 0, 1, order="acq_rel") == complete)
         return self._shared_verdict(1)
 
-    def _add_parts(self, subtiles: Sequence[Subtile], nearest: Index, farthest: Index, owner: Index) -> None:
+    def _add_parts(
+        self,
+        subtiles: Sequence[Subtile],
+        used: Sequence[bool | ctm.Bool],
+        nearest: Index,
+        farthest: Index,
+        owner: Index,
+    ) -> None:
         at_once = min(max(_LOADS_IN_FLIGHT * self._threads // self._size, 1), 8)
         for top in ctm.runtime_range(nearest, farthest - 1, -at_once, unroll=1):
-            slots = [self._slot(max(top - back, farthest), owner, subtiles) for back in ctm.static_range(at_once)]
+            slots = [self._slot(max(top - back, farthest), owner, subtiles, used) for back in ctm.static_range(at_once)]
             for index, subtile in enumerate(subtiles):
                 total = subtile.values()
                 for back, slot in enumerate(slots):
@@ -187,6 +200,7 @@ class StreamK(KSplit):
         finishes = ctm.Bool(ctm.warp.uniform(part.k_tiles) == self.k_tiles)
         if not finishes:
             subtiles = final_subtiles(acc, self._columns)
+            used = [acc.covers(subtile.T if acc.swapped else subtile) for subtile in subtiles]
             worker, start = ctm.cluster.index(), (part.position - self._whole_tiles) * self.k_tiles
             farthest, owner = self._worker_of(start), self._worker_of(start + self.k_tiles - 1)
             counter, complete = self._counter(owner), ctm.Uint64(owner - farthest) + (_TAG << _COUNT_BITS)
@@ -194,14 +208,17 @@ class StreamK(KSplit):
             if worker == owner:
                 finishes = self._others_arrive_soon(counter, complete)
             if not finishes:
-                for subtile, place in zip(subtiles, self._slot(worker, owner, subtiles), strict=True):
-                    place.store(Fragment(subtile.values(), place.shape))
+                for subtile, is_used, place in zip(
+                    subtiles, used, self._slot(worker, owner, subtiles, used), strict=True
+                ):
+                    if is_used:
+                        place.store(Fragment(subtile.values(), place.shape))
                     subtile.registers.store(-0.0)  # which leaves the bits of whatever is added to it
                 finishes, nearest = self._arrives_last(counter, complete), owner
             if finishes:
                 if ctm.thread.index() == 0:
                     ctm.atomic.store(counter, 0, 0, order="relaxed")
-                self._add_parts(subtiles, nearest, farthest, owner)
+                self._add_parts(subtiles, used, nearest, farthest, owner)
         return finishes
 
 

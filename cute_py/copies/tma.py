@@ -9,11 +9,14 @@ from typing import Any
 import ctm_py as ctm
 import cute_layout as cl
 from ctm_py import Index
+from cute_ir.instructions.copies import BULK_PREFETCH
 from cute_ir.ir import tensor_ops, tma
 from cute_ir.ir.vectors import leading_run
 from cute_ir.ir.views import View
 from cute_ir.types.arithmetic import assume, check
 
+from ..tensor.masks import branch
+from ..tensor.peeling import peel
 from ..tensor.tensor import Tensor
 from .threads import check_same_shape, memory_order
 
@@ -51,15 +54,19 @@ def tma_load(
     multicast: Multicast | None = None,
     *,
     pair: bool = False,
+    rows: Index | None = None,
+    evict_first: bool = False,
 ) -> None:
     """Starts loading a tile; its bytes complete on `barrier`. A whole warp calls it.
 
     Elements outside the tensor that the tile was cut from arrive as zeros. With `pair`, the bytes complete on
-    the barrier's twin in the first block of a pair, which issues the MMAs of both.
+    the barrier's twin in the first block of a pair, which issues the MMAs of both. With `rows`, a multiple of 8 that
+    is known before the launch, only the tile's first rows are loaded, and only their bytes complete.
+    `evict_first` marks a tile that is read once, so that L2 keeps other data.
     """
     sharing = (multicast.share, multicast.count, multicast.mask) if multicast and multicast.count > 1 else None
     destination._check_writable()
-    tma.tma_load(destination._accessed(), *_tile_in_whole(source), barrier.pointer, sharing, pair)
+    tma.tma_load(destination._accessed(), *_tile_in_whole(source), barrier.pointer, sharing, pair, rows, evict_first)
 
 
 def tma_prefetch(source: Tensor, destination: Tensor, multicast: Multicast | None = None) -> None:
@@ -96,6 +103,15 @@ def bulk_load(source: Tensor, destination: Tensor, barrier: ctm.Mbarrier) -> Non
     """As `tma_load` with no tensor map: one instruction for each contiguous run. A tile that overhangs traps."""
     rows, shared = _as_runs(source, destination)
     tensor_ops.bulk_copy(rows, shared, barrier.pointer)
+
+
+def bulk_prefetch(row: Tensor) -> None:
+    """Brings the whole vectors of a contiguous row in global memory to L2. One thread calls it, and nothing waits."""
+    if not isinstance(row, Tensor) or row.space != "global":
+        raise ctm.KernelError(f"bulk_prefetch takes a row in global memory, not {row}")
+    check(ctm.Bool(row.is_full()), f"this bulk prefetch reaches outside `{row.name}`")
+    body = peel(row).body
+    branch(body.size > 0, lambda: BULK_PREFETCH(body.pointer, ctm.Uint32(body.size) * (row.dtype.bits // 8)))
 
 
 def bulk_store(source: Tensor, destination: Tensor, reduce: str | None = None) -> None:

@@ -17,7 +17,7 @@ from .tiled import TiledMma
 
 MmaKind: TypeAlias = Literal["wgmma", "tcgen05", "mma.sync"]  # the fastest first
 
-WGMMA_ROWS = 64
+WGMMA_ROWS, WGMMA_COLUMN_STEP = 64, 8
 _WIDEST_ATOM, _MOST_WARPGROUPS = 256, 3
 _WARP_GRIDS = ((4, 2), (2, 4), (8, 1), (1, 8))
 _SCALED_WARP_GRID = (2, 4)  # a thread's rows are then 32 apart in both operands, so its scales are one 16-byte load
@@ -47,10 +47,17 @@ def wgmma_for(dtype: DType, b_dtype: DType, shape: tuple[int, int], a_in_registe
 
 
 def mma_sync_for(
-    dtype: DType, b_dtype: DType, shape: tuple[int, int], products: int = 1, scaling: Scaling | None = None
+    dtype: DType,
+    b_dtype: DType,
+    shape: tuple[int, int],
+    products: int = 1,
+    scaling: Scaling | None = None,
+    may_be_four: bool = False,
 ) -> TiledMma:
-    """Eight warps, arranged so that each reads the least of shared memory."""
+    """Eight warps, arranged so that each reads the least of shared memory. Four of 64 × 64 read a third less."""
     (rows, columns), grids = shape, (_SCALED_WARP_GRID,) if scaling else _WARP_GRIDS
+    if may_be_four and not scaling and rows == products * columns == 128:
+        grids = ((2, 2),)
     fitting = [grid for grid in grids if rows % (16 * grid[0]) == 0 and columns % (8 * grid[1]) == 0]
     if not fitting:
         raise ctm.KernelError(f"eight warps of 16 × 8 each do not divide a tile of {rows} × {columns}")

@@ -241,10 +241,12 @@ class TiledMma(Mma):
         accumulate: Condition | Index = True,
         *,
         scales: Sequence[Tensor] = (),
+        columns: Index | None = None,
     ) -> None:
         """Starts sums (+)= a × bᵀ; see `wait`. It takes (M, K) and (N, K) tiles, or what `load_a` and `load_b` give.
 
         A fragment for `a` goes through `as_a`. A block-scaled atom needs A's and B's `scales`, in either form too.
+        `columns`, the same in all threads, says how many of N are needed: a wgmma leaves the others as they were.
         """
         a = self.as_a(a) if isinstance(a, Fragment) else a
         self._check_extents(sums, a, b)
@@ -252,6 +254,10 @@ class TiledMma(Mma):
             if a.space != "register":
                 a = self.load_a(a) if self.atom.a_in_registers else self.partition_a(a)
             b = self.partition_b(b)
+            if columns is not None:
+                return tensor_ops.gemm(
+                    self.atom, sums._accessed(), a._accessed(), b._accessed(), accumulate, (), columns
+                )
             ctm.warpgroup.mma_fence()
             gemm(self, sums, a, b, accumulate, scales=scales)
             return ctm.warpgroup.mma_commit()

@@ -10,7 +10,7 @@ import ctm_py as ctm
 from ctm_py.intrinsics.memory import name_in_source
 from cute_ir.atoms.warps import WgmmaAtom
 from cute_ir.ir.core import builder
-from cute_ir.ir.memory import shared_bytes
+from cute_ir.ir.memory import Origin, shared_bytes
 from cute_ir.ir.tensor_ops import PipelineInfo, pipeline_step
 from cute_ir.types.arithmetic import natural_divmod
 from cute_ir.types.dtypes import storage_bits
@@ -25,6 +25,7 @@ from ..mma.operands import staged_layout
 from ..mma.tiled import TiledMma
 from ..tensor.allocation import shared_tensor
 from ..tensor.tensor import Tensor, TensorMut
+from ..tensor.tiling import mode_sizes
 
 _MOST_STAGES = 12
 _STAGE_BARRIER_BYTES = 32  # a full and an empty one, in up to two pipelines
@@ -141,6 +142,7 @@ class LoadPipeline:
         barriers = self.full[0].pointer.origin, self.empty[0].pointer.origin
         self.info = PipelineInfo(name, stages, stage_bits // 8 if counts_bytes else 0, barriers)
         self.filling = self.reading = self.releasing = Cursor(stages)
+        self._rows: dict[Origin, Index] = {}
 
     def _initialise(self, producers: int, consumers: TiledMma | int, blocks: int) -> None:
         # One thread's wait retires its whole warpgroup's wgmma reads. Ordinary reads are vouched for warp by warp.
@@ -218,6 +220,10 @@ class LoadPipeline:
         """Passes over stages that other consumers take. None that was waited for may be unreleased."""
         self.reading = self.releasing = self.reading.advanced(count)
 
+    def skip_fills(self, count: Index) -> None:
+        """Passes over stages that other producers fill."""
+        self.filling = self.filling.advanced(count)
+
     def _after_acquire(self) -> None: ...
 
     def _on_commit(self) -> None: ...
@@ -240,17 +246,37 @@ class TmaPipeline(LoadPipeline):
         self._allocate(stages, tiles, counts_bytes=True)
         self._initialise(1, consumers, ctm.cluster.size())
 
-    def load(self, source: Tensor, destination: TensorMut, multicast: Multicast | None = None) -> None:
+    def shorten(self, tile: str, rows: Index) -> None:
+        """From here on, only the first `rows` of the tile of this name are loaded; see `tma_load`."""
+        self._rows[Stage(self.rings, 0)[tile].pointer.origin] = rows
+
+    def load(
+        self,
+        source: Tensor,
+        destination: TensorMut,
+        multicast: Multicast | None = None,
+        *,
+        evict_first: bool = False,
+    ) -> None:
         """Starts loading a tile into the acquired stage."""
-        tma_load(source, destination, self.full[self.filling.index], multicast)
+        rows = self._rows.get(destination.pointer.origin)
+        tma_load(source, destination, self.full[self.filling.index], multicast, rows=rows, evict_first=evict_first)
 
     def load_bulk(self, source: Tensor, destination: TensorMut) -> None:
         """Likewise with no tensor map, for whole tiles made of contiguous runs."""
         bulk_load(source, destination, self.full[self.filling.index])
 
+    def _stage_bytes(self) -> Index:
+        total: Index = self.info.stage_bytes
+        for ring in self.rings.values():
+            if (rows := self._rows.get(ring.pointer.origin)) is not None:
+                most, columns, *_ = mode_sizes(ring.shape)
+                total -= (most - rows) * (columns * storage_bits(ring.dtype) // 8)
+        return total
+
     def _after_acquire(self) -> None:
         if ctm.warp.elect():
-            self.full[self.filling.index].arrive(expect_bytes=self.info.stage_bytes)
+            self.full[self.filling.index].arrive(expect_bytes=self._stage_bytes())
 
     def _after_reads(self) -> None:
         ctm.fence.async_shared()
@@ -298,6 +324,25 @@ class CpAsyncPipeline(LoadPipeline):
             ctm.fence.async_shared()
 
     _after_wait = _after_acquire
+
+
+@ctm.traced
+class HandoffPipeline(LoadPipeline):
+    """`producers` threads fill stages by ordinary stores, and `consumers` give them to wgmma or to TMA stores.
+
+    Both are a `TiledMma` or a number of threads, and may be the same threads. Every thread of the block must reach the
+    constructor, and then `ctm.block.sync()`.
+    """
+
+    def __init__(self, stages: int, producers: TiledMma | int, consumers: TiledMma | int, **tiles: TileSpec) -> None:
+        self._allocate(stages, tiles, counts_bytes=False)
+        self._initialise(_thread_count(producers, "producers") // ctm.warp.SIZE, consumers, 1)
+
+    def _on_commit(self) -> None:
+        ctm.fence.async_shared()
+        ctm.warp.sync()
+        if ctm.warp.lane() == 0:
+            self.full[self.filling.index].arrive()
 
 
 @ctm.traced

@@ -37,9 +37,17 @@ class TmaMmaPipeline(LoadPipeline):
         for label, (dtype, layout) in tiles.items():
             self.rings[label] = tmem_tensor(self.tmem, dtype, layout, self.info.stages, f"{self.info}.{label}")
 
-    def load(self, source: Tensor, destination: TensorMut, multicast: Multicast | None = None) -> None:
+    def load(
+        self,
+        source: Tensor,
+        destination: TensorMut,
+        multicast: Multicast | None = None,
+        *,
+        evict_first: bool = False,
+    ) -> None:
         """Starts loading a tile into the acquired stage."""
-        tma_load(source, destination, self.full[self.filling.index], multicast, pair=self.tmem.blocks == 2)
+        barrier, pair = self.full[self.filling.index], self.tmem.blocks == 2
+        tma_load(source, destination, barrier, multicast, pair=pair, evict_first=evict_first)
 
     def _after_acquire(self) -> None:
         if ctm.warp.elect() & (ctm.cluster.rank() % self.tmem.blocks == 0):

@@ -130,6 +130,22 @@ def test_a_bulk_copy_goes_run_by_run(run):
     np.testing.assert_array_equal(y, x[4:, :8])
 
 
+@ctm.kernel(block=1)
+def prefetched(x: cute.Tensor, y: cute.TensorMut, tile: ctm.Int32):
+    part = x[1, :].local_tile(21, tile)
+    cute.bulk_prefetch(part)
+    y.local_tile(21, 0).store(part.load())
+
+
+def test_a_bulk_prefetch_takes_any_alignment_and_traps_outside_its_row(run):
+    x, y = numbered((2, 45), np.float32), np.zeros(21, np.float32)
+    run(prefetched, x, y, 1, grid=1)
+    np.testing.assert_array_equal(y, x[1, 21:42])
+    assert "UBLKPF.L2" in prefetched.compile(x, y, 1, arch="sm_90a").sass
+    with pytest.raises(SimulationError, match=r"(?s)trap.*bulk_prefetch"):
+        prefetched.launch(x, y, 2, grid=1, arch="sm_90a", device="sim")
+
+
 def test_a_bulk_copy_that_overhangs_traps():
     with pytest.raises(SimulationError) as caught:
         padded_rows.launch(numbered((7, 8), np.float32), np.zeros((4, 8), np.float32), 1, grid=1)
