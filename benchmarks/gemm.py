@@ -64,13 +64,16 @@ def plain(m: int, n: int, k: int) -> Result:
     return Result(name, "cuBLAS", *times, *_teraflop(m, n, k))
 
 
+def cold_copies(weight: torch.Tensor) -> list[torch.Tensor]:
+    """So many that none is still in L2 when its turn comes again."""
+    return [weight.clone() for _ in range(min(_BEYOND_L2_BYTES // weight.nbytes + 2, _MOST_WEIGHTS))]
+
+
 def cold(m: int, n: int, k: int) -> Result:
-    """Each call takes the next of several copies of the weight, and so finds none in L2."""
     a, b, out = operands(m, n, k)
     name = f"bf16 GEMM {m}×{n}×{k}, cold weights"
     check(name, gemm(a, b, out=out), a.double() @ b.double())
-    weights = [b.clone() for _ in range(min(_BEYOND_L2_BYTES // b.nbytes + 2, _MOST_WEIGHTS))]
-    ours, peers = itertools.cycle(weights), itertools.cycle([weight.clone() for weight in weights])
+    ours, peers = itertools.cycle(cold_copies(b)), itertools.cycle(cold_copies(b))
     times = gpu_seconds(
         lambda: gemm(a, next(ours), out=out), lambda: torch.mm(a, next(peers), out=out), rounds=4, round_seconds=0.002
     )

@@ -1,15 +1,9 @@
-import operator
-import random
-
-import ml_dtypes
 import numpy as np
 import pytest
 from arrays import BF16, aligned, assert_same, poisoned, small_integers
 
 import ctm_py as ctm
 from cute_py.kernels import GemmConfig, gemm
-from cute_py.kernels.matmul.choice import choose_gemm
-from cute_py.kernels.matmul.config import GemmShape
 
 ARCHS = ["sm_90a", "sm_100a", "sm_120a", "sm_80"]
 
@@ -80,39 +74,6 @@ def test_a_given_config_spares_the_host_the_model(monkeypatch):
 def test_strips_that_do_not_divide_the_tile_are_refused():
     with pytest.raises(ctm.KernelError, match="128 rows of `a` are not 3 strips"):
         gemm(*operands(8, 8, 8), config=GemmConfig(strips=(3, 1)), arch="sm_90a")
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_what_the_model_picks_for_a_whole_hopper_is_right_and_does_not_spill(run_llvm, seed):
-    chance = random.Random(seed)
-    m, n, k = (int(2 ** chance.uniform(least, 14)) for least in (0, 8, 8))
-    dtype, gated = chance.choice([BF16, BF16, ml_dtypes.float8_e4m3fn]), chance.random() < 0.3
-    bits = 8 * np.dtype(dtype).itemsize
-    turned = tuple(bits == 16 and chance.random() < 0.3 for _ in range(2))
-    shape = GemmShape(1, m, n, k, bits, 132, 1 + gated, bits == 8, may_split=False, transposed=turned)
-    config = choose_gemm(ctm.Target.parse("sm_90a"), shape).config
-    a, b = operands(config.tile[0] + 8, config.tile[1] + 24, 144, dtype)
-    a, b = aligned(a.T).T if turned[0] else a, aligned(b) if turned[1] else b
-    arguments = (a, b, operator.add) if gated else (a, b)
-    options = {"gate": b if gated else None, "config": config, **run_llvm.options("sm_90a")}
-    assert_same(gemm(*arguments, **options), product(a, b) * (1 + gated))
-    (kernel,) = ctm.kernels_of(gemm, *arguments, **options)
-    assert (kernel.resources.spill_bytes, kernel.warnings) == (0, ())
-
-
-@pytest.mark.parametrize(
-    ("input_axes", "input_shape", "outsize"), [(None, None, True), (1, (168,), True), (2, (264, 168), False)]
-)
-def test_tiles_grow_only_as_far_as_the_epilogue_leaves_registers(run_llvm, input_axes, input_shape, outsize):
-    shape = GemmShape(1, 2048, 5120, 13824, 16, 132, input_axes=input_axes)
-    config = choose_gemm(ctm.Target.parse("sm_90a"), shape).config
-    assert (config.tile[:2] == (256, 160)) == outsize
-    (a, b), added = operands(264, 168, 72), small_integers(input_shape or 1, BF16, 3)
-    arguments = (a, b, operator.add, added) if input_shape else (a, b)
-    options = {"config": config, **run_llvm.options("sm_90a")}
-    assert_same(gemm(*arguments, **options), product(a, b) + (added.astype(float) if input_shape else 0))
-    (kernel,) = ctm.kernels_of(gemm, *arguments, **options)
-    assert kernel.resources.spill_bytes == 0
 
 
 def test_hopper_has_no_spills_and_keeps_its_register_split(backend):

@@ -8,6 +8,7 @@ import pytest
 from arrays import BF16, assert_same, poisoned, small_integers
 
 import ctm_py as ctm
+import cute_sim
 from cute_py.kernels import GemmConfig, gemm
 
 E4M3 = ml_dtypes.float8_e4m3fn
@@ -77,7 +78,7 @@ def test_more_tiles_than_a_real_gpu_has_blocks(config):
 @pytest.mark.parametrize(
     ("arch", "dtype", "instructions"),
     [
-        ("sm_120a", BF16, ("HMMA.16816.F32.BF16", "UTMALDG", "UTMASTG", "STSM", "USETMAXREG")),
+        ("sm_120a", BF16, ("HMMA.16816.F32.BF16", "UTMALDG", "UTMASTG", "STSM")),
         ("sm_120a", E4M3, ("QMMA.16832", "UTMALDG")),
         ("sm_80", BF16, ("HMMA.16816.F32.BF16", "LDGSTS.E.BYPASS.128", "STG.E.128")),
     ],
@@ -90,6 +91,19 @@ def test_native_instructions_and_no_spills(backend, arch, dtype, instructions):
     assert "CALL.ABS" not in kernel.sass  # as a TMA load into the cluster's memory is on sm_120a
     if backend == "cutlass-mlir":
         assert not any(text in kernel.mlir for text in ("mma.sync", "ldmatrix.", "cp.async.bulk.tensor"))
+
+
+def test_eight_warps_take_the_producer_s_registers(backend):
+    config = GemmConfig((256, 128, 32), (1, 1))
+    (kernel,) = ctm.kernels_of(gemm, *operands(256, 256, 128), config=config, arch="sm_120a", backend=backend)
+    assert kernel.resources.spill_bytes == 0
+    assert "USETMAXREG" in kernel.sass
+
+
+def test_four_warps_read_each_operand_twice():
+    (a, b), profile = operands(128, 128, 128), cute_sim.Profile()
+    gemm(a, b, config=GemmConfig((128, 128, 64), (1, 1)), arch="sm_120a", simulator={"profile": profile})
+    assert profile.kernels[0].total("ldmatrix").bytes == 2 * (a.nbytes + b.nbytes)
 
 
 @pytest.mark.parametrize(

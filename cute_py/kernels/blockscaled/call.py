@@ -11,8 +11,7 @@ import ctm_py as ctm
 from cute_py import host, library
 from cute_py.host import BlockScaled
 
-from ..matmul.config import GemmConfig
-from ..matmul.fusion import epilogue_inputs, fusion_of, store_empty_products
+from ..matmul.config import GemmConfig, epilogue_inputs, fusion_of, store_empty_products
 from ..pointwise.call import ScalarFunction, identity
 from .kernel import persistent_blockscaled_gemm
 

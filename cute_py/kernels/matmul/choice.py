@@ -1,27 +1,23 @@
-"""Chooses a GEMM's tile, cluster and split of K from a model of its time. Nothing is tuned at run time."""
+"""Chooses a GEMM's kernel and its split of K from the shape alone. Nothing is tuned at run time."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import replace
 
 import ctm_py as ctm
 from cute_py import ceil_div, default_tile, host
 
-from .config import GemmConfig, GemmShape
-from .hopper_model import ranked_on_hopper
+from .config import Choice, GemmConfig, GemmShape
+from .hopper_choice import choose_wgmma
 
 _MOST_SPLITS, _FEWEST_SPLIT_K_TILES = 16, 32
 _MMA_SYNC_TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (32, 64))
 
 
-class Choice(NamedTuple):
-    config: GemmConfig
-    splits: int = 1
-
-
-def _choose_wgmma(shape: GemmShape) -> Choice:
-    (best,) = ranked_on_hopper(shape, 1)
-    return Choice(best.config(shape), best.splits)
+def _splits(shape: GemmShape, tiles: int, depth: int) -> int:
+    if not shape.may_split or shape.batches * shape.products > 1:
+        return 1
+    return max(min(shape.multiprocessors // tiles, shape.k // (_FEWEST_SPLIT_K_TILES * depth), _MOST_SPLITS), 1)
 
 
 def _choose_tcgen05(target: ctm.Target, shape: GemmShape) -> Choice:
@@ -30,8 +26,8 @@ def _choose_tcgen05(target: ctm.Target, shape: GemmShape) -> Choice:
     rows = ceil_div(shape.m, 128) * shape.batches
     widths = [n for n in (256, 128) if n * shape.products <= 256 and n < 2 * shape.n]
     width = next((n for n in widths if rows * ceil_div(shape.n, n) >= shape.multiprocessors), 64)
-    depth, per_tile = default_tile(target, shape.bits)[2], shape.multiprocessors // (rows * ceil_div(shape.n, width))
-    splits = max(min(per_tile, shape.k // (_FEWEST_SPLIT_K_TILES * depth), _MOST_SPLITS), 1) if shape.may_split else 1
+    depth = default_tile(target, shape.bits)[2]
+    splits = _splits(shape, rows * ceil_div(shape.n, width), depth)
     return Choice(GemmConfig((128, width, depth), cluster, split_k=splits > 1), splits)
 
 
@@ -41,18 +37,22 @@ def _choose_mma_sync(target: ctm.Target, shape: GemmShape) -> Choice:
     def count(tile: tuple[int, int]) -> int:
         return int(ceil_div(shape.m, tile[0]) * ceil_div(shape.n, tile[1]) * shape.batches)
 
-    promote = shape.promote and not target.supports("mma.sync.full_fp8_accumulation")
+    promote = shape.promote and (shape.bits == 32 or not target.supports("mma.sync.full_fp8_accumulation"))
     depth = default_tile(target, shape.bits)[2]
     tiles = [(rows, columns // shape.products) for rows, columns in _MMA_SYNC_TILES[promote:]]
     snug = [tile for tile in tiles if tile[0] < 2 * shape.m and tile[1] < 2 * shape.n] or tiles[-1:]
     tile = next((tile for tile in snug if count(tile) >= shape.multiprocessors), snug[-1])
-    wanted = min(shape.multiprocessors // count(tile), shape.k // (_FEWEST_SPLIT_K_TILES * depth), _MOST_SPLITS)
-    splits = max(wanted, 1) if shape.may_split else 1
+    splits = _splits(shape, count(tile), depth)
     return Choice(GemmConfig((*tile, depth), (1, 1), split_k=splits > 1, promote=promote), splits)
 
 
 @host.cached
 def choose_gemm(target: ctm.Target, shape: GemmShape) -> Choice:
     if target.supports("wgmma"):
-        return _choose_wgmma(shape)
-    return _choose_tcgen05(target, shape) if target.supports("tcgen05") else _choose_mma_sync(target, shape)
+        return choose_wgmma(shape)
+    if not target.supports("tcgen05"):
+        return _choose_mma_sync(target, shape)
+    if shape.bits == 32 and shape.promote:  # an accumulator in tensor memory is never promoted, so its errors add up
+        config, splits, *_ = _choose_mma_sync(target, shape)
+        return Choice(replace(config, mma_sync=True), splits)
+    return _choose_tcgen05(target, shape)

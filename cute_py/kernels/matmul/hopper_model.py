@@ -1,147 +1,180 @@
-"""A model of the Hopper GEMM's time, in cycles, which it evaluates for every configuration at once.
+"""A model of the Hopper GEMM's time, in nanoseconds.
 
 Each k-block, which is `K_BLOCK_BYTES` of each row of both operands, takes as long as the slowest of the units that it
-passes through. `python -m benchmarks.gemm_model` measures configurations and fits the costs to them.
+passes through. `python -m benchmarks.gemm_model` measures the options and fits the costs to them.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
 from .config import GemmShape
-from .hopper_options import GROUP_ROWS, K_BLOCK_BYTES, WGMMA_ROWS, Option, PerOption, options_for
+from .hopper_kernels import K_BLOCK_BYTES, WGMMA_ROWS, HopperKernel, Split
+
+
+class Option(NamedTuple):
+    """A kernel with its run-time values. The last wave's tiles are split in `parts`, or with 0 dealt out evenly."""
+
+    kernel: HopperKernel
+    height: int
+    width: int
+    parts: int = 1
 
 
 class Costs(NamedTuple):
-    """In cycles, unless a factor or a size. They are fitted together, so none is a measurement of its own."""
+    """In nanoseconds, unless a factor or a rate. They are fitted together, so none is a measurement of its own."""
 
-    shared_row: float = 0.389  # written to shared memory or read from it
-    requested_row: float = 0.751  # by TMA
-    absent_row: float = 4.3  # TMA is slower to fill a row beyond the edge with zeros than to load one
-    strip: float = 3.85  # as so many requested rows
-    l2_row: float = 1.02
-    distinct_row: float = 2.4  # L2 merges requests for one row, but each of its halves serves the row once
-    multicast: float = 1.14  # a factor on a row that is multicast, which L2 does not merge
-    multicast_reader: float = 3.77  # for each cluster that multicasts the same tile
-    straddling: float = 3.63  # a factor on a row that straddles two cache lines
-    crowding: float = 6.53  # how steeply the costs of L2 grow with the share of SMs at work
-    stage: float = 114  # its barriers and its instructions
-    cluster_stage: float = 93.8
-    latency: float = 738  # of a load, which the stages in flight share
-    output: float = 0.0371
-    subtile: float = 72.6
-    start: float = 2650
-    start_row: float = 2.37
-    split: float = 2130
-    split_output: float = 0.00335
-    memory_bytes: float = 2280  # in a cycle
-    cache_bytes: float = 46.3e6
-    second_copy: float = 1.46  # each half of L2 keeps its own copy of what its SMs read
-    second_read: float = 0.158
-    idle_memory: float = 0.511  # memory needs all the SMs to keep it busy
-    k_block_corner: float = 2.29  # the powers of two soft maxima, since limits that are close overlap imperfectly
-    memory_corner: float = 3.8
-
-
-_OUTPUTS_PER_CYCLE = 32  # of one k-block, by the tensor cores
-_STAGE_ROWS, _MOST_STAGES = 1600, 12  # what shared memory holds
-_CACHE_EDGE = 12  # how sharply operands stop fitting L2
-_UNUSUAL_TILE, _OUTSIZE_TILE = 1.025, 1.02
-_SUBTILE_SIDE = np.array([8 * max(n for n in range(1, 9) if eights % n == 0) for eights in range(33)])
+    output: float = 0.0169  # of one k-block, by the tensor cores
+    power: float = 0.0226  # a factor: the clock falls as more SMs work
+    narrow: float = 8.6  # as so many more columns, of a wgmma that has hardly any
+    requested_row: float = 0.62  # by TMA
+    straddling: float = 1.01  # a factor on a row that straddles two cache lines
+    absent_row: float = 0.542  # TMA is slower to fill a row beyond the edge with zeros than to load one
+    l2_row: float = 0.855
+    multicast: float = 1.82  # a factor on a row that is multicast, which L2 does not merge with other requests
+    apart: float = 0.555  # a factor on L2's rows where neighbouring CTAs are at different places in K
+    distinct_row: float = 1.6  # what is left once requests for one row are merged
+    stage: float = 33.9  # its barriers and its instructions
+    cluster_stage: float = 109
+    latency: float = 717  # of a load, which the stages in flight share
+    store: float = 0.00749  # for each output
+    memory_rate: float = 5390  # bytes
+    uneven: float = 0.623  # a factor: memory serves each pair of SMs alike, whether one of them works or both
+    start: float = 1220
+    late_start: float = 736  # of a CTA that needs the whole SM
+    cluster_start: float = 71.1
+    stream_k_start: float = 401
+    stream_k: float = 2850
+    stream_k_part: float = 76.3
+    stream_k_output: float = 0.0707
+    second_kernel: float = 794
+    second_kernel_output: float = 0.00341
+    cluster_output: float = 0.0885
 
 
-def _ceil_div(count: PerOption, part: PerOption) -> PerOption:
-    return -(-count // part)
+class Work(NamedTuple):
+    """What an option does. The first fields are those of one k-block, in the CTA that takes longest."""
+
+    outputs: float
+    narrow_rows: float
+    loaded_rows: float
+    multicast_rows: float
+    straddling: float
+    absent_rows: float
+    distinct_rows: float
+    stages: float
+    waits: float
+    busy: float  # the share of SMs at work
+    apart: float
+    k_blocks: float
+    stores: float
+    memory_bytes: float
+    uneven: float
+    whole_sm: float
+    in_cluster: float
+    is_stream_k: float
+    stream_k_parts: float  # that one CTA adds to its own
+    stream_k_outputs: float
+    partial_outputs: float
+    cluster_outputs: float
 
 
-def _slowest(corner: float, *times: PerOption) -> PerOption:
-    return sum(time**corner for time in times) ** (1 / corner)
+_K_BLOCK_CORNER, _MEMORY_CORNER = (
+    2.5,
+    6,
+)  # the powers of two soft maxima, since limits that are close overlap imperfectly
+_ELASTIC_PROMOTION = 1.12  # a promoting loop has no wgmma in flight to hide the branch to its N
+_SHARING_CTAS = 12  # about as many as want the same rows at one time
 
 
-class _Operand:
-    """How the CTAs load one operand: tiles of `rows` rows, each wanted by `readers` CTAs, `sharers` at a time."""
-
-    def __init__(
-        self,
-        cost: Costs,
-        extent: PerOption,
-        rows: PerOption,
-        tiles: PerOption,
-        strips: PerOption,
-        readers: PerOption,
-        sharers: PerOption,
-        waves: PerOption,
-    ) -> None:
-        share = np.where(sharers > 1, cost.multicast / sharers, 1)
-        gap = np.where(strips > 1, -extent % (rows // strips), tiles * rows - extent)
-        present = rows - gap / tiles
-        # In a single wave the CTA at the edge holds all up. In many, each is there in one of them.
-        absent = gap / tiles + (np.minimum(gap, rows) - gap / tiles) / np.sqrt(waves)
-        self.absent = absent / sharers
-        self.requested = rows * share + (strips - 1) * cost.strip
-        self.from_l2, self.distinct = present * share, present * (1 + (readers > sharers)) / readers
-        self.multicast_readers = (sharers > 1) * readers / sharers
+def resident_clusters(kernel: HopperKernel, multiprocessors: int) -> int:
+    """With one CTA on each SM. Clusters cannot span GPCs, so those of four leave some SMs out."""
+    ctas = kernel.cluster[0] * kernel.cluster[1] * kernel.cluster_k
+    return (multiprocessors - multiprocessors // 11 * (ctas > 2)) // ctas
 
 
-def cycles(shape: GemmShape, option: Option, cost: Costs) -> PerOption:
-    rows, columns, k_blocks, cluster_rows, cluster_columns, splits = option
-    swapped, products, ctas = rows % WGMMA_ROWS != 0, shape.products, cluster_rows * cluster_columns
-    mma_rows: PerOption = np.where(swapped, columns, rows)
-    mma_columns: PerOption = np.where(swapped, rows, columns)
-    stage_rows, outputs = rows + columns * products, rows * columns * products
+def stream_k_share(tiles: int, resident: int, parts: int) -> tuple[int, int]:
+    """The tiles that stream-K splits, and its workers."""
+    rest = tiles % resident
+    if parts == 1 or not rest:
+        return 0, 0
+    return (rest, min(rest * parts, resident)) if parts else (min(rest + resident, tiles), resident)
 
-    down = _ceil_div(shape.m, rows * cluster_rows) * cluster_rows
-    across = _ceil_div(shape.n, columns * cluster_columns) * cluster_columns
-    tiles = down * across * shape.batches * splits
-    usable = shape.multiprocessors - shape.multiprocessors // 11 * (ctas > 2)  # clusters cannot span GPCs
-    waves = _ceil_div(tiles, np.maximum(usable // ctas, 1) * ctas)
-    busy, together = tiles / waves / shape.multiprocessors, np.maximum(tiles / waves / splits, 1)
-    group = np.minimum(np.minimum(down, GROUP_ROWS // rows), together)
-    a_strips, b_strips = option.strips(shape)
-    a = _Operand(cost, shape.m, rows, down, a_strips, np.clip(together / group, 1, across), cluster_columns, waves)
-    b = _Operand(cost, shape.n * products, columns * products, across, b_strips, group, cluster_rows, waves)
 
-    straddling = np.where(shape.whole_lines, 1, cost.straddling)
-    k_block = _slowest(
-        cost.k_block_corner,
-        outputs / _OUTPUTS_PER_CYCLE,
-        (stage_rows + products * mma_rows * (1 + mma_columns / WGMMA_ROWS)) * cost.shared_row,
-        (a.requested + b.requested) * cost.requested_row * straddling
-        + (a.absent + b.absent) * cost.absent_row * busy**2,
-        (a.from_l2 + b.from_l2) * cost.l2_row * busy**cost.crowding,
-        (a.distinct + b.distinct) * cost.distinct_row * busy,
-        np.maximum(a.multicast_readers, b.multicast_readers) * cost.multicast_reader,
-        (cost.stage + (ctas > 1) * cost.cluster_stage) / k_blocks,
-        cost.latency / (np.minimum(_STAGE_ROWS // (stage_rows * k_blocks), _MOST_STAGES) - 1) / k_blocks,
+def work_of(shape: GemmShape, option: Option) -> Work:
+    kernel, height, width, parts = option
+    (cluster_rows, cluster_columns), split, sms = kernel.cluster, kernel.split, shape.multiprocessors
+    ctas, resident = cluster_rows * cluster_columns, resident_clusters(kernel, sms)
+    down, across = -(-shape.m // (height * cluster_rows)), -(-shape.n // (width * cluster_columns))
+    tiles, row_bytes = down * across * shape.batches, shape.k * shape.bits // 8
+    k_tiles = -(-row_bytes // (K_BLOCK_BYTES * kernel.k_blocks))
+
+    split_tiles, workers = stream_k_share(tiles, resident, parts) if split is Split.STREAM_K else (0, 0)
+    partials = parts if split is Split.TWO_KERNELS else 1
+    waves = -(-(tiles - split_tiles) * partials // resident)
+    steps, apart, added = waves * -(-k_tiles // (partials * kernel.cluster_k)), float(split is Split.CLUSTER), 0
+    if workers:
+        steps += -(-split_tiles * k_tiles // workers)
+        waves += -(-split_tiles // workers)
+        apart, added = split_tiles / tiles if workers % split_tiles else 0, max((workers - 1) // split_tiles, 1)
+    busy = min(tiles * ctas * k_tiles / (steps * sms), 1)
+
+    mma_rows, mma_columns = (
+        (kernel.columns, height) if kernel.elastic[0] or kernel.rows % WGMMA_ROWS else (kernel.rows, width)
     )
-    depth_bytes = shape.k * shape.bits // 8
-    subtiles = mma_columns / np.where(swapped, _SUBTILE_SIDE[rows // 8], np.gcd(columns, 64)) * (1 + (mma_rows == 256))
-    stages = _ceil_div(depth_bytes, K_BLOCK_BYTES * k_blocks * splits)
-    tile = stages * k_blocks * k_block + outputs * cost.output + subtiles * cost.subtile
+    mma_rows, b_rows = mma_rows * shape.products, width * shape.products
+    a_loaded, b_loaded = height / cluster_columns, b_rows / cluster_rows
+    absent_a = (down * cluster_rows * height - shape.m) / cluster_columns
+    absent = min(absent_a + (across * cluster_columns * width - shape.n) / cluster_rows, max(a_loaded, b_loaded))
+    alone_in_pairs = 2 * (workers or tiles * partials) <= sms and ctas * kernel.cluster_k == 1
+    return Work(
+        mma_rows * mma_columns * (_ELASTIC_PROMOTION if shape.promote and any(kernel.elastic) else 1),
+        (mma_rows + WGMMA_ROWS * (mma_rows == WGMMA_ROWS)) * max(1 - mma_columns / WGMMA_ROWS, 0) / 2,
+        a_loaded + b_loaded,
+        a_loaded * (cluster_columns > 1) + b_loaded * (cluster_rows > 1),
+        not shape.whole_lines,
+        absent / waves**0.5 + 4 * absent_a / (down * cluster_rows),  # the CTA at the edge holds a single wave up
+        height / min(across * cluster_columns, _SHARING_CTAS) + b_rows / min(down * cluster_rows, _SHARING_CTAS),
+        1 / kernel.k_blocks,
+        1 / ((kernel.stages - 1) * kernel.k_blocks),
+        busy,
+        apart,
+        steps * kernel.k_blocks,
+        waves * height * width,
+        row_bytes * (shape.m + shape.n * shape.products) * shape.batches,
+        1 - busy * (1 + alone_in_pairs),
+        not kernel.few_stages,
+        ctas > 1,
+        split is Split.STREAM_K,
+        added,
+        added * mma_rows * mma_columns,
+        partials * shape.m * shape.n * (split is Split.TWO_KERNELS),
+        (kernel.cluster_k - 1) * kernel.rows * kernel.columns,
+    )
 
-    a_bytes, b_bytes = (depth_bytes * extent * shape.batches * 1.0 for extent in (shape.m, shape.n * products))
-    # The likelihood that an operand's readers are in both halves of L2.
-    shared_bytes = a_bytes * (1 - 2 ** (1 - across / cluster_columns)) + b_bytes * (1 - 2 ** (1 - down / cluster_rows))
-    missed = 1 / (1 + (cost.cache_bytes / (a_bytes + b_bytes + shared_bytes * cost.second_copy)) ** _CACHE_EDGE)
-    memory = (a_bytes + b_bytes + shared_bytes * cost.second_read) * missed / cost.memory_bytes
+
+def nanoseconds(work: Work, cost: Costs) -> float:
+    """Only arithmetic, so that the fit can pass arrays for the fields of `work`."""
+    busy, corner = work.busy, _K_BLOCK_CORNER
+    tensor_cores = (work.outputs + work.narrow_rows * cost.narrow) * cost.output * (1 + cost.power * busy)
+    tma = work.loaded_rows * cost.requested_row * (1 + work.straddling * cost.straddling)
+    l2 = (work.loaded_rows + work.multicast_rows * (cost.multicast - 1)) * (1 + work.apart * cost.apart)
+    k_block: float = (
+        tensor_cores**corner
+        + (tma + work.absent_rows * cost.absent_row * busy) ** corner
+        + (l2 * cost.l2_row * busy) ** corner
+        + (work.distinct_rows * cost.distinct_row * busy) ** corner
+        + (work.stages * (cost.stage + work.in_cluster * cost.cluster_stage)) ** corner
+        + (work.waits * cost.latency) ** corner
+    ) ** (1 / corner)
+    on_chip = work.k_blocks * k_block + work.stores * cost.store
+    memory = work.memory_bytes / cost.memory_rate * (1 + work.uneven * cost.uneven)
+    both: float = (on_chip**_MEMORY_CORNER + memory**_MEMORY_CORNER) ** (1 / _MEMORY_CORNER)
     return (
-        _slowest(cost.memory_corner, waves * tile, memory * (1 + cost.idle_memory * (1 - busy) ** 2))
-        + (cost.start + stage_rows * k_blocks * cost.start_row)
-        + (splits > 1) * (cost.split + splits * shape.m * shape.n * cost.split_output)
+        both
+        + (cost.start + work.whole_sm * cost.late_start + work.in_cluster * cost.cluster_start)
+        + (work.is_stream_k * cost.stream_k_start + (work.stream_k_parts > 0) * cost.stream_k)
+        + (work.stream_k_parts * cost.stream_k_part + work.stream_k_outputs * cost.stream_k_output)
+        + ((work.partial_outputs > 0) * cost.second_kernel + work.partial_outputs * cost.second_kernel_output)
+        + work.cluster_outputs * cost.cluster_output
     )
-
-
-def preference(shape: GemmShape, option: Option, cost: Costs) -> PerOption:
-    """The least wins. Each tile is a kernel to build, so an unusual one must be clearly faster."""
-    unusual = ((option.rows > 32) & (option.rows % 16 != 0)) | (option.columns % 32 != 0)
-    outsize = (np.maximum(option.rows, option.columns) == 256) & (np.minimum(option.rows, option.columns) > 128)
-    return cycles(shape, option, cost) * _UNUSUAL_TILE**unusual * _OUTSIZE_TILE**outsize
-
-
-def ranked_on_hopper(shape: GemmShape, count: int) -> list[Option]:
-    """The options that the model expects to be fastest, best first."""
-    options = options_for(shape)
-    best = np.argsort(preference(shape, options, Costs()), kind="stable")[:count]
-    return [Option(*(int(field[index]) for field in options)) for index in best]

@@ -7,9 +7,10 @@ from cute_py.jobs import Job, RandomInput, chosen, configured, wide
 
 from .call import gemm
 from .choice import choose_gemm
-from .config import GemmShape
+from .config import GemmConfig, GemmShape
 
 _LARGE = 1 << 16
+_HOPPER = GemmConfig(), GemmConfig((128, 192, 128), promote=True)  # a bundle has one tile for all shapes
 
 
 def gemm_recipe(
@@ -29,6 +30,7 @@ def gemm_recipe(
     random, bits = RandomInput(), ctm.as_dtype(dtype).bits
     a = random((k, m), dtype).T if chosen("a_major", a_major, {"k": False, "m": True}) else random((m, k), dtype)
     b = random((k, n), dtype) if chosen("b_major", b_major, {"k": False, "n": True}) else random((n, k), dtype).T
-    large = GemmShape(1, _LARGE, _LARGE, _LARGE, bits, multiprocessors=132, promote=bits == 8, may_split=False)
-    config = configured(choose_gemm(target, large).config, tile=tile, cluster=cluster, stages=stages)
+    large = GemmShape(_LARGE, _LARGE, _LARGE, bits, multiprocessors=132, promote=bits == 8, may_split=False)
+    fixed = _HOPPER[bits == 8] if target.supports("wgmma") else choose_gemm(target, large).config
+    config = configured(fixed, tile=tile, cluster=cluster, stages=stages)
     return Job.calling(gemm, a, b, config=config).expecting(lambda: wide(a) @ wide(b))

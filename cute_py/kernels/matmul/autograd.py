@@ -1,0 +1,103 @@
+"""`gemm` in PyTorch: its ops, and its backward through the epilogue to the products and on to the operands."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import ctm_py as ctm
+from cute_py import library
+
+from ..pointwise.call import ScalarFunction
+
+Multiply = Callable[..., Any]
+
+
+def has_backward(arguments: Mapping[str, Any]) -> bool:
+    operands = [arguments[name] for name in ("a", "b", "gate") if arguments.get(name) is not None]
+    return all(hasattr(operand, "requires_grad") and operand.itemsize > 1 for operand in operands)
+
+
+def of_f32_products(epilogue: ScalarFunction, count: int) -> ScalarFunction:
+    return lambda *values: epilogue(*map(ctm.Float32, values[:count]), *values[count:])
+
+
+def products_read(
+    epilogue: ScalarFunction, wanted: tuple[int, ...], count: int, inputs: Sequence[ctm.ArrayView]
+) -> tuple[bool, ...]:
+    """Whether the wanted derivatives need each product's value. Those of a bias or a residual do not."""
+    dtypes: list[ctm.DType] = [*[ctm.Float32] * count, *(view.dtype for view in inputs)]
+    return ctm.arguments_read(lambda *values: sum(ctm.grad(epilogue, wanted)(*values)), *dtypes)[:count]
+
+
+def _sum_of_products(gemm: Multiply, pairs: Sequence[tuple[Any, Any]], operand: Any, options: dict[str, Any]) -> Any:
+    """In the operand's shape and type, rounded once."""
+    import torch
+
+    if operand.ndim == 2 and pairs[0][0].ndim + pairs[0][1].ndim > 4:
+        # The batches join K, so that no product is kept for each.
+        pairs = [(left.movedim(-2, 0).flatten(1), right.flatten(0, -2)) for left, right in pairs]
+    batches = torch.broadcast_shapes(pairs[0][0].shape[:-2], pairs[0][1].shape[:-2])
+    dtype = operand.dtype if operand.shape[:-2] == batches else torch.float32
+    earlier = [gemm(*pair, out_dtype=torch.float32, **options) for pair in pairs[:-1]]
+    total = gemm(*pairs[-1], *([operator.add, *earlier] if earlier else []), out_dtype=dtype, **options)
+    return total.sum_to_size(operand.shape).to(operand.dtype)
+
+
+def gradients(
+    gemm: Multiply, epilogue_backward: Multiply, gradient: Any, arguments: Mapping[str, Any], needed: Collection[str]
+) -> dict[str, object]:
+    a, options = arguments["a"], {**library.launch_options(arguments), "precision": arguments["precision"]}
+    rights = {name: arguments[name] for name in ("b", "gate") if arguments.get(name) is not None}
+    names = [*rights, *(f"inputs[{index}]" for index in range(len(arguments.get("inputs", ()))))]
+    if (epilogue := arguments.get("epilogue")) is None:
+        found = {"b": gradient.to(a.dtype)}
+    else:
+        wanted = [at for at, name in enumerate(names) if name in needed or (name in rights and "a" in needed)]
+        given = epilogue, gradient, a, arguments["b"], *arguments["inputs"]
+        made = epilogue_backward(*given, gate=arguments["gate"], wanted=wanted, **options)
+        found = {names[at]: own for at, own in zip(wanted, made, strict=True)}
+    of_products = {name: found.pop(name) for name in rights if name in found}
+    if "a" in needed:
+        found["a"] = _sum_of_products(gemm, [(of_products[name], b.mT) for name, b in rights.items()], a, options)
+    for name, b in rights.items():
+        if name in needed:
+            found[name] = _sum_of_products(gemm, [(a.mT, of_products[name])], b, options)
+    return found
+
+
+def _fake(a: Any, b: Any, out_dtype: object = None, *others: object) -> object:
+    import torch
+
+    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    narrow = torch.bfloat16 if a.is_floating_point() else torch.int32
+    return a.new_empty(shape, dtype=out_dtype or (narrow if a.itemsize == 1 else a.dtype))
+
+
+def _fake_fused(
+    a: object, b: object, epilogue: object, inputs: object, gate: object = None, *options: object
+) -> object:
+    return _fake(a, b, *options)
+
+
+def _fake_backward(
+    epilogue: object, gradient: Any, a: Any, b: object, inputs: list[Any], wanted: list[int], *options: object
+) -> object:
+    is_gated = bool(options) and options[0] is not None
+    likes = [*[gradient.new_empty(gradient.shape, dtype=a.dtype)] * (1 + is_gated), *inputs]
+    return [likes[position].new_empty(likes[position].shape) for position in wanted]
+
+
+_OPTIONS = "ScalarType? out_dtype=None, bool batch_invariant=False, str precision='f32'"
+
+PLAIN_OP = library.Op(f"gemm(Tensor a, Tensor b, {_OPTIONS}) -> Tensor", _fake)
+FUSED_OP = library.Op(
+    f"fused_gemm(Tensor a, Tensor b, Function epilogue, Tensor[] inputs, Tensor? gate=None, {_OPTIONS}) -> Tensor",
+    _fake_fused,
+)
+BACKWARD_OP = library.Op(
+    "gemm_epilogue_backward(Function epilogue, Tensor gradient, Tensor a, Tensor b, Tensor[] inputs, SymInt[] wanted, "
+    "Tensor? gate=None, str precision='f32') -> Tensor[]",
+    _fake_backward,
+)
