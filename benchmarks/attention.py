@@ -92,4 +92,5 @@ def run() -> Iterator[Result]:
     for shape in SHAPES[:2]:
         for scores in SCORES:
             yield compare(shape, causal=True, scores=scores)
+        yield compare(shape, causal=False, scores="scores × 64")
     yield compare(SHAPES[0], causal=True, mma="mma.sync")

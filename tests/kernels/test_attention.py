@@ -6,29 +6,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 from arrays import BF16, aligned, normal, poisoned
+from attention_methods import METHODS, options_of
+from attention_methods import mma as mma
+from attention_methods import options as options
 
 import ctm_py as ctm
 from cute_py.kernels import AttentionConfig, attention
 from cute_py.kernels.flash_attention.problem import Rounds
 from cute_py.kernels.flash_attention.recipes import exact_attention
 from cute_py.kernels.flash_attention.softmax import Scoring
-
-METHODS = {"wgmma": "sm_90a", "tcgen05": "sm_100a", "mma.sync": "sm_120a"}
-
-
-def options_of(run, mma):
-    """On a GPU, mma.sync is built for that GPU."""
-    return {**run.options(None if (run.device, mma) == ("gpu", "mma.sync") else METHODS[mma]), "mma": mma}
-
-
-@pytest.fixture(params=METHODS)
-def mma(request):
-    return request.param
-
-
-@pytest.fixture
-def options(run_llvm, mma):
-    return options_of(run_llvm, mma)
 
 
 @pytest.fixture
@@ -80,6 +66,15 @@ def test_causal_queries_end_where_the_keys_end(options, queries, keys):
     got = attention(q, k, v, causal=True, lse=lse_for(q), **options)
     assert_both_close(got, exact_attention(q, k, v, ahead=0))
     assert np.isneginf(got[1]).sum() == max(queries - keys, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "value_size"), [(248, 256), (192, 128)])
+def test_wide_heads_and_values_of_their_own_size(options, size, value_size):
+    """With more tiles than the simulator has SMs, and keys whose largest score grows."""
+    q, k, _ = operands(9, 150, size, heads=5)
+    k[:, :, 0], v = 2 * q[:, 0, 0], normal((1, 1, 150, value_size), BF16, 2)
+    assert_both_close(attention(q, k, v, lse=lse_for(q), **options), exact_attention(q, k, v))
 
 
 def test_blocks_go_through_several_tiles(options):
@@ -181,10 +176,37 @@ def test_rounds_even_out_causal_work(heads, tiles):
     assert np.mean(steps) > 0.95 * max(steps)
 
 
-@pytest.mark.parametrize("config", [AttentionConfig((64, 48), stages=3), AttentionConfig((192, 32), slack=0)], ids=str)
+@pytest.mark.parametrize(
+    "config",
+    [AttentionConfig((64, 48), stages=3), AttentionConfig((128, 16), stages=1), AttentionConfig((192, 32), slack=0)],
+    ids=str,
+)
 def test_hopper_configurations(host_options, config):
     q, k, v = operands(300, 200)
     assert_close(attention(q, k, v, True, config=config, **host_options), exact_attention(q, k, v, ahead=0)[0])
+
+
+@pytest.mark.slow
+def test_small_heads_take_three_warpgroups_where_their_tiles_fit(host_options):
+    def threads(queries, **changes):
+        q, k, v = operands(queries, 8, heads=132)
+        (kernel,) = ctm.kernels_of(attention, q, k, v, arch="sm_90a", simulator={"multiprocessors": 132}, **changes)
+        assert not kernel.warnings
+        return kernel.manifest.block[0]
+
+    assert [threads(192), threads(256), threads(192, causal=True)] == [512, 384, 384]
+    q, k, v = operands(190, 300, heads=132 if host_options["device"] == "gpu" else 2)
+    got = attention(q, k, v, simulator={"multiprocessors": 1}, **host_options)
+    assert_close(got, exact_attention(q, k, v)[0])
+    by_two = attention(q[:, :1, :100], k, v, **host_options)  # `batch_invariant` needs the same bits of both
+    np.testing.assert_array_equal(by_two, got[:, :1, :100])
+
+
+@pytest.mark.slow
+def test_a_block_goes_through_more_tiles_than_a_warp_has_lanes(host_options):
+    q, k, v = operands(2, 3, heads=4400 if host_options["device"] == "gpu" else 34)
+    got = attention(q, k, v, True, simulator={"multiprocessors": 1}, **host_options)
+    assert_close(got, exact_attention(q, k, v, ahead=0)[0])
 
 
 @pytest.mark.gpu
@@ -220,7 +242,8 @@ def test_the_error_is_at_most_twice_that_of_flash_attention(dtype, gain):
         ({"v": normal((1, 2, 9, 64), BF16)}, "`v` must have the shape of `k`"),
         ({"q": normal((2, 2, 8, 64), BF16)}, "the batches and the head sizes must agree"),
         ({"q": normal((1, 3, 8, 64), BF16)}, "the heads of `k` must divide"),
-        (dict.fromkeys("qkv", normal((1, 1, 8, 256), BF16)), "up to 128, not 256"),
+        (dict.fromkeys("qkv", normal((1, 1, 8, 264), BF16)), "up to 256, not 264"),
+        ({"v": normal((1, 2, 8, 12), BF16)}, "the head size of `v` must be a multiple of 8"),
         ({"out": normal((1, 2, 8, 64))}, "`out` must hold bf16, not f32"),
         ({"out": np.broadcast_to(BF16(0), (1, 2, 8, 64))}, "`out` is read-only"),
         ({"lse": normal((1, 2, 9))}, r"`lse` has the shape \(1, 2, 9\), but the result has \(1, 2, 8\)"),

@@ -1,7 +1,19 @@
 """Prefill attention, and the parts for an attention kernel of your own."""
 
+from .backward import attention_backward
 from .call import attention
 from .problem import AttentionConfig
 from .softmax import KeyMask, OnlineSoftmax, Scoring, correct
+from .varlen import attention_varlen, attention_varlen_backward
 
-__all__ = ["AttentionConfig", "KeyMask", "OnlineSoftmax", "Scoring", "attention", "correct"]
+__all__ = [
+    "AttentionConfig",
+    "KeyMask",
+    "OnlineSoftmax",
+    "Scoring",
+    "attention",
+    "attention_backward",
+    "attention_varlen",
+    "attention_varlen_backward",
+    "correct",
+]

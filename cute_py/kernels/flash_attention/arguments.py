@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import ctm_py as ctm
+import cute_py as cute
 from cute_py import host
 
 from .problem import MOST_TOKENS
@@ -17,11 +18,55 @@ from .softmax import ScoreMod, Scoring
 Window = int | tuple[int | None, int | None] | None
 
 HEAD_DIMS = (64, 128)
+WIDE_HEAD_DIMS = ((192, 128), (256, 256))  # of q and k, and of v
+_WIDEST = WIDE_HEAD_DIMS[-1][0]
+_HEAD_DIM_UNIT = cute.vector_size(ctm.Float16)
 
 
 def tile_head_dim(head_dim: int) -> int:
     """A head is padded with zeros to this, as it is loaded."""
     return next(size for size in HEAD_DIMS if head_dim <= size)
+
+
+def tile_head_dims(head_dim: int, value_dim: int) -> tuple[int, int]:
+    """Likewise for prefill, where v has a head size of its own."""
+    choices = *((size, size) for size in HEAD_DIMS), *WIDE_HEAD_DIMS
+    return next(sizes for sizes in choices if head_dim <= sizes[0] and value_dim <= sizes[1])
+
+
+def check_operands(
+    q: ctm.ArrayView, k: ctm.ArrayView, v: ctm.ArrayView, *, shown: Sequence[tuple[int, ...]] = ()
+) -> None:
+    """`shown` are the shapes that the caller gave, if those are others."""
+    of_q, of_k, of_v = shown or (q.shape, k.shape, v.shape)
+    for name, view in zip("qkv", (q, k, v), strict=True):
+        if len(view.shape) != 4:
+            raise ctm.LaunchError(f"`{name}` must be (batch, heads, tokens, head size), but it is {view.shape}")
+        if view.dtype not in (ctm.Float16, ctm.BFloat16):
+            raise ctm.LaunchError(f"`{name}` must hold f16 or bf16, not {view.dtype.short_name}")
+        if view.dtype is not q.dtype:
+            raise ctm.LaunchError(f"`{name}` holds {view.dtype.short_name}, but `q` holds {q.dtype.short_name}")
+        if view.shape[2] > MOST_TOKENS:
+            raise ctm.LaunchError(f"`{name}` has {view.shape[2]} tokens, and attention takes up to {MOST_TOKENS}")
+    batches, heads, _, head_dim = q.shape
+    if v.shape[:3] != k.shape[:3]:
+        raise ctm.LaunchError(f"`v` must have the shape of `k`, {of_k}, but for its head size, not {of_v}")
+    if (k.shape[0], k.shape[3]) != (batches, head_dim):
+        raise ctm.LaunchError(f"the batches and the head sizes must agree, but `q` is {of_q} and `k` is {of_k}")
+    if heads and (not k.shape[1] or heads % k.shape[1]):
+        raise ctm.LaunchError(f"the heads of `k` must divide those of `q`, but `q` is {of_q} and `k` is {of_k}")
+    for name, size in (("q", head_dim), ("v", v.shape[3])):
+        if size % _HEAD_DIM_UNIT or not 0 < size <= _WIDEST:
+            raise ctm.LaunchError(
+                f"the head size of `{name}` must be a multiple of {_HEAD_DIM_UNIT} up to {_WIDEST}, not {size}"
+            )
+
+
+def chosen_mma(target: ctm.Target, mma: str | None) -> cute.MmaKind:
+    try:
+        return cute.mma_kind(target, mma)
+    except ctm.KernelError as error:
+        raise ctm.LaunchError(error.cause) from None
 
 
 def _reach(causal: bool, window: Window) -> tuple[int | None, int | None]:
@@ -69,10 +114,10 @@ def checked_scoring(
 
 
 def results_of(
-    q: ctm.ArrayView, out: ctm.Array | None, lse: ctm.Array | None, return_lse: bool
+    q: ctm.ArrayView, out: ctm.Array | None, lse: ctm.Array | None, return_lse: bool, value_dim: int | None = None
 ) -> tuple[ctm.Array | tuple[ctm.Array, ctm.Array], ctm.ArrayView, ctm.ArrayView | None]:
     """What the call returns, and the views of `out` and of `lse` if that is wanted."""
-    out, result = host.output(out, "out", q.shape, q, q.dtype)
+    out, result = host.output(out, "out", (*q.shape[:-1], value_dim or q.shape[-1]), q, q.dtype)
     if lse is None and not return_lse:
         return out, result, None
     lse, log_sums = host.output(lse, "lse", q.shape[:-1], q, ctm.Float32)

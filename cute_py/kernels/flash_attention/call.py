@@ -3,58 +3,117 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import ctm_py as ctm
 import cute_py as cute
 from cute_py import host, library
 
-from .arguments import HEAD_DIMS, Window, checked_scoring, results_of, tile_head_dim
+from .arguments import (
+    HEAD_DIMS,
+    WIDE_HEAD_DIMS,
+    Window,
+    check_operands,
+    checked_scoring,
+    chosen_mma,
+    results_of,
+    tile_head_dims,
+)
+from .backward import attention_backward
 from .mma_sync import mma_sync_attention
-from .problem import MOST_TOKENS, AttentionConfig
+from .problem import AttentionConfig
 from .softmax import MOST_SLACK, ScoreMod
 from .tcgen05 import blackwell_attention
 from .wgmma import hopper_attention
 
-_HEAD_DIM_UNIT = cute.vector_size(ctm.Float16)
-
 _KERNELS: dict[cute.MmaKind, tuple[ctm.Kernel, tuple[AttentionConfig, AttentionConfig]]] = {
     # With the default configuration for each of `HEAD_DIMS`.
-    "wgmma": (hopper_attention, (AttentionConfig((128, 128), stages=4), AttentionConfig((128, 96)))),
-    "tcgen05": (blackwell_attention, (AttentionConfig((256, 64), stages=4),) * 2),
-    "mma.sync": (mma_sync_attention, (AttentionConfig((64, 64)),) * 2),
+    "wgmma": (
+        hopper_attention,
+        (AttentionConfig((128, 128), 4, MOST_SLACK), AttentionConfig((128, 128), 2, MOST_SLACK)),
+    ),
+    "tcgen05": (blackwell_attention, (AttentionConfig((256, 128), stages=4), AttentionConfig((256, 128)))),
+    "mma.sync": (mma_sync_attention, (AttentionConfig((128, 64)), AttentionConfig((128, 32)))),
 }
+_WIDE_TILES: dict[cute.MmaKind, tuple[tuple[int, int], ...]] = {  # for each of `WIDE_HEAD_DIMS`
+    "wgmma": ((128, 128), (128, 80)),
+    "tcgen05": ((256, 64), (128, 64)),
+    "mma.sync": ((64, 64), (64, 32)),
+}
+_THREE_WARPGROUPS = AttentionConfig((192, 128), 3, MOST_SLACK)
+_THREE_WARPGROUPS_SPEED = 114  # in percent of that of two, on small heads with no mask
 
 
-def choose_attention(target: ctm.Target, head_dim: int, mma: str | None = None) -> tuple[ctm.Kernel, AttentionConfig]:
+def choose_attention(
+    target: ctm.Target, head_dim: int, mma: str | None = None, value_dim: int | None = None
+) -> tuple[ctm.Kernel, AttentionConfig]:
     """The kernel and its default configuration."""
-    try:
-        kernel, configs = _KERNELS[cute.mma_kind(target, mma)]
-    except ctm.KernelError as error:
-        raise ctm.LaunchError(error.cause) from None
-    return kernel, configs[head_dim > HEAD_DIMS[0]]
+    kind, sizes = chosen_mma(target, mma), tile_head_dims(head_dim, value_dim or head_dim)
+    kernel, configs = _KERNELS[kind]
+    if sizes in WIDE_HEAD_DIMS:
+        return kernel, replace(configs[-1], tile=_WIDE_TILES[kind][WIDE_HEAD_DIMS.index(sizes)])
+    return kernel, configs[HEAD_DIMS.index(sizes[0])]
 
 
-def _check_operands(q: ctm.ArrayView, k: ctm.ArrayView, v: ctm.ArrayView) -> None:
-    for name, view in zip("qkv", (q, k, v), strict=True):
-        if len(view.shape) != 4:
-            raise ctm.LaunchError(f"`{name}` must be (batch, heads, tokens, head size), but it is {view.shape}")
-        if view.dtype not in (ctm.Float16, ctm.BFloat16):
-            raise ctm.LaunchError(f"`{name}` must hold f16 or bf16, not {view.dtype.short_name}")
-        if view.dtype is not q.dtype:
-            raise ctm.LaunchError(f"`{name}` holds {view.dtype.short_name}, but `q` holds {q.dtype.short_name}")
-        if view.shape[2] > MOST_TOKENS:
-            raise ctm.LaunchError(f"`{name}` has {view.shape[2]} tokens, and attention takes up to {MOST_TOKENS}")
-    batches, heads, _, head_dim = q.shape
-    if v.shape != k.shape:
-        raise ctm.LaunchError(f"`v` must have the shape of `k`, {k.shape}, not {v.shape}")
-    if (k.shape[0], k.shape[3]) != (batches, head_dim):
-        raise ctm.LaunchError(f"the batches and the head sizes must agree, but `q` is {q.shape} and `k` is {k.shape}")
-    if heads and (not k.shape[1] or heads % k.shape[1]):
-        raise ctm.LaunchError(f"the heads of `k` must divide those of `q`, but `q` is {q.shape} and `k` is {k.shape}")
-    if head_dim % _HEAD_DIM_UNIT or not 0 < head_dim <= HEAD_DIMS[-1]:
-        raise ctm.LaunchError(f"the head size of `q` must be a multiple of {_HEAD_DIM_UNIT} up to 128, not {head_dim}")
+def _suits_three_warpgroups(q: ctm.ArrayView, default: AttentionConfig, sms: int) -> bool:
+    """Whether they gain more than their larger tiles lose at the end of a head and in the last round."""
+    batches, heads, queries, _ = q.shape
+    two, three = (
+        cute.ceil_div(batches * heads * cute.ceil_div(queries, rows), sms) * rows
+        for rows in (default.tile[0], _THREE_WARPGROUPS.tile[0])
+    )
+    return 100 * three < _THREE_WARPGROUPS_SPEED * two
+
+
+def _has_backward(arguments: Mapping[str, Any]) -> bool:
+    return all(hasattr(arguments[name], "requires_grad") for name in "qkv")
+
+
+def _asking_for_lse(keywords: Mapping[str, Any]) -> dict[str, bool]:
+    return {} if keywords.get("return_lse") or keywords.get("lse") is not None else {"return_lse": True}
+
+
+def _gradients(gradient: Any, arguments: Mapping[str, Any], needed: Collection[str]) -> dict[str, object]:
+    q, k, v = (arguments[name] for name in "qkv")
+    shared: dict[str, Any] = {name: arguments.get(name) for name in ("causal", "scale", "window", "score_mod", "mma")}
+    if arguments.get("score_inputs"):
+        shared["score_inputs"] = tuple(arguments["score_inputs"])
+    shared |= library.launch_options(arguments)
+    if isinstance(gradient, tuple):
+        (d_out, d_lse), out, lse = gradient, arguments["result0"], arguments["result1"]
+    else:  # the op that has one result was called by name
+        d_out, d_lse, (out, lse) = gradient, None, attention(q, k, v, return_lse=True, **shared)
+    d_out = out.new_zeros(out.shape) if d_out is None else d_out
+    found = attention_backward(
+        d_out, q, k, v, out, lse, d_lse=d_lse, deterministic=arguments["deterministic"], **shared
+    )
+    return {name: own for name, own in zip("qkv", found, strict=True) if name in needed}
+
+
+def _fake(q: Any, k: Any, v: Any, *rest: object, **named: object) -> object:
+    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+
+
+def _fake_with_lse(q: Any, k: Any, v: Any, *rest: object, **named: object) -> object:
+    import torch
+
+    return _fake(q, k, v), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+_KEYWORDS = (
+    "bool causal=False, float? scale=None, SymInt? window=None, bool batch_invariant=False, bool deterministic=True"
+)
+_PLAIN = f"Tensor q, Tensor k, Tensor v, {_KEYWORDS}"
+_MODIFIED = f"Tensor q, Tensor k, Tensor v, Function score_mod, Tensor[] score_inputs, {_KEYWORDS}"
+_WITH_LSE = "bool return_lse=True) -> (Tensor, Tensor)"
+_OPS = (
+    library.Op(f"attention({_PLAIN}) -> Tensor", _fake),
+    library.Op(f"attention_with_lse({_PLAIN}, {_WITH_LSE}", _fake_with_lse),
+    library.Op(f"modified_attention({_MODIFIED}) -> Tensor", _fake),
+    library.Op(f"modified_attention_with_lse({_MODIFIED}, {_WITH_LSE}", _fake_with_lse),
+)
 
 
 class AttentionOptions(ctm.LaunchOptions, total=False):
@@ -65,6 +124,7 @@ class AttentionOptions(ctm.LaunchOptions, total=False):
     score_mod: ScoreMod | None
     score_inputs: tuple[ctm.Array, ...]
     batch_invariant: bool
+    deterministic: bool
     mma: str | None
     config: AttentionConfig | None
 
@@ -119,13 +179,10 @@ def attention(
 ) -> ctm.ArrayT | tuple[ctm.ArrayT, ctm.ArrayT]: ...
 @library.function(
     writes=["out", "lse"],
+    autocasts=["q", "k", "v"],
     needs=["mma.sync"],
-    ops=[
-        library.Op(
-            "attention(Tensor q, Tensor k, Tensor v, bool causal=False, "
-            "float? scale=None, SymInt? window=None, bool batch_invariant=False) -> Tensor"
-        )
-    ],
+    backward=ctm.Backward(_gradients, covers=_has_backward, keeps_result=True, extra_keywords=_asking_for_lse),
+    ops=_OPS,
 )
 def attention(
     q: ctm.Array,
@@ -141,6 +198,7 @@ def attention(
     out: ctm.Array | None = None,
     lse: ctm.Array | None = None,
     batch_invariant: bool = False,
+    deterministic: bool = True,
     mma: str | None = None,
     config: AttentionConfig | None = None,
     **options: Unpack[ctm.LaunchOptions],
@@ -151,17 +209,22 @@ def attention(
     positions away or more. A query that sees no key gives zeros. Each scaled score goes through
     `score_mod(score, batch, head, query, key, *score_inputs)`. With `return_lse`, or an `lse` to write to, the result
     is (out, each query's log-sum-exp). `mma` picks the kernel: "wgmma", "tcgen05" or "mma.sync". With
-    `batch_invariant`, a query's bits do not depend on the other queries. `options` are those of a launch: `arch`,
-    `backend`, `device`, `stream` and `debug`.
+    `batch_invariant`, a query's bits do not depend on the other queries. Without `deterministic`, the last bits of q's
+    gradient may differ from run to run. `options` are those of a launch: `arch`, `backend`, `device`, `stream` and
+    `debug`.
     """
     operands = [ctm.as_array_view(tensor, name) for name, tensor in zip("qkv", (q, k, v), strict=True)]
-    _check_operands(*operands)
-    head_dim = operands[0].shape[3]
+    check_operands(*operands)
+    head_dim, value_dim = operands[0].shape[3], operands[2].shape[3]
+    tile_dim, tile_value_dim = tile_head_dims(head_dim, value_dim)
     scoring, inputs = checked_scoring(head_dim, causal, scale, window, score_mod, score_inputs)
-    returned, result, log_sums = results_of(operands[0], out, lse, return_lse)
-    target, _ = ctm.placement(*operands, result, log_sums or result, *inputs, **options)
+    returned, result, log_sums = results_of(operands[0], out, lse, return_lse, value_dim)
+    target, sms = ctm.placement(*operands, result, log_sums or result, *inputs, **options)
     library.require_target(attention, target)
-    kernel, default = choose_attention(target, head_dim, mma)
+    kernel, default = choose_attention(target, head_dim, mma, value_dim)
+    is_plain = not causal and window is None and score_mod is None
+    if kernel is hopper_attention and is_plain and tile_dim == HEAD_DIMS[0]:
+        default = _THREE_WARPGROUPS if _suits_three_warpgroups(operands[0], default, sms) else default
     config = replace(config or default, slack=MOST_SLACK) if batch_invariant else config or default
 
     if not result.size or not operands[1].size:
@@ -174,5 +237,5 @@ def attention(
         host.written_safely(result, options, apart=[*operands, *inputs], tma=True) as written,
         host.written_safely(log_sums, options, apart=[*operands, *inputs]) as written_lse,
     ):
-        kernel.launch(*operands, written, scoring, written_lse, tile_head_dim(head_dim), config, **options)
+        kernel.launch(*operands, written, scoring, written_lse, tile_dim, config, tile_value_dim, **options)
     return returned

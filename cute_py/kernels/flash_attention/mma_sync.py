@@ -5,13 +5,20 @@ V arrives by cp.async while the scores are multiplied, and the next K during the
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
 import ctm_py as ctm
 import cute_py as cute
 
-from .problem import AttentionConfig, AttentionProblem
+from .packing import Packing
+from .problem import AttentionConfig, AttentionProblem, PackedProblem
 from .softmax import Scoring, correct
 
-ROWS = 16  # of a warp
+Copy = Callable[[cute.Tensor, cute.TensorMut], None]
+
+ROWS = 16  # of an MMA
+_TALL = 128  # from so many queries on a warp has two MMAs' rows, which halves its reads of K and V
 
 
 def _start_loading(source: cute.Tensor, destination: cute.TensorMut) -> None:
@@ -37,28 +44,43 @@ def mma_sync_attention(
     scoring: Scoring,
     lse: cute.TensorMut | None = None,
     head_dim: ctm.Const[int] = 128,
-    config: ctm.Const[AttentionConfig] = AttentionConfig((64, 64)),
+    config: ctm.Const[AttentionConfig] = AttentionConfig((128, 32)),
+    value_dim: ctm.Const[int | None] = None,
+    packing: Packing | None = None,
 ) -> None:
-    """out = softmax(scores of q and k) @ v, for heads of up to `head_dim`."""
+    """out = softmax(scores of q and k) @ v, for heads of up to `head_dim`, or in v and out `value_dim`."""
+    value_dim = value_dim or head_dim
     (rows, columns), dtype = config.tile, q.dtype
     config.check(rows=(16, 32, 64, 128, 256))
     if config.stages != AttentionConfig.stages:
         ctm.warn("`stages` is ignored: the mma.sync attention has one buffer of K and one of V")
-    mma = cute.TiledMma(cute.MmaSyncAtom(dtype), groups=(rows // ROWS, 1))
-    problem = AttentionProblem(q, k, v, out, lse, scoring, head_dim, config)
-    resident = max((384 if head_dim <= 64 else 256) // mma.threads, 1)  # else ptxas may spill to fit one more block
+    warp_rows = 2 * ROWS if rows >= _TALL else ROWS
+    mma = cute.TiledMma(cute.MmaSyncAtom(dtype), groups=(rows // warp_rows, 1))
+    acc_registers = warp_rows * value_dim // ctm.warp.SIZE
+    resident = max((384 if acc_registers <= 32 else 256) // mma.threads, 1)  # else ptxas may spill for more
     ctm.launch_with(block=mma.threads, min_resident_blocks=resident)
+    given = q, k, v, out, lse, scoring, head_dim, config, value_dim
+    problem = AttentionProblem(*given) if packing is None else PackedProblem(packing, *given)
+    if problem.is_idle:
+        return
+
     queries = cute.shared_tensor(*mma.a_tile((rows, head_dim)))
     keys = cute.shared_tensor(*mma.b_tile((columns, head_dim)))
-    values = cute.shared_tensor(*mma.b_tile((columns, head_dim)))
+    values = cute.shared_tensor(*mma.b_tile((columns, value_dim)))
     cute.follow_previous_kernel()
 
+    def in_parts(copy: Copy, source: cute.Tensor, destination: cute.TensorMut) -> None:
+        """The addresses of a whole tile of queries would stay in registers, and be spilled."""
+        part = math.gcd(rows, columns), source.size // rows
+        for index in ctm.runtime_range(rows // part[0], unroll=1):
+            copy(source.local_tile(part, (index, 0)), destination.local_tile(part, (index, 0)))
+
     for work in problem:
-        _start_loading(problem.q_tile(work), queries)
+        in_parts(_start_loading, problem.q_tile(work), queries)
         _start_loading(problem.k_tile(work, work.last_key_tile), keys)
         _finish_loading()
-        query = mma.load_a(queries)
-        softmax, acc = problem.softmax(mma), mma.accumulator((rows, head_dim), initial=0)
+        query = mma.load_a(queries) if acc_registers <= 64 else queries
+        softmax, acc = problem.softmax(mma), mma.accumulator((rows, value_dim), initial=0)
         for key_tile in work.key_tiles():
             _start_loading(problem.v_tile(work, key_tile), values)
             scores = mma.accumulator(config.tile)
@@ -72,7 +94,8 @@ def mma_sync_attention(
             _finish_loading()
 
         # By way of shared memory, so that the stores are whole rows.
-        mma.store_c(acc.load() * problem.finish(softmax, work, mma.leads_rows()), queries)
+        result = queries if value_dim == head_dim else queries.local_tile((rows, value_dim), (0, 0))
+        mma.store_c(acc.load() * problem.finish(softmax, work, mma.leads_rows()), result)
         ctm.block.sync()
-        cute.cooperative_copy(queries, problem.out_tile(work))
+        in_parts(cute.cooperative_copy, result, problem.out_tile(work))
         ctm.block.sync()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import ctm_py as ctm
 import cute_py as cute
 
+from .packing import Packing
 from .softmax import MOST_SLACK, KeyMask, OnlineSoftmax, Scoring, ThreadValueLayout
 
 TensorT = TypeVar("TensorT", bound=cute.Tensor)
@@ -96,6 +98,8 @@ class AttentionProblem:
     It sets the grid.
     """
 
+    is_idle: ctm.Condition = False  # whether this CTA has no work at all
+
     def __init__(
         self,
         q: cute.Tensor,
@@ -106,15 +110,21 @@ class AttentionProblem:
         scoring: Scoring,
         head_dim: int,
         config: AttentionConfig,
+        value_dim: int | None = None,
     ) -> None:
         self.q, self.k, self.v, self.out, self.lse = q, k, v, out, lse
         self.scoring, self.head_dim, self.config = scoring, head_dim, config
+        self.value_dim = value_dim or head_dim
         self._state_contract()
         batches, self.heads, self.queries, self.keys = (
             ctm.on_host(ctm.Int32(min(extent, _MOST_TILES))) for extent in (*q.shape[:3], k.shape[2])
         )
         self.group = ctm.on_host(self.heads // max(ctm.Int32(k.shape[1]), 1))
         self.mask = KeyMask(scoring, self.queries, self.keys)
+        self._schedule(batches)
+
+    def _schedule(self, batches: ctm.Index) -> None:
+        scoring, config = self.scoring, self.config
         tiles = ctm.on_host(cute.ceil_div(self.queries, config.tile[0]))
         ctm.require(ctm.Int64(batches) * self.heads * tiles <= _MOST_TILES, f"there are over {_MOST_TILES} tiles")
         workers = ctm.resident_blocks()
@@ -131,9 +141,13 @@ class AttentionProblem:
             raise ctm.KernelError("q, k, v and out are (batch, heads, tokens, head size), and of one type")
 
         def same(a: cute.Tensor, b: cute.Tensor) -> bool:
-            return all(own == other for own, other in zip(a.shape, b.shape, strict=False))
+            return all(own == other for own, other in zip(a.shape[:3], b.shape[:3], strict=True))
 
         ctm.require(same(q, out) and same(k, v), "`out` must have the shape of `q`, and `v` that of `k`")
+        ctm.require(
+            out.shape[3] == v.shape[3] and v.shape[3] <= self.value_dim,
+            f"`v` and `out` need one head size of up to {self.value_dim}",
+        )
         ctm.require(
             q.shape[3] == k.shape[3] and q.shape[3] <= self.head_dim, f"need one head size of up to {self.head_dim}"
         )
@@ -150,16 +164,31 @@ class AttentionProblem:
 
     def work_at(self, number: ctm.Index) -> Work:
         """Of this CTA's round. Every CTA has the round 0."""
-        rows, columns = self.config.tile
+        return self._work(*self._place_at(number))
+
+    def _place_at(self, number: ctm.Index) -> tuple[ctm.Index, ctm.Index, ctm.Index, ctm.Index]:
         flat_head, tile = self.rounds.item(ctm.block.index(), number)
         batch, head = divmod(max(flat_head, 0), max(self.heads, 1))
-        return Work(batch, head, head // max(self.group, 1), tile, *self.mask.key_tiles(tile * rows, rows, columns))
+        return batch, head, head // max(self.group, 1), tile
+
+    def _work(self, batch: ctm.Index, head: ctm.Index, kv_head: ctm.Index, tile: ctm.Index) -> Work:
+        rows, columns = self.config.tile
+        return Work(batch, head, kv_head, tile, *self.mask.key_tiles(tile * rows, rows, columns))
+
+    def by_lanes(self) -> Iterator[Work]:
+        """As a loop over the problem, for whole warps. Each lane does the divisions of one of the next 32 rounds."""
+        place = self._place_at(ctm.warp.lane())
+        for number in ctm.runtime_range(self.rounds.count(ctm.block.index()), unroll=1):
+            yield self._work(*(ctm.warp.shuffle(index, number) for index in place))
+            if (number + 1) % ctm.warp.SIZE == 0:
+                place = self._place_at(number + 1 + ctm.warp.lane())
 
     def __iter__(self) -> ctm.Range:
         return ctm.runtime_range(self.rounds.count(ctm.block.index()), unroll=1).map(self.work_at)
 
     def _rows_of(self, tensor: TensorT, batch: ctm.Index, head: ctm.Index, rows: int, tile: ctm.Index) -> TensorT:
-        return tensor.slice((batch, head, None, None)).local_tile((rows, self.head_dim), (tile, 0))
+        width = self.head_dim if tensor is self.q or tensor is self.k else self.value_dim
+        return tensor.slice((batch, head, None, None)).local_tile((rows, width), (tile, 0))
 
     def q_tile(self, work: Work) -> cute.Tensor:
         return self._rows_of(self.q, work.batch, work.head, self.config.tile[0], work.query_tile)
@@ -201,3 +230,32 @@ class AttentionProblem:
                 if leads_rows & (query < self.queries):
                     self.lse[work.batch, work.head, query] = log_sum
         return factors
+
+
+class PackedProblem(AttentionProblem):
+    """One batch of packed sequences. A CTA has one tile of queries, and its tensors are those of that sequence."""
+
+    def __init__(self, packing: Packing, *arguments: Any) -> None:
+        self.packing = packing
+        super().__init__(*arguments)
+
+    def _schedule(self, batches: ctm.Index) -> None:
+        rows = self.config.tile[0]
+        ctm.launch_with(grid=self.packing.ctas(self.queries, self.heads, rows))
+        queries, keys, head, tile = self.packing.slot(self.queries, self.heads, rows)
+        self.q, self.k, self.v, self.out = queries.of(self.q), keys.of(self.k), keys.of(self.v), queries.of(self.out)
+        self.lse = None if self.lse is None else queries.of(self.lse)
+        self.queries, self.keys = queries.length, keys.length
+        self.mask = KeyMask(self.scoring, self.queries, self.keys)
+        from_end = cute.ceil_div(self.queries, rows) - 1 - tile  # the longest first, under a causal mask
+        self.is_idle = from_end < 0
+        self.work = self._work(0, head, head // max(self.group, 1), max(from_end, 0))
+
+    def work_at(self, number: ctm.Index) -> Work:
+        return self.work
+
+    def by_lanes(self) -> Iterator[Work]:
+        yield self.work
+
+    def __iter__(self) -> ctm.Range:
+        return ctm.runtime_range(1, unroll=1).map(self.work_at)

@@ -9,7 +9,9 @@ import numpy as np
 import ctm_py as ctm
 from cute_py.jobs import HostArray, Job, RandomInput, configured, wide
 
+from .backward import attention_backward
 from .call import attention, choose_attention
+from .varlen import attention_varlen
 
 
 def exact_attention(
@@ -31,6 +33,36 @@ def exact_attention(
     scores = np.where(hidden, -np.inf, scores)
     log_sums = np.logaddexp.reduce(scores, axis=3, initial=-np.inf)
     return np.exp(scores - np.where(np.isneginf(log_sums), 0, log_sums)[..., None]) @ v, log_sums
+
+
+def exact_gradients(
+    d_out: HostArray,
+    q: HostArray,
+    k: HostArray,
+    v: HostArray,
+    behind: int | None = None,
+    ahead: int | None = None,
+    scale: float | None = None,
+    d_lse: HostArray | None = None,
+    modify: Callable[..., HostArray] | None = None,
+    slope: Callable[..., HostArray] | None = None,
+) -> tuple[HostArray, HostArray, HostArray]:
+    """dq, dk and dv in f64. `slope` is the derivative of `modify`, and takes the same arrays."""
+    group, scale = q.shape[1] // k.shape[1], q.shape[3] ** -0.5 if scale is None else scale
+    identity = np.broadcast_to(np.eye(k.shape[2]), (*k.shape[:3], k.shape[2]))
+    probabilities = exact_attention(q, k, identity, behind, ahead, scale, modify)[0]
+    keys, values = (np.repeat(wide(array), group, axis=1) for array in (k, v))
+    d_probabilities = wide(d_out) @ values.swapaxes(2, 3)
+    delta = (probabilities * d_probabilities).sum(3) - (0 if d_lse is None else d_lse)
+    d_products = scale * probabilities * (d_probabilities - delta[..., None])
+    if slope:
+        d_products *= slope(scale * wide(q) @ keys.swapaxes(2, 3), *np.indices(d_products.shape, sparse=True))
+
+    def by_kv_head(left: HostArray, right: HostArray) -> HostArray:
+        summed: HostArray = (left.swapaxes(2, 3) @ wide(right)).reshape(*k.shape[:2], group, k.shape[2], -1).sum(2)
+        return summed
+
+    return d_products @ keys, by_kv_head(d_products, q), by_kv_head(probabilities, d_out)
 
 
 def attention_recipe(
@@ -58,3 +90,52 @@ def attention_recipe(
     job = Job.calling(attention, q, k, v, causal, window=window or None, return_lse=lse, mma=mma or None, config=config)
     reach = window - 1 if window else None
     return job.expecting(lambda: exact_attention(q, k, v, reach, 0 if causal else reach)[: 1 + lse], roundings=8)
+
+
+def attention_backward_recipe(
+    target: ctm.Target,
+    *,
+    dtype: str = "bf16",
+    batch: int = 1,
+    heads: int = 4,
+    kv_heads: int = 2,
+    queries: int = 200,
+    keys: int = 300,
+    head_size: int = 128,
+    causal: bool = False,
+    window: int = 0,
+    deterministic: bool = True,
+    mma: str = "",
+) -> Job:
+    """dq, dk and dv of attention; mma is wgmma, tcgen05 or mma.sync"""
+    random = RandomInput()
+    q, d_out = (random((batch, heads, queries, head_size), dtype) for _ in "qo")
+    k, v = (random((batch, kv_heads, keys, head_size), dtype) for _ in "kv")
+    behind = window - 1 if window else None
+    out, lse = exact_attention(q, k, v, behind, ahead := 0 if causal else behind)
+    given = d_out, q, k, v, out.astype(q.dtype), lse.astype(np.float32), causal
+    job = Job.calling(attention_backward, *given, window=window or None, deterministic=deterministic, mma=mma or None)
+    return job.expecting(lambda: exact_gradients(d_out, q, k, v, behind, ahead), roundings=8)
+
+
+def attention_varlen_recipe(
+    target: ctm.Target,
+    *,
+    dtype: str = "bf16",
+    heads: int = 4,
+    kv_heads: int = 2,
+    lengths: tuple[int, ...] = (200, 1, 70),
+    head_size: int = 128,
+    causal: bool = False,
+) -> Job:
+    """attention of each of the packed sequences that have these lengths"""
+    random, offsets = RandomInput(), np.cumsum((0, *lengths), dtype=np.int32)
+    q, k, v = (random((sum(lengths), count, head_size), dtype) for count in (heads, kv_heads, kv_heads))
+
+    def exact() -> HostArray:
+        parts = (np.split(array.swapaxes(0, 1)[None], offsets[1:-1], axis=2) for array in (q, k, v))
+        results = [exact_attention(a, b, c, ahead=0 if causal else None)[0] for a, b, c in zip(*parts, strict=True)]
+        joined: HostArray = np.concatenate(results, axis=2)[0].swapaxes(0, 1)
+        return joined
+
+    return Job.calling(attention_varlen, q, k, v, offsets, offsets, causal).expecting(exact, roundings=8)

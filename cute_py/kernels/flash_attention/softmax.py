@@ -22,11 +22,13 @@ import cute_py as cute
 
 ScoreMod = Callable[..., ctm.Number]
 PerRow: TypeAlias = Any  # a fragment with a value for each of a thread's rows, or one row's value
+Corrected = tuple[cute.Fragment, cute.Fragment]  # a tile's values, and each row's correction of what came before
 
 LOG2_E = math.log2(math.e)
 MOST_SLACK = 14  # a probability of 2 to this power still fits f16
 _MOST_SETTLED = 0.999 * 2.0**MOST_SLACK  # so that no rounding of exp2 hides a score beyond that slack
 _LOWEST = float(np.finfo(np.float32).min)  # finite, so that a row of masked scores gets no ∞ - ∞
+_NO_QUERY = 1 << 30
 _LARGE = 2.0**15  # a `half` below this is rounded by so little that its score's probability is 1 in bf16
 
 
@@ -89,42 +91,74 @@ class OnlineSoftmax:
         self.holder, self.slack, self.often_large = holder, slack, often_large
         self.row_max = RowMax(holder.per_row(rows, NO_MAX.half), holder.per_row(rows, NO_MAX.rest))
         self.row_sum = holder.per_row(rows, 0.0)
-        # `row_max` as one f32. If it is too large for that, -∞ makes a tile take the slow way with no further test.
-        self._small_max = holder.per_row(rows, -math.inf)
 
     shift = property(lambda self: self.row_max, lambda self, value: setattr(self, "row_max", value))
     total = property(lambda self: self.row_sum, lambda self, value: setattr(self, "row_sum", value))
+
+    @property
+    def _small_max(self) -> cute.Fragment:
+        """`row_max` as one f32. If it is too large for that, -∞ makes a tile take the slow way with no further test."""
+        small: cute.Fragment = cute.where(abs(self.row_max.half) < _LARGE, 2 * self.row_max.half, -math.inf)
+        return small
 
     def _move(self, largest: cute.Fragment, factor: ctm.Number) -> cute.Fragment:
         """Brings `row_max` up to each row's largest score, and returns the correction."""
         moves, moved = self.row_max.taken_off(largest, factor) > self.slack, RowMax.to(largest, factor)
         row_max = self.row_max.replaced(moves, moved)
         correction: cute.Fragment = ctm.math.fast.exp2(self.row_max.minus(row_max))
-        small_max = cute.where(abs(moved.half) < _LARGE, 2 * moved.half, -math.inf)
-        self.row_max, self._small_max = row_max, cute.where(moves, small_max, self._small_max)
+        self.row_max = row_max
         return correction
 
-    def _add(self, exponents: cute.Fragment, correction: cute.Fragment) -> tuple[cute.Fragment, cute.Fragment]:
-        probabilities = ctm.math.fast.exp2(exponents)
-        self.row_sum = ctm.math.fma(self.row_sum, correction, self.holder.reduce_rows(probabilities, partial=True))
-        return probabilities, correction
+    def _move_small(self, largest: cute.Fragment, factor: ctm.Number) -> cute.Fragment:
+        """The same bits in fewer steps, where neither `row_max` nor the score is large."""
+        before = self._small_max
+        moves = ctm.math.fma(largest, factor, -before) > self.slack
+        half = cute.where(moves, largest * (factor * 0.5), self.row_max.half)
+        self.row_max = RowMax(half, self.row_max.rest)
+        correction: cute.Fragment = ctm.math.fast.exp2(before - 2 * half)
+        return correction
 
-    def weigh(self, scores: cute.Fragment, factor: ctm.Number = 1) -> tuple[cute.Fragment, cute.Fragment]:
-        """The probabilities of scores that a positive `factor` brings to base 2, and each row's correction."""
-        largest = self.holder.reduce_rows(scores, ctm.math.fmax)
-        if ctm.warp.any(not all(ctm.math.fma(largest, factor, -self._small_max) <= self.slack)):
-            correction = self._move(largest, factor)
-            exponents = self.row_max.taken_off(scores, factor)
-        else:
-            exponents, correction = ctm.math.fma(scores, factor, -self._small_max), cute.full(largest.shape, 1.0)
-        return self._add(exponents, correction)
+    def own_largest(self, scores: cute.Fragment) -> cute.Fragment:
+        """Of each row's scores in this thread."""
+        return self.holder.reduce_rows(scores, ctm.math.fmax, partial=True)
 
-    def weigh_first(self, scores: cute.Fragment, factor: ctm.Number = 1) -> tuple[cute.Fragment, cute.Fragment]:
+    def shifted(self, scores: cute.Fragment, factor: ctm.Number, largest: cute.Fragment) -> Corrected:
+        """scores × factor - `row_max`, after any move that `own_largest(scores)` calls for."""
+        correction, shift, factor = cute.full(largest.shape, 1.0), self._small_max, ctm.Float32(factor)
+        if ctm.warp.any(not all(ctm.math.fma(largest, factor, -shift) <= self.slack)):  # or NaN, which -∞ + ∞ is
+            some_large = ctm.warp.any(not all((abs(largest * (factor * 0.5)) < _LARGE) & (shift != -math.inf)))
+            largest = self.holder.reduce_rows(largest, ctm.math.fmax)
+            if not some_large:
+                correction = self._move_small(largest, factor)
+                shift = 2 * self.row_max.half
+            else:
+                correction = self._move(largest, factor)
+                scores = self.row_max.taken_off(scores, factor)
+                factor, shift = ctm.Float32(1), cute.full(shift.shape, 0.0)
+        return ctm.math.fma(scores, factor, -shift), correction  # after the branch, to run beside the exponentials
+
+    def shifted_first(self, scores: cute.Fragment, factor: ctm.Number, largest: cute.Fragment) -> Corrected:
         """The same with no branch, for a tile in which `row_max` is likely to move."""
-        correction = self._move(self.holder.reduce_rows(scores, ctm.math.fmax), factor)
-        return self._add(self.row_max.taken_off(scores, factor), correction)
+        correction = self._move(self.holder.reduce_rows(largest, ctm.math.fmax), factor)
+        return self.row_max.taken_off(scores, factor), correction
 
-    def weigh_settled(self, scores: cute.Fragment, factor: ctm.Number = 1) -> tuple[cute.Fragment, cute.Fragment]:
+    def exponentiate(self, shifted: cute.Fragment, correction: cute.Fragment) -> cute.Fragment:
+        """The probabilities, which it adds to `row_sum`."""
+        probabilities: cute.Fragment = ctm.math.fast.exp2(shifted)
+        self.row_sum = ctm.math.fma(self.row_sum, correction, self.holder.reduce_rows(probabilities, partial=True))
+        return probabilities
+
+    def weigh(self, scores: cute.Fragment, factor: ctm.Number = 1) -> Corrected:
+        """The probabilities of scores that a positive `factor` brings to base 2, and each row's correction."""
+        shifted, correction = self.shifted(scores, factor, self.own_largest(scores))
+        return self.exponentiate(shifted, correction), correction
+
+    def weigh_first(self, scores: cute.Fragment, factor: ctm.Number = 1) -> Corrected:
+        """The same, by `shifted_first`."""
+        shifted, correction = self.shifted_first(scores, factor, self.own_largest(scores))
+        return self.exponentiate(shifted, correction), correction
+
+    def weigh_settled(self, scores: cute.Fragment, factor: ctm.Number = 1) -> Corrected:
         """The same, for a later tile. It is faster, but holds scores and probabilities in registers at once.
 
         By now `row_max` seldom moves, so it looks for the largest scores only if some probability comes out too large.
@@ -181,6 +215,21 @@ class Scoring:
         scores = cute.apply(self.modify, products * self.scale, *place, *self.inputs)
         return scores.to(ctm.Float32), LOG2_E
 
+    def with_slopes(
+        self, products: cute.Fragment, *place: cute.Fragment | ctm.Index
+    ) -> tuple[cute.Fragment, cute.Fragment]:
+        """The scores that `modify` gives, and its derivative at each."""
+        assert self.modify is not None
+        both, slopes = ctm.value_and_grad(self.modify), []
+
+        def score(*arguments: object) -> ctm.Number:
+            value, slope = both(*arguments)
+            slopes.append(ctm.Float32(slope))
+            return ctm.Float32(value)
+
+        scores = cute.apply(score, products * self.scale, *place, *self.inputs)
+        return scores, cute.Fragment(slopes, scores.shape)
+
 
 class KeyMask:
     """Which keys each query sees. The last query has the position of the last key, and the others come before it."""
@@ -201,6 +250,13 @@ class KeyMask:
         last = max(self.stop(first_query + queries - 1) - 1, 0) // width
         return min(self.start(first_query) // width, last), last
 
+    def query_tiles(self, first_key: ctm.Index, keys: int, height: int) -> tuple[ctm.Index, ctm.Index]:
+        """The start and the stop of the tiles of `height` queries that see a run of keys. There may be none."""
+        queries, aligned = self.keys - self.offset, first_key - self.offset
+        start = 0 if self.ahead is None else max(aligned - self.ahead, 0)
+        stop = queries if self.behind is None else max(min(aligned + keys + self.behind, queries), 0)
+        return start // height, cute.ceil_div(stop, height)
+
     def hides_any(self, first_query: ctm.Index, queries: int, first_key: ctm.Index, keys: int) -> ctm.Condition:
         hides_late = self.stop(first_query) < first_key + keys
         hides: ctm.Condition = (
@@ -214,5 +270,14 @@ class KeyMask:
         seen = steps < self.stop(queries) - keys[0]
         if self.behind is not None:
             seen &= steps >= self.start(queries) - keys[0]
+        masked: cute.Fragment = cute.where(seen, scores, -math.inf)
+        return masked
+
+    def apply_by_key(self, scores: cute.Fragment, queries: cute.Fragment, keys: cute.Fragment) -> cute.Fragment:
+        """The same, for a tile in which a thread has few keys and many queries."""
+        steps, aligned = queries - queries[0], keys - (self.offset + queries[0])
+        seen = steps >= cute.where(keys < self.keys, 0 if self.ahead is None else aligned - self.ahead, _NO_QUERY)
+        if self.behind is not None:
+            seen &= steps <= aligned + self.behind
         masked: cute.Fragment = cute.where(seen, scores, -math.inf)
         return masked

@@ -1,20 +1,20 @@
 """Hopper's attention: one warp loads by TMA, and up to three warpgroups ping-pong on the tensor cores.
 
-While it has them, a warpgroup starts this step's scores and the last step's product with V. Its softmax then runs
-beside that product and the others' MMAs. The steps run on from one tile of queries into the next, so nothing drains.
+While it has them, a warpgroup starts this step's scores and the last step's product with V, and finds its largest
+scores. Its exponentials then run beside the others' MMAs. The steps run on from one tile of queries into the next, so
+nothing drains.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 
 import ctm_py as ctm
 import cute_py as cute
 
-from .problem import AttentionConfig, AttentionProblem, Work
+from .packing import Packing
+from .problem import AttentionConfig, AttentionProblem, PackedProblem, Work
 from .softmax import OnlineSoftmax, Scoring, correct
-
-Weigh = Callable[[cute.Fragment, ctm.Number], tuple[cute.Fragment, cute.Fragment]]
 
 
 @ctm.kernel
@@ -26,21 +26,40 @@ def hopper_attention(
     scoring: Scoring,
     lse: cute.TensorMut | None = None,
     head_dim: ctm.Const[int] = 128,
-    config: ctm.Const[AttentionConfig] = AttentionConfig((128, 96)),
+    config: ctm.Const[AttentionConfig] = AttentionConfig((128, 128)),
+    value_dim: ctm.Const[int | None] = None,
+    packing: Packing | None = None,
 ) -> None:
-    """out = softmax(scores of q and k) @ v, for heads of up to `head_dim`."""
+    """out = softmax(scores of q and k) @ v, for heads of up to `head_dim`, or in v and out `value_dim`."""
+    value_dim = value_dim or head_dim
     (rows, columns), dtype = config.tile, q.dtype
     config.check(rows=(64, 128, 192))
     warpgroups = rows // 64
     qk = cute.TiledMma(cute.WgmmaAtom(dtype, columns), groups=(warpgroups, 1))
-    pv = cute.TiledMma(cute.WgmmaAtom(dtype, head_dim, a_in_registers=True), groups=(warpgroups, 1))
-    problem = AttentionProblem(q, k, v, out, lse, scoring, head_dim, config)
-    roles = cute.WarpRoles(consumer=qk.threads // ctm.warp.SIZE, producer=cute.Role(1, registers=24))
+    pv = cute.TiledMma(cute.WgmmaAtom(dtype, value_dim, a_in_registers=True), groups=(warpgroups, 1))
+    # Small heads are bound by the softmax, so their product with V comes in parts, the last ones beside the maxima.
+    depth = pv.atom.shape_mnk[2] if head_dim <= 64 and scoring.modify is None else columns
+    early = cute.ceil_div(3 * (columns // depth), 4)
+    roles = cute.WarpRoles(
+        consumer=qk.threads // ctm.warp.SIZE, producer=cute.Role(1, 24) if packing is None else cute.Role(4, 72)
+    )
 
-    queries = cute.TmaPipeline(2, qk, q=qk.a_tile((rows, head_dim)))
-    keys = cute.TmaPipeline(config.stages, qk, k=qk.b_tile((columns, head_dim)))
-    values = cute.TmaPipeline(config.stages, qk, v=pv.b_tile((head_dim, columns), contiguous=0))
-    stores = cute.TmaStorePipeline(dtype, cute.operand_layout(dtype, (rows // warpgroups, head_dim)), 1, warpgroups)
+    given = q, k, v, out, lse, scoring, head_dim, config, value_dim
+    problem = AttentionProblem(*given) if packing is None else PackedProblem(packing, *given)
+    if problem.is_idle:
+        return
+
+    is_wide = head_dim > 128  # which leaves no room for a second tile of queries, nor for a buffer of results
+    # TMA cannot clip at the end of a packed sequence, so there a warpgroup loads by cp.async.
+    pipeline = (
+        cute.TmaPipeline if packing is None else functools.partial(cute.CpAsyncPipeline, producers=ctm.warpgroup.SIZE)
+    )
+    queries = pipeline(1 if is_wide else 2, qk, q=qk.a_tile((rows, head_dim)))
+    loads = pipeline(
+        config.stages, qk, k=qk.b_tile((columns, head_dim)), v=pv.b_tile((value_dim, columns), contiguous=0)
+    )
+    stored = cute.operand_layout(dtype, (rows // warpgroups, value_dim))
+    stores = None if is_wide or packing else cute.TmaStorePipeline(dtype, stored, 1, warpgroups)
     cute.publish_barriers()
     cute.follow_previous_kernel()
 
@@ -49,67 +68,101 @@ def hopper_attention(
         behind: tuple[Work, ctm.Index] = problem.work_at(0), 0
 
         def load(place: tuple[Work, ctm.Index]) -> None:
-            with keys.fill() as stage:
-                keys.load(problem.k_tile(*place), stage.k)
-            with values.fill() as stage:
-                values.load(problem.v_tile(*behind).T, stage.v)
+            with loads.fill() as stage:
+                if packing is None:
+                    loads.load(problem.k_tile(*place), stage.k)
+                    loads.load(problem.v_tile(*behind).T, stage.v)
+                else:
+                    for half in ctm.runtime_range(2, unroll=1):  # cp.async's addresses for whole tiles would spill
+                        k_half, v_half = ((columns // 2, head_dim), (half, 0)), ((value_dim, columns // 2), (0, half))
+                        loads.load(problem.k_tile(*place).local_tile(*k_half), stage.k.local_tile(*k_half))
+                        loads.load(problem.v_tile(*behind).T.local_tile(*v_half), stage.v.local_tile(*v_half))
 
-        for work in problem:
+        def load_queries(work: Work) -> None:
             with queries.fill() as stage:
                 queries.load(problem.q_tile(work), stage.q)
+
+        for work in problem:
+            if not is_wide:
+                load_queries(work)
             for key_tile in work.key_tiles():
                 load((work, key_tile))
+                if (
+                    is_wide and key_tile == work.last_key_tile
+                ):  # the consumers free the last queries once they have this
+                    load_queries(work)
                 behind = work, key_tile
         load(behind)
-        for pipeline in (queries, keys, values):
-            pipeline.drain()
+        queries.drain()
+        loads.drain()
 
     def store(acc: cute.TensorMut, softmax: OnlineSoftmax, work: Work) -> None:
         factors = problem.finish(softmax, work, pv.leads_rows())
-        (subtile,) = pv.subtiles(acc, head_dim)
+        if stores is None:
+            return pv.store_c(acc.load() * factors, problem.out_tile(work))
+        (subtile,) = pv.subtiles(acc, value_dim)
         with stores.send(subtile.of(problem.out_tile(work))) as buffer:
             subtile.store(acc.load() * factors, buffer)
 
     def consume() -> None:
         ping_pong = cute.PingPong(warpgroups)
-        acc, accumulate = pv.accumulator((rows, head_dim), initial=0), False
+        acc, accumulate = pv.accumulator((rows, value_dim), initial=0), False
         probabilities = pv.as_a(qk.accumulator(config.tile, initial=0).load())
-        key = keys.wait().k
+        stage = loads.wait()
 
-        def step(query: cute.Tensor, weigh: Weigh, work: Work, key_tile: ctm.Index) -> cute.Fragment:
-            """Adds the last step's probabilities times V to `acc`, and returns the correction that this one needs."""
-            nonlocal key
-            scores = qk.accumulator(config.tile)
-            with ping_pong:
-                qk.multiply(scores, query, key, accumulate=False)
-                pv.multiply(acc, probabilities, values.wait().v, accumulate)
-            qk.wait(pending=1)
-            keys.release()
-            latest, correction = weigh(*problem.scores(qk, scores.load(), work, key_tile))
-            key = keys.wait().k  # ptxas would lift the next wait above the softmax, but it cannot pass this one
-            pv.wait()
-            values.release()
-            probabilities.store(pv.as_a(latest).load())
+        def add_values(start: int, stop: int) -> None:
+            """Of these parts of the last step's keys."""
+            for part in ctm.static_range(start, stop):
+                factors = probabilities if depth == columns else pv.step_along_k(probabilities, part)
+                pv.multiply(acc, factors, stage.v.local_tile((value_dim, depth), (0, part)), part > 0 or accumulate)
+
+        def step(
+            query: cute.Tensor, softmax: OnlineSoftmax, work: Work, key_tile: ctm.Index, owed: cute.Fragment | None
+        ) -> cute.Fragment:
+            """Brings `acc` up to the last step, whose correction is `owed` unless it was of another tile of queries.
+
+            It returns this step's correction.
+            """
+            nonlocal stage
+            products = qk.accumulator(config.tile)
+            ping_pong.take()
+            qk.multiply(products, query, stage.k, accumulate=False)
+            if owed is not None:
+                correct(acc, owed)
+            add_values(0, early)
+            if scoring.modify is not None:  # a score function may take long
+                ping_pong.give()
+            qk.wait(pending=early)
+            scores, factor = problem.scores(qk, products.load(), work, key_tile)
+            largest = softmax.own_largest(scores)
+            add_values(early, columns // depth)
+            if scoring.modify is None:
+                ping_pong.give()
+            shifted, correction = (softmax.shifted_first if owed is None else softmax.shifted)(scores, factor, largest)
+            pv.wait()  # before the exponentials, so that they can be packed as they come
+            loads.release()
+            probabilities.store(pv.as_a(softmax.exponentiate(shifted, correction)).load())
+            stage = loads.wait()
             return correction
 
         started, last_work, last = False, problem.work_at(0), problem.softmax(qk)
-        for work in problem:
+        for work in problem.by_lanes():
             query, softmax = queries.wait().q, problem.softmax(qk)
-            step(query, softmax.weigh_first, work, work.last_key_tile)  # it completes the accumulator of the last work
+            step(query, softmax, work, work.last_key_tile, None)  # it completes the accumulator of the last work
             if started:
                 store(acc, last, last_work)
-            accumulate = False
+            accumulate, correction = False, qk.per_row(rows, 1.0)
             for key_tile in work.key_tiles(skip=1):
-                correct(acc, step(query, softmax.weigh_settled, work, key_tile))
-                accumulate = True
+                accumulate, correction = True, step(query, softmax, work, key_tile, correction)
             queries.release()
+            correct(acc, correction)
             started, last_work, last.row_max, last.row_sum = True, work, softmax.row_max, softmax.row_sum
         ping_pong.finish()
-        keys.release()
-        pv.multiply(acc, probabilities, values.wait().v, accumulate)
+        pv.multiply(acc, probabilities, stage.v, accumulate)
         pv.wait()
-        values.release()
+        loads.release()
         store(acc, last, last_work)
-        stores.drain()
+        if stores is not None:
+            stores.drain()
 
     roles.run(producer=produce, consumer=consume)

@@ -1,0 +1,77 @@
+"""The attention backward by mma.sync, in two passes. Each warp has 16 of the CTA's keys, or of its queries."""
+
+from __future__ import annotations
+
+import ctm_py as ctm
+import cute_py as cute
+
+from .gradients import Operands, PackedPass, Pass, Step
+from .packing import Packing
+from .softmax import Scoring
+
+ROWS, COLUMNS = 128, 32  # of a tile of scores, or half as many where shared memory has no room for them
+
+
+@ctm.kernel
+def mma_sync_attention_backward(
+    operands: Operands,
+    scoring: Scoring,
+    dx: cute.TensorMut,
+    dv: cute.TensorMut | None,
+    head_dim: ctm.Const[int],
+    packing: Packing | None = None,
+) -> None:
+    """`dx` is dk if there is a `dv`, and else dq."""
+    fits = 2 * (ROWS + 2 * COLUMNS) * head_dim * 2 < ctm.target().max_shared_bytes  # pairs of tiles, in two stages
+    rows, columns = (ROWS, COLUMNS) if fits else (ROWS // 2, COLUMNS // 2)
+    mma = cute.TiledMma(cute.MmaSyncAtom(operands.q.dtype), groups=(rows // 16, 1))
+    ctm.launch_with(block=mma.threads, min_resident_blocks=1)
+    given = operands, scoring, head_dim, rows, columns, dv is not None
+    work = Pass(*given) if packing is None else PackedPass(packing, *given)
+    if work.is_idle:
+        return
+    held = [cute.shared_tensor(*mma.a_tile((rows, head_dim))) for _ in "xy"]
+    loads = cute.CpAsyncPipeline(2, mma, x=mma.b_tile((columns, head_dim)), y=mma.b_tile((columns, head_dim)))
+    cute.follow_previous_kernel()
+
+    def load(step: Step) -> None:
+        with loads.fill() as stage:
+            for source, tile in zip(work.streamed(step), (stage.x, stage.y), strict=True):
+                loads.load(source, tile)
+
+    sweep = work.sweep()
+    for source, tile in zip(work.held(sweep.first), held, strict=True):
+        cute.cooperative_copy(source, tile, asynchronous=True)
+    cute.cp_async_commit_group()
+    cute.cp_async_wait_group()
+    ctm.block.sync()
+
+    step = sweep.first
+    if sweep.count > 0:
+        load(step)
+    acc_x, acc_v = (mma.accumulator((rows, work.width), initial=0) for _ in "xv")
+    for number in ctm.runtime_range(sweep.count, unroll=1):
+        if number + 1 < sweep.count:
+            load(sweep.after(step))
+        log_sums, deltas = work.per_query(mma, step)
+        stage = loads.wait()
+        scores, d_probabilities = (mma.accumulator((rows, columns)) for _ in "sp")
+        mma.multiply(scores, held[0], stage.x, accumulate=False)
+        mma.multiply(d_probabilities, held[1], stage.y, accumulate=False)
+        probabilities, weights = work.problem.probabilities(mma, scores.load(), log_sums, step, work.by_key)
+        mma.multiply(acc_x, weights * (d_probabilities.load() - deltas), work.own_columns(stage.x).T)
+        if dv is not None:
+            mma.multiply(acc_v, probabilities, work.own_columns(stage.y).T)
+        loads.release()
+        step = sweep.after(step)
+
+    # By way of shared memory, so that the stores are whole rows.
+    buffers = [tile.local_tile((rows, work.width), (0, 0)) for tile in held]
+    ctm.block.sync()
+    mma.store_c(acc_x.load() * scoring.scale, buffers[0])
+    if dv is not None:
+        mma.store_c(acc_v.load(), buffers[1])
+    ctm.block.sync()
+    for tile, gradient in zip(buffers, (dx, dv), strict=True):
+        if gradient is not None:
+            cute.cooperative_copy(tile, work.result(gradient, sweep.first))

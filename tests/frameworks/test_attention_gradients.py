@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+
+import ctm_py as ctm
+from cute_py.kernels import attention
+from cute_py.kernels.flash_attention.recipes import exact_gradients
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def randn(device):
+    torch.manual_seed(0)
+    return lambda *shape, dtype: torch.randn(shape).to("cuda" if device == "gpu" else "cpu", dtype)
+
+
+@pytest.fixture
+def leaves(randn):
+    """q, k and v as a model has them: tokens come before heads."""
+    return [randn(1, 24, heads, 64, dtype=torch.float16).transpose(1, 2).requires_grad_() for heads in (2, 1, 1)]
+
+
+def assert_gradients(leaves, d_out, d_lse=None):
+    arrays = [tensor.detach().cpu().numpy() for tensor in (d_out, *leaves)]
+    for leaf, wanted in zip(leaves, exact_gradients(*arrays, 7, 0, 0.2, d_lse), strict=True):
+        assert np.linalg.norm(leaf.grad.cpu().numpy() - wanted) <= 1e-3 * np.linalg.norm(wanted)
+
+
+def attend(q, k, v, **keywords):
+    return attention(q, k, v, True, window=8, scale=0.2, **keywords)
+
+
+def compiled(function):
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+CALLS = {
+    "eager": attend,
+    "any order": lambda q, k, v: attend(q, k, v, deterministic=False),
+    "out=": lambda q, k, v: attend(q, k, v, out=q.new_empty(q.shape)),
+    "compiled": lambda *given: compiled(attend)(*given),
+    "the op": lambda *given: torch.ops.cute_py.attention(*given, True, 0.2, 8),
+    "checkpointed": lambda *given: torch.utils.checkpoint.checkpoint(attend, *given, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_gradients(leaves, randn, name):
+    import torch.utils.checkpoint
+
+    import cute_py.torch_ops  # noqa: F401
+
+    d_out = randn(*leaves[0].shape, dtype=torch.float16)
+    CALLS[name](*leaves).backward(d_out)
+    assert_gradients(leaves, d_out)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_lse_has_a_gradient(leaves, wrap):
+    out, lse = wrap(lambda *given: attend(*given, return_lse=True))(*leaves)
+    (out.sum() + 3 * lse.sum()).backward()
+    assert_gradients(leaves, torch.ones_like(out), np.full(lse.shape, 3.0))
+
+
+def doubled(q, k, v):
+    return attention(q, k, v, True, window=8, scale=0.1, score_mod=lambda score, *_: 2 * score)
+
+
+def by_table(q, k, v, factors):
+    def score_mod(score, batch, head, query, key, factors):
+        return factors[head] * score
+
+    return attention(q, k, v, True, window=8, scale=0.1, score_mod=score_mod, score_inputs=(factors,))
+
+
+@pytest.mark.parametrize(("function", "is_compiled"), [(doubled, True), (by_table, True), (by_table, False)])
+def test_a_score_function(leaves, function, is_compiled):
+    """One that doubles each score is a doubled scale."""
+    inputs = [torch.full((2,), 2.0, device=leaves[0].device)] * (function is by_table)
+    (compiled(function) if is_compiled else function)(*leaves, *inputs).sum().backward()
+    assert_gradients(leaves, torch.ones_like(leaves[0]))
+
+
+def test_a_second_derivative_is_refused(leaves):
+    (dq,) = torch.autograd.grad(attend(*leaves).sum(), leaves[0], create_graph=True)
+    with pytest.raises(ctm.LaunchError, match="attention_backward has no backward"):
+        dq.sum().backward()
