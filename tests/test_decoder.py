@@ -325,6 +325,13 @@ def test_the_command_names_a_damaged_or_missing_file(tmp_path, capsys, name):
     assert f"has no file {name}" in complaint(tmp_path) and "no folder" in complaint(tmp_path / name)
 
 
+@pytest.mark.parametrize("seed", [-1, 2**32])
+def test_a_seed_out_of_range_is_refused(tmp_path, seed):
+    saved_model(tmp_path, {**TINY, "num_hidden_layers": 1}, "qwen2")
+    with pytest.raises(ValueError, match="the seed must be from 0 to 4294967295"):
+        decoder.Decoder.load(tmp_path).generate([[1]], 1, seed=seed)
+
+
 def test_weights_may_be_torch_tensors_and_their_shapes_are_checked(tmp_path):
     reference = saved_model(tmp_path, {**TINY, "num_hidden_layers": 1}, "qwen2")
     config, weights = reference.config.to_dict(), reference.state_dict()

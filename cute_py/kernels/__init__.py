@@ -4,11 +4,12 @@ __cute_internal__ = False  # traced, and named in errors, as users' kernels are
 
 from .blockscaled import BlockScaled, blockscaled_gemm, dequantize, from_row_scales, gemv, quantize, row_scales
 from .decoding import DecodeConfig, append_to_cache, decode_attention, rope_and_append
-from .flash_attention import AttentionConfig, attention
+from .flash_attention import AttentionConfig, attention, attention_backward, attention_varlen
+from .losses import cross_entropy, cross_entropy_backward, linear_cross_entropy, linear_cross_entropy_backward
 from .matmul import GemmConfig, gemm
-from .pointwise import elementwise, gelu, silu, swiglu, transpose
+from .pointwise import elementwise, gelu, silu, swiglu, swiglu_backward, transpose
 from .projection import ProjectionConfig, decode_linear, decode_qkv
-from .rows import layernorm, reduce, rmsnorm, rope, softmax
+from .rows import layernorm, layernorm_backward, reduce, rmsnorm, rmsnorm_backward, rope, softmax, softmax_backward
 
 __all__ = [
     "AttentionConfig",
@@ -18,7 +19,11 @@ __all__ = [
     "ProjectionConfig",
     "append_to_cache",
     "attention",
+    "attention_backward",
+    "attention_varlen",
     "blockscaled_gemm",
+    "cross_entropy",
+    "cross_entropy_backward",
     "decode_attention",
     "decode_linear",
     "decode_qkv",
@@ -29,14 +34,20 @@ __all__ = [
     "gemm",
     "gemv",
     "layernorm",
+    "layernorm_backward",
+    "linear_cross_entropy",
+    "linear_cross_entropy_backward",
     "quantize",
     "reduce",
     "rmsnorm",
+    "rmsnorm_backward",
     "rope",
     "rope_and_append",
     "row_scales",
     "silu",
     "softmax",
+    "softmax_backward",
     "swiglu",
+    "swiglu_backward",
     "transpose",
 ]

@@ -36,6 +36,8 @@ class Generation:
             raise ValueError(
                 f"need 1 or more new tokens and a temperature of 0 or more, not {new_tokens}, {temperature}"
             )
+        if not 0 <= seed <= ctm.Uint32.max:
+            raise ValueError(f"the seed must be from 0 to {ctm.Uint32.max}, not {seed}")
         self.model, self.starts, self.most_new = model, list(map(len, prompts)), new_tokens
         self.sampling = temperature or None, seed, picking_ctas(config.vocabulary)
         pages = cute.ceil_div(max(self.starts) + new_tokens, PAGE_SIZE)

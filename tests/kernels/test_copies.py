@@ -20,6 +20,8 @@ from cute_py.cli.recipes import recipes_of
 
 SMALL = {
     "attention": "heads=2 queries=9 keys=20 head_size=64",
+    "attention_backward": "heads=2 queries=9 keys=20 head_size=64",
+    "attention_varlen": "heads=2 lengths=9x0x20 head_size=64",
     "blockscaled_gemm": "m=40 n=72 k=96",
     "decode_attention": "keys=70 head_size=64",
     "gemm": "m=40 n=72 k=80",
@@ -52,7 +54,9 @@ def test_every_public_function_has_a_recipe():
 def test_a_copy_is_whole_and_uses_only_public_names(name, folder):
     package = copy_of(name, f"whole_{name}")
     files = list((folder / package.__name__).glob("*.py"))
-    assert len(files) <= 12 and list(recipes_of(package)) == [name]
+    # Attention has three kernels each way, and the linear loss holds all of gemm and of cross_entropy.
+    most = {"attention": 18, "attention_varlen": 18, "linear_cross_entropy": 20}.get(name.removesuffix("_backward"), 12)
+    assert len(files) <= most and list(recipes_of(package)) == [name]
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
         if isinstance(node, ast.ImportFrom) and not node.level and node.module.startswith(("cute_", "ctm_")):
             assert node.module.removeprefix("cute_py.") in ("cute_py", "ctm_py", *cute.__all__)

@@ -10,7 +10,7 @@ from cute_py.cli.library import LIBRARY
 from cute_py.jobs import wide
 from cute_py.kernels import layernorm, reduce, rmsnorm, rope, softmax, swiglu, transpose
 from cute_py.kernels.pointwise.recipes import exact_silu
-from cute_py.kernels.rows.normalization import softmax_kernel
+from cute_py.kernels.rows.normalization import rmsnorm_kernel, softmax_kernel
 from cute_py.kernels.rows.recipes import exact_layernorm, exact_rmsnorm, exact_rope, exact_softmax
 from cute_py.kernels.rows.row import RowConfig
 from cute_sim import SimulationError
@@ -66,6 +66,18 @@ def test_peeled_rows_leave_their_neighbours_untouched(run_llvm, start, out_start
     assert np.isfinite(whole.astype(np.float32)).sum() == x.size
 
 
+@pytest.mark.parametrize("length", [9, 70, 127, 2101, 4159])
+def test_rows_peeled_to_cache_lines_with_any_head_and_idle_blocks(run_llvm, length):
+    """The rows start 0, 63, 62 and 61 elements into a line, and those of `out` 8 elements later."""
+    x, whole = normal((4, 4223), BF16)[:, :length], poisoned((4, 4223), BF16)
+    weight, out = normal(length, BF16, 1), whole[:, 8 : 8 + length]
+    config = RowConfig(8, 1, 128, blocks=2, kept=3, peeled=True)
+    assert config.peel_width == 64
+    rmsnorm_kernel.launch(x, weight, out, 1e-6, None, None, config, **run_llvm.options())
+    assert_close(out, exact_rmsnorm(x, weight))
+    assert np.isfinite(whole.astype(np.float32)).sum() == x.size
+
+
 def test_a_kernel_for_peeled_rows_refuses_an_output_of_another_alignment():
     x, config = normal((4, 1001))[:, 1:], RowConfig(4, 4, 64, kept=1, peeled=True)
     with pytest.raises(ctm.LaunchError, match="rows of `out` aligned as those of `x`"):
@@ -83,6 +95,15 @@ def test_many_rows_that_would_waste_registers_stay_in_shared_memory(run_llvm):
     out = poisoned((3, 1100), np.float32)
     kernel.launch(x[:3], out, device=options["device"])
     assert_close(out, exact_softmax(x[:3]))
+
+
+@pytest.mark.slow
+def test_rows_prefetch_later_ones_up_to_the_last(run_llvm):
+    x, options = normal((2, 9, 100_001))[:, 4:], run_llvm.options("sm_90a")  # the ninth row is 3 MiB from the first
+    (kernel,) = ctm.kernels_of(rmsnorm, x, out=x, arch="sm_90a")
+    assert "cp.async.bulk.prefetch" in kernel.ptx
+    wanted = exact_rmsnorm(x, 1)
+    assert_close(rmsnorm(x, out=x, **options), wanted)
 
 
 def test_norms_of_rows_that_a_cluster_holds(run):

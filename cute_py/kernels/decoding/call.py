@@ -15,6 +15,7 @@ from .cache import cache_views, index_view, without_idle_strides
 from .kernel import ROWS, STATE, DecodeConfig, decode_kernel, merge_kernel
 
 _RESIDENT_WARPS = 4  # of each SM, which fill its shared memory
+_WARPS_IN_ONE_ROUND = 3  # of each SM: between a model's other kernels, a round that needs every place is slower
 _ROUNDS = 3  # of resident warps, so that unequal lengths even out
 _CHEAP_SPLITS, _MOST_SPLITS = 64, 128
 _INVARIANT_SPLIT_KEYS = 256  # at least, since a large batch gets as many splits as a small one
@@ -23,10 +24,10 @@ _LARGE_SHARED_BYTES = 128 << 10
 
 def choose_splits(teams: int, keys: int, sms: int, config: DecodeConfig) -> int:
     """For so many warps per split, and sequences of up to so many keys."""
-    resident, teams = _RESIDENT_WARPS * sms, max(teams, 1)
-    wanted = _ROUNDS * resident // teams
+    teams = max(teams, 1)
+    wanted = _ROUNDS * _RESIDENT_WARPS * sms // teams
     if wanted > _CHEAP_SPLITS:  # the merge would cost more than further rounds gain
-        wanted = resident // teams
+        wanted = _WARPS_IN_ONE_ROUND * sms // teams
     return max(min(wanted, ceil_div(keys, config.keys * config.fewest_tiles), _MOST_SPLITS), 1)
 
 

@@ -8,7 +8,7 @@ import ctm_py as ctm
 import cute_py as cute
 from cute_py import host, library
 
-from ..matmul.fusion import epilogue_inputs
+from ..matmul.config import epilogue_inputs
 from ..pointwise.call import ScalarFunction, identity
 from .operands import checked_config, optional_vector, token_view, weight_view
 from .product import VECTOR, ProjectionConfig, RowProducts

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +13,8 @@ import ctm_py as ctm
 import cute_py as cute
 from cute_py import host
 
-from .row import RowConfig
+from .persistent import RESIDENT_THREADS
+from .row import SMALLEST_BLOCK, RowConfig
 
 _LARGEST_CLUSTER = 8
 _THREADS = 256
@@ -23,6 +25,8 @@ _KEPT_BYTES = 16 << 10  # in each block for each reduction, while the cluster ca
 _MOST_KEPT_BYTES = 64 << 10
 _MANY_ROWS = 1024
 _FEWEST_ROWS_ACROSS = 4096
+_PERSISTENT_WIDTH = 8
+_THREAD_STEP = 64
 
 
 def float_output(array: ctm.ArrayT | None, name: str, like: ctm.ArrayView) -> tuple[ctm.ArrayT, ctm.ArrayView]:
@@ -30,11 +34,26 @@ def float_output(array: ctm.ArrayT | None, name: str, like: ctm.ArrayView) -> tu
     return result, host.float_view(view, name)
 
 
+def per_column(array: ctm.Array | None, name: str, x: ctm.ArrayView) -> ctm.ArrayView | None:
+    return None if array is None else host.float_view(array, name, x.shape[-1:])
+
+
+def checked_eps(eps: float) -> float:
+    if not isinstance(eps, numbers.Real) or not float(eps) >= 0:
+        raise ctm.LaunchError(f"`eps` must be a number that is not negative, not {eps!r}")
+    return float(eps)
+
+
 def with_axis_last(view: ctm.ArrayView, axis: int) -> ctm.ArrayView:
     rank = len(view.shape)
     if not hasattr(axis, "__index__") or not -rank <= operator.index(axis) < rank:
         raise ctm.LaunchError(f"`axis` is {axis!r}, but `x` has the shape {view.shape}")
     return view.permute(*(other for other in range(rank) if other != axis % rank), axis % rank)
+
+
+def with_column(view: ctm.ArrayView) -> ctm.ArrayView:
+    """With a last axis of one element."""
+    return view.with_layout((*view.shape, 1), (*view.strides, 1))
 
 
 def lies_across(x: ctm.ArrayView) -> bool:
@@ -79,6 +98,14 @@ def _can_peel(x: ctm.ArrayView, others: Sequence[ctm.ArrayView]) -> bool:
     return alike and x.shape[-1] >= _SHORTEST_PEELED and all(view.strides[-1] == 1 for view in (x, *others))
 
 
+def choose_read_once(x: ctm.ArrayView) -> RowConfig:
+    """For a kernel that only reduces its rows, and takes them peeled."""
+    config, length, width = choose_streamed(x), x.shape[-1], cute.vector_size(x.dtype)
+    if config.width == 1 and _can_peel(x, []):
+        return replace(_spread(length - length % width, width), peeled=True)
+    return config
+
+
 def choose_kept(
     kept: Sequence[ctm.ArrayView],
     written: Sequence[ctm.ArrayView],
@@ -97,13 +124,18 @@ def choose_kept(
     length, column_bytes = x.shape[-1], sum(view.itemsize for view in kept)
     chip = _Chip(column_bytes, reductions, target.supports("clusters"), target.supports("cp.async"))
     if batch_invariant:
-        config = _with_kept_tiles(_spread(length, 1 if length % width else width), length, True, chip)
-        can_copy = config.width == 1 or all(map(host.has_vectors, kept))
-        return config if can_copy or config.kept == 1 else replace(config, kept=0)
+        return _copyable(_with_kept_tiles(_spread(length, 1 if length % width else width), length, True, chip), kept)
     config = choose_streamed(x)
     if config.width == 1 and _can_peel(x, [*kept[1:], *written]):
         return _peeled(length, width, chip, compute_bound)
-    return _with_kept_tiles(config, length, _has_many_rows(x, _MANY_ROWS), chip)
+    config = _with_kept_tiles(config, length, _has_many_rows(x, _MANY_ROWS), chip)
+    return _copyable(config, kept)
+
+
+def _copyable(config: RowConfig, kept: Sequence[ctm.ArrayView]) -> RowConfig:
+    """cp.async takes only aligned vectors to shared memory, so other rows are read again."""
+    can_copy = config.width == 1 or all(map(host.has_vectors, kept))
+    return config if can_copy or config.kept == 1 else replace(config, kept=0)
 
 
 @host.cached
@@ -134,3 +166,27 @@ def _with_kept_tiles(config: RowConfig, length: int, many_rows: bool, chip: _Chi
         return config
     config = replace(config, vectors=config.vectors // 2)  # shared memory is quick, so registers matter more
     return replace(config, kept=capacity // config.tile_columns)
+
+
+def choose_persistent(length: int, rows: int, target: ctm.Target, sms: int) -> tuple[RowConfig, int]:
+    """For `PersistentRows`: as many workers as the GPU holds at once. The length alone decides how a row is summed."""
+    config = _persistent(length, target.supports("clusters"))
+    resident = max(sms * (RESIDENT_THREADS // config.block) // config.blocks, 1)
+    return config, _workers(cute.ceil_div(rows, config.teams), resident)
+
+
+@host.cached
+def _workers(groups: int, resident: int) -> int:
+    return max(min(groups, resident), 1)
+
+
+@host.cached
+def _persistent(length: int, clusters: bool) -> RowConfig:
+    """A thread has 16 columns, or 8 if they are not whole vectors: with their sums, that fills its registers."""
+    width, vectors = (1, 8) if length % _PERSISTENT_WIDTH else (_PERSISTENT_WIDTH, 2)
+    needed = cute.ceil_div(length, width * vectors)
+    if needed <= SMALLEST_BLOCK:
+        return RowConfig(width, vectors, max(_power_of_two(needed), 8), kept=1)
+    blocks = min(_power_of_two(cute.ceil_div(needed, RESIDENT_THREADS)), _LARGEST_CLUSTER if clusters else 1)
+    threads = cute.ceil_div(needed, blocks * _THREAD_STEP) * _THREAD_STEP
+    return RowConfig(width, vectors, min(threads, RESIDENT_THREADS), blocks, kept=int(threads <= RESIDENT_THREADS))

@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 import math
-import numbers
-import operator
-from typing import Unpack, overload
-
-import numpy as np
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Unpack, overload
 
 import ctm_py as ctm
 import cute_py as cute
 from cute_py import host, library
 
-from .launch import choose_kept, float_output, with_axis_last
-from .row import Row, RowConfig, RowTile, require_same_shape
+from .gradients import layernorm_backward, rmsnorm_backward, softmax_backward
+from .launch import checked_eps, choose_kept, float_output, per_column, with_axis_last
+from .online_softmax import max_and_sum
+from .row import Row, RowConfig, RowTile, require_one_per_column, require_same_shape
 
-_LOWEST = float(np.finfo(np.float32).min)  # as a row's maximum it stands in for -inf, which would give exp(-inf + inf)
-Pair = tuple[ctm.Scalar, ctm.Scalar]
-exp, fmax = ctm.math.fast.exp, ctm.math.fmax
-
-
-def _merge_exponentials(a: Pair, b: Pair) -> Pair:
-    """Each is a maximum, and the sum of exp(x - maximum)."""
-    row_max = fmax(a[0], b[0])
-    return row_max, a[1] * exp(a[0] - row_max) + b[1] * exp(b[0] - row_max)
+Arguments = Mapping[str, Any]
 
 
 @ctm.kernel
@@ -32,26 +23,21 @@ def softmax_kernel(x: cute.Tensor, out: cute.TensorMut, config: ctm.Const[RowCon
     require_same_shape(x, out)
     row = Row(config, x.shape, lead=x)
     values = row.keep(x, outside=-math.inf)
-
-    def add(so_far: Pair, tile: RowTile) -> Pair:
-        (row_max, row_sum), scores = so_far, values(tile)
-        new_max = fmax(row_max, scores.reduce(fmax))
-        return new_max, row_sum * exp(row_max - new_max) + exp(scores - new_max).reduce(operator.add)
-
-    nothing: Pair = ctm.Float32(_LOWEST), ctm.Float32(0)
-    row_max, row_sum = row.reduce(row.fold(add, nothing), _merge_exponentials)
+    row_max, row_sum = max_and_sum(row, values)
     scale = ctm.math.fast.reciprocal(row_sum)
-    row.each(lambda tile: tile.store(row.of(out), exp(values(tile) - row_max) * scale))
+    row.each(lambda tile: tile.store(row.of(out), ctm.math.fast.exp(values(tile) - row_max) * scale))
 
 
-def _require_one_per_column(x: cute.Tensor, *lines: cute.Tensor | None) -> None:
-    for line in lines:
-        if line is not None:
-            ctm.require(line.rank == 1 and line.size == x.shape[-1], f"`{line.name}` must be as long as a row of `x`")
+def _own_squares(row: Row, values: Callable[[RowTile], cute.Fragment]) -> ctm.Scalar:
+    """Their sum over this thread's columns."""
 
+    def add(total: ctm.Scalar, tile: RowTile) -> ctm.Scalar:
+        for value in values(tile):
+            total = ctm.math.fma(value, value, total)
+        return total
 
-def _sum_of_squares(values: cute.Fragment) -> ctm.Scalar:
-    return (values * values).reduce(operator.add)
+    nothing: ctm.Scalar = ctm.Float32(0)
+    return row.fold(add, nothing)
 
 
 def _inverse_deviation(squares: ctm.Scalar, length: ctm.Index, eps: ctm.Scalar) -> ctm.Scalar:
@@ -76,7 +62,7 @@ def rmsnorm_kernel(
     config: ctm.Const[RowConfig],
 ) -> None:
     require_same_shape(x, out, residual, residual_out)
-    _require_one_per_column(x, weight)
+    require_one_per_column(x, weight)
     row = Row(config, x.shape, lead=x)
     own, added = row.keep(x), None if residual is None else row.keep(residual)
 
@@ -87,7 +73,7 @@ def rmsnorm_kernel(
         hidden: cute.Fragment = own(tile) + added(tile)
         return hidden if residual_out is None else hidden.to(residual_out.dtype).to(ctm.Float32)
 
-    squares = row.fold(lambda total, tile: total + _sum_of_squares(values(tile)), ctm.Float32(0))
+    squares = _own_squares(row, values)
     weights = None if weight is None else row.fetch(weight)
     scale = _inverse_deviation(row.reduce(squares), row.length, eps)
 
@@ -110,28 +96,48 @@ def layernorm_kernel(
     config: ctm.Const[RowConfig],
 ) -> None:
     require_same_shape(x, out)
-    _require_one_per_column(x, weight, bias)
+    require_one_per_column(x, weight, bias)
     row = Row(config, x.shape, lead=x)
     values = row.keep(x)
 
     mean = row.sum(values) / ctm.Float32(row.length)
     # About the mean, since E[x²] - mean² cancels when the mean is large.
-    squares = row.sum(lambda tile: cute.where(tile.inside, values(tile) - mean, 0) ** 2)
-    scale = _inverse_deviation(squares, row.length, eps)
+    squares = _own_squares(row, lambda tile: cute.where(tile.inside, values(tile) - mean, 0))
+    scale = _inverse_deviation(row.reduce(squares), row.length, eps)
     row.each(lambda tile: tile.store(row.of(out), _affine((values(tile) - mean) * scale, tile, weight, bias)))
 
 
-def _per_column(array: ctm.Array | None, name: str, x: ctm.ArrayView) -> ctm.ArrayView | None:
-    return None if array is None else host.float_view(array, name, x.shape[-1:])
+def _softmax_gradients(gradient: ctm.Array, arguments: Arguments, needed: Collection[str]) -> Arguments:
+    options, invariant = library.launch_options(arguments), arguments["batch_invariant"]
+    return {
+        "x": softmax_backward(gradient, arguments["result"], arguments["axis"], batch_invariant=invariant, **options)
+    }
 
 
-def _checked_eps(eps: float) -> float:
-    if not isinstance(eps, numbers.Real) or not float(eps) >= 0:
-        raise ctm.LaunchError(f"`eps` must be a number that is not negative, not {eps!r}")
-    return float(eps)
+def _rmsnorm_gradients(gradient: Any, arguments: Arguments, needed: Collection[str]) -> Arguments:
+    has_sum, options = arguments.get("residual") is not None, library.launch_options(arguments)
+    x, (gradient, of_sum) = (arguments["result1"], gradient) if has_sum else (arguments["x"], (gradient, None))
+    weight, eps, frozen = arguments["weight"], arguments["eps"], "weight" not in needed
+    d_x, d_weight = rmsnorm_backward(gradient, x, weight, eps, residual_gradient=of_sum, frozen=frozen, **options)
+    return {name: d_weight if name == "weight" else d_x for name in needed}
 
 
-@library.function(ops=[library.Op("softmax(Tensor x, SymInt axis=-1, bool batch_invariant=False) -> Tensor")])
+def _saved_by_rmsnorm(arguments: Arguments) -> Collection[str]:
+    return "weight", "x" if arguments.get("residual") is None else "result1"
+
+
+def _layernorm_gradients(gradient: ctm.Array, arguments: Arguments, needed: Collection[str]) -> Arguments:
+    names, frozen = ("x", "weight", "bias"), "weight" not in needed and "bias" not in needed
+    x, weight, bias = (arguments[name] for name in names)
+    options = library.launch_options(arguments)
+    found = layernorm_backward(gradient, x, weight, bias, arguments["eps"], frozen=frozen, **options)
+    return {name: found[names.index(name)] for name in needed}
+
+
+@library.function(
+    backward=ctm.Backward(_softmax_gradients, keeps_result=True, saves=lambda arguments: ["result"]),
+    ops=[library.Op("softmax(Tensor x, SymInt axis=-1, bool batch_invariant=False) -> Tensor")],
+)
 def softmax(
     x: ctm.ArrayT,
     axis: int = -1,
@@ -181,6 +187,7 @@ def rmsnorm(
 ) -> tuple[ctm.ArrayT, ctm.ArrayT]: ...
 @library.function(
     writes=["out", "residual_out"],
+    backward=ctm.Backward(_rmsnorm_gradients, keeps_result=True, saves=_saved_by_rmsnorm),
     ops=[
         library.Op("rmsnorm(Tensor x, Tensor? weight=None, float eps=1e-6, bool batch_invariant=False) -> Tensor"),
         library.Op(
@@ -206,8 +213,8 @@ def rmsnorm(
     With `residual`, it normalises x + residual and returns (result, that sum). The sum has the type of `residual`, or
     goes to `residual_out`, which may be `residual` itself. `batch_invariant` and `options` are as in `softmax`.
     """
-    source, eps = host.float_view(x, "x"), _checked_eps(eps)
-    scales = _per_column(weight, "weight", source)
+    source, eps = host.float_view(x, "x"), checked_eps(eps)
+    scales = per_column(weight, "weight", source)
     out, result = float_output(out, "out", source)
     if residual is None:
         if residual_out is not None:
@@ -235,12 +242,13 @@ def rmsnorm(
 
 
 @library.function(
+    backward=ctm.Backward(_layernorm_gradients),
     ops=[
         library.Op(
             "layernorm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5, "
             "bool batch_invariant=False) -> Tensor"
         )
-    ]
+    ],
 )
 def layernorm(
     x: ctm.ArrayT,
@@ -256,8 +264,8 @@ def layernorm(
 
     `batch_invariant` and `options` are as in `softmax`.
     """
-    source, eps = host.float_view(x, "x"), _checked_eps(eps)
-    scales, shifts = _per_column(weight, "weight", source), _per_column(bias, "bias", source)
+    source, eps = host.float_view(x, "x"), checked_eps(eps)
+    scales, shifts = per_column(weight, "weight", source), per_column(bias, "bias", source)
     out, result = float_output(out, "out", source)
     host.require_one_device(x=source, weight=scales, bias=shifts, out=result)
     with host.written_safely(result, options, in_place=[source], apart=[scales, shifts]) as written:

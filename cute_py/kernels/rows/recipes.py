@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 import ctm_py as ctm
 from cute_py.jobs import HostArray, Job, RandomInput, aligned, chosen, wide
 
+from .gradients import layernorm_backward, rmsnorm_backward, softmax_backward
 from .normalization import layernorm, rmsnorm, softmax
 from .reduction import reduce
 from .rotary import rope
@@ -67,6 +68,40 @@ def layernorm_recipe(target: ctm.Target, *, dtype: str = "bf16", rows: int = 5, 
     return Job.calling(layernorm, x, weight, bias).expecting(
         lambda: exact_layernorm(x, weight, bias), _roundings(dtype)
     )
+
+
+def softmax_backward_recipe(target: ctm.Target, *, dtype: str = "bf16", rows: int = 5, n: int = 4096) -> Job:
+    """the gradient of x, from softmax(x) and its gradient, for rows of n"""
+    gradient, x = RandomInput()((2, rows, n), dtype)
+    result = aligned(exact_softmax(x).astype(x.dtype))
+    y, dy, job = wide(result), wide(gradient), Job.calling(softmax_backward, gradient, result)
+    return job.expecting(lambda: y * (dy - (y * dy).sum(-1, keepdims=True)), _roundings(dtype))
+
+
+def _exact_norm_gradients(dy: HostArray, x: HostArray, weight: HostArray, eps: float) -> tuple[HostArray, HostArray]:
+    rstd = 1 / np.sqrt(np.mean(wide(x) ** 2, -1, keepdims=True) + eps)
+    n, g = wide(x) * rstd, wide(dy) * wide(weight)
+    return (g - n * np.mean(g * n, -1, keepdims=True)) * rstd, (wide(dy) * n).sum(0)
+
+
+def rmsnorm_backward_recipe(
+    target: ctm.Target, *, dtype: str = "bf16", rows: int = 5, n: int = 4096, residual: bool = False
+) -> Job:
+    """the gradients of rmsnorm's x and weight for rows of n; with residual, it adds the gradient of the sum"""
+    random = RandomInput()
+    (gradient, x, added), weight = random((3, rows, n), dtype), random(n, dtype)
+    d_x, d_weight = _exact_norm_gradients(gradient, x, weight, 1e-6)
+    job = Job.calling(rmsnorm_backward, gradient, x, weight, residual_gradient=added if residual else None)
+    return job.expecting(lambda: (d_x + wide(added) * residual, d_weight), _roundings(dtype))
+
+
+def layernorm_backward_recipe(target: ctm.Target, *, dtype: str = "bf16", rows: int = 5, n: int = 4096) -> Job:
+    """the gradients of layernorm's x, weight and bias for rows of n"""
+    random = RandomInput()
+    (gradient, x), (weight, bias) = random((2, rows, n), dtype), random((2, n), dtype)
+    d_x, d_weight = _exact_norm_gradients(gradient, wide(x) - wide(x).mean(-1, keepdims=True), weight, 1e-5)
+    exact = d_x - d_x.mean(-1, keepdims=True), d_weight, wide(gradient).sum(0)
+    return Job.calling(layernorm_backward, gradient, x, weight, bias).expecting(lambda: exact, _roundings(dtype))
 
 
 def rope_recipe(

@@ -12,7 +12,7 @@ import ctm_py as ctm
 import cute_py as cute
 from cute_py import host, library
 
-from .launch import choose_streamed, lies_across, with_axis_last
+from .launch import choose_streamed, lies_across, with_axis_last, with_column
 from .row import Row, RowConfig
 
 Function = Callable[[ctm.Scalar, ctm.Scalar], ctm.Number]
@@ -58,10 +58,6 @@ def reduce_kernel(
         row.of(out)[0] = result if initial is None else combine(dtype(initial), result)
 
 
-def _with_column(view: ctm.ArrayView) -> ctm.ArrayView:
-    return view.with_layout((*view.shape, 1), (*view.strides, 1))
-
-
 def _reduce_rows(
     function: Function, x: ctm.ArrayView, result: ctm.ArrayView, initial: float | None, options: ctm.LaunchOptions
 ) -> None:
@@ -76,7 +72,7 @@ def _reduce_rows(
     parts, rest = divmod(length, part)
     partials = host.scratch((*leading, parts + bool(rest)), _accumulated_in(result.dtype), like=x)
     cut = x.with_layout((*leading, parts, part), (*x.strides[:-1], part * x.strides[-1], x.strides[-1]))
-    _reduce_rows(function, cut, _with_column(host.columns(partials, 0, parts)), None, options)
+    _reduce_rows(function, cut, with_column(host.columns(partials, 0, parts)), None, options)
     if rest:
         _reduce_rows(
             function, host.columns(x, length - rest, length), host.columns(partials, parts, parts + 1), None, options
@@ -88,12 +84,12 @@ def _as_one_row(
     function: Function, x: ctm.ArrayView, result: ctm.ArrayView, options: ctm.LaunchOptions
 ) -> ctm.ArrayView:
     """All of `x` if its axes merge into one, and else the results of its rows."""
-    (merged,) = host.with_fewest_axes(_with_column(x))
+    (merged,) = host.with_fewest_axes(with_column(x))
     x = merged.with_layout(merged.shape[:-1], merged.strides[:-1])
     if len(x.shape) == 1:
         return x
     partials = host.scratch(x.shape[:-1], _accumulated_in(result.dtype), like=x)
-    _reduce_rows(function, x, _with_column(partials), None, options)
+    _reduce_rows(function, x, with_column(partials), None, options)
     return partials.with_layout((partials.size,), (1,))
 
 
@@ -138,5 +134,5 @@ def reduce(
         return out
     with host.written_safely(result, options, apart=[source]) as written:
         rows = _as_one_row(function, source, result, options) if axis is None else rows
-        _reduce_rows(function, rows, _with_column(written), initial, options)
+        _reduce_rows(function, rows, with_column(written), initial, options)
     return out

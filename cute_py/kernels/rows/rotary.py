@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Unpack
+from collections.abc import Collection, Mapping
+from typing import Any, Unpack
 
 import ctm_py as ctm
 import cute_py as cute
@@ -21,6 +22,7 @@ def rope_kernel(
     out: cute.TensorMut,
     interleaved: ctm.Const[bool],
     config: ctm.Const[RowConfig],
+    inverse: ctm.Const[bool] = False,
 ) -> None:
     """A row's columns are its pairs. `positions` has one column, with the row of the tables for each row of `x`."""
     require_same_shape(x, out)
@@ -48,7 +50,7 @@ def rope_kernel(
             a, b = pairs[0, None].reshape(c.shape), pairs[1, None].reshape(c.shape)
         else:
             a, b = tile.load(source), tile.load(source.domain_offset(row.length))
-        a, b = a * c - b * s, b * c + a * s
+        a, b = (a * c + b * s, b * c - a * s) if inverse else (a * c - b * s, b * c + a * s)
         if interleaved:
             tile.doubled().store(destination, cute.Fragment([v for pair in zip(a, b, strict=True) for v in pair]))
         else:
@@ -67,8 +69,25 @@ def _for_each_row(view: ctm.ArrayView, name: str, x: ctm.ArrayView, own_axes: in
         ) from None
 
 
+def _gradients(gradient: ctm.Array, arguments: Mapping[str, Any], needed: Collection[str]) -> dict[str, object]:
+    """A rotation's transpose is its inverse."""
+    cos, sin, positions, interleaved = (arguments[name] for name in ("cos", "sin", "positions", "interleaved"))
+    options, inverse = library.launch_options(arguments), not arguments["inverse"]
+    return {"x": rope(gradient, cos, sin, positions, interleaved=interleaved, inverse=inverse, **options)}
+
+
+def _has_fixed_tables(arguments: Mapping[str, Any]) -> bool:
+    return not any(getattr(arguments[name], "requires_grad", False) for name in ("cos", "sin"))
+
+
 @library.function(
-    ops=[library.Op("rope(Tensor x, Tensor cos, Tensor sin, Tensor? positions=None, bool interleaved=False) -> Tensor")]
+    backward=ctm.Backward(_gradients, covers=_has_fixed_tables, saves=lambda arguments: ["cos", "sin", "positions"]),
+    ops=[
+        library.Op(
+            "rope(Tensor x, Tensor cos, Tensor sin, Tensor? positions=None, bool interleaved=False, "
+            "bool inverse=False) -> Tensor"
+        )
+    ],
 )
 def rope(
     x: ctm.ArrayT,
@@ -77,6 +96,7 @@ def rope(
     positions: ctm.Array | None = None,
     *,
     interleaved: bool = False,
+    inverse: bool = False,
     out: ctm.ArrayT | None = None,
     **options: Unpack[ctm.LaunchOptions],
 ) -> ctm.ArrayT:
@@ -84,7 +104,8 @@ def rope(
 
     `cos` and `sin` have a column for each of n pairs. Pair i is the elements (i, n + i), or if `interleaved`
     (2i, 2i + 1), and elements from 2n on are copied. `positions` broadcasts to `x.shape[:-1]` and picks each row's
-    row of the tables. Without it the tables themselves broadcast over the rows. `options` are those of a launch.
+    row of the tables. Without it the tables themselves broadcast over the rows. With `inverse` it turns the other
+    way, which is also its backward. `options` are those of a launch.
     """
     source, cosines = host.float_view(x, "x"), host.float_view(cos, "cos")
     sines, pairs, size = host.float_view(sin, "sin", cosines.shape), cosines.shape[-1], source.shape[-1]
@@ -114,5 +135,5 @@ def rope(
         else:
             source, written, places = host.with_fewest_axes(*turned, places)
         config = choose_streamed(source, pairs)
-        rope_kernel.launch(source, cosines, sines, places, written, bool(interleaved), config, **options)
+        rope_kernel.launch(source, cosines, sines, places, written, bool(interleaved), config, bool(inverse), **options)
     return out
