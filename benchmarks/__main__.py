@@ -11,7 +11,18 @@ from pathlib import Path
 
 import ctm_py as ctm
 
-SUITES = ("elementwise", "gemm", "blockscaled", "rows", "attention", "decode", "latency")
+SUITES = (
+    "elementwise",
+    "gemm",
+    "blockscaled",
+    "rows",
+    "attention",
+    "decode",
+    "latency",
+    "attention_backward",
+    "row_gradients",
+    "gemm_types",
+)
 
 
 def main() -> None:
