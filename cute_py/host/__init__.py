@@ -1,7 +1,7 @@
 """The host's side of a kernel: it checks a call's arrays, and brings them into a form that the kernel takes."""
 
 from .arguments import broadcast_view, float_view, output, require_one_device
-from .block_scaled import BLOCK_FORMATS, BlockFormat, BlockScaled, block_format, byte_view, scale_bytes
+from .block_scaled import BLOCK_FORMATS, BlockFormat, BlockScaled, block_format, byte_view, scale_bytes, scale_shape
 from .caching import cached
 from .copying import copy_into, fill
 from .gradients import store_gradients
@@ -30,6 +30,7 @@ __all__ = [
     "padded_matrices",
     "require_one_device",
     "scale_bytes",
+    "scale_shape",
     "scratch",
     "store_gradients",
     "transposed",
