@@ -94,8 +94,10 @@ def checked_scoring(
     window: Window,
     score_mod: ScoreMod | None,
     score_inputs: Sequence[ctm.Array],
+    sinks: ctm.Array | None = None,
+    heads: int = 0,
 ) -> tuple[Scoring, tuple[ctm.ArrayView, ...]]:
-    """From the arguments of these names, with the views of the inputs."""
+    """From the arguments of these names, with the views of the inputs and of the sinks of so many `heads`."""
     if causal not in (False, True):
         raise ctm.LaunchError(f"`causal` is True or False, not {causal!r}")
     scale = head_dim**-0.5 if scale is None else scale
@@ -110,7 +112,8 @@ def checked_scoring(
     # Otherwise the largest score is found before scaling, which needs a positive normal f32 in base 2 too.
     modify = _unmodified if score_mod is None and not 1e-37 <= factor < 1e38 else score_mod
     reach: Any = _reach(causal, window)
-    return Scoring(factor, reach[0], reach[1], modify, inputs), inputs
+    logits: Any = None if sinks is None else host.float_view(sinks, "sinks", (heads,))
+    return Scoring(factor, reach[0], reach[1], modify, inputs, logits), inputs if sinks is None else (*inputs, logits)
 
 
 def results_of(

@@ -159,6 +159,8 @@ class AttentionProblem:
         for count in (q.shape[2], k.shape[2], self.scoring.behind, self.scoring.ahead):
             if count is not None:
                 ctm.require(0 <= count <= MOST_TOKENS, f"lengths and windows are from 0 to {MOST_TOKENS}")
+        if self.scoring.sinks is not None:
+            ctm.require_tensor(self.scoring.sinks, shape=(q.shape[1],))
         if self.lse is not None:
             ctm.require(self.lse.rank == 3 and same(self.lse, q), "`lse` must be (batch, heads, queries)")
 
@@ -223,7 +225,7 @@ class AttentionProblem:
 
     def finish(self, softmax: OnlineSoftmax, work: Work, leads_rows: ctm.Condition) -> cute.Fragment:
         """Writes the log-sum-exp if it is wanted, and returns what each row of the accumulator is multiplied by."""
-        factors, log_sums = softmax.finish()
+        factors, log_sums = softmax.finish(self.scoring.sink(work.head))
         if self.lse is not None:
             queries = softmax.holder.coordinates(self.config.tile)[0] + work.query_tile * self.config.tile[0]
             for query, log_sum in zip(queries, log_sums, strict=True):

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -71,6 +71,13 @@ class RowMax(NamedTuple):
 
     def replaced(self, condition: PerRow, other: RowMax) -> RowMax:
         return RowMax(cute.where(condition, other.half, self.half), cute.where(condition, other.rest, self.rest))
+
+    def with_sink(self, row_sum: PerRow, sink: PerRow) -> tuple[RowMax, PerRow, PerRow]:
+        """The maximum and the sum once one more score, a natural one in f32, has joined them; and the correction."""
+        own = RowMax.to(sink, LOG2_E)
+        higher = self.replaced(own.minus(self) > 0, own)
+        correction = ctm.math.fast.exp2(self.minus(higher))
+        return higher, ctm.math.fma(row_sum, correction, ctm.math.fast.exp2(higher.taken_off(sink, LOG2_E))), correction
 
     def log_sum(self, row_sum: PerRow) -> PerRow:
         """The natural log-sum-exp of scores whose probabilities have this sum."""
@@ -175,10 +182,16 @@ class OnlineSoftmax:
             self.row_sum += part
         return probabilities, correction
 
-    def finish(self) -> tuple[cute.Fragment, cute.Fragment]:
-        """The factor of each row of the accumulator, and its natural log-sum-exp. With no key they are 0 and -∞."""
+    def finish(self, sink: PerRow | None = None) -> tuple[cute.Fragment, cute.Fragment]:
+        """The factor of each row of the accumulator, and its natural log-sum-exp. With no key they are 0 and -∞.
+
+        A `sink` is the score of one more key, whose value is zero.
+        """
         row_sum = self.holder.reduce_rows(self.row_sum)
-        return normalizer(row_sum), self.row_max.log_sum(row_sum)
+        if sink is None:
+            return normalizer(row_sum), self.row_max.log_sum(row_sum)
+        row_max, row_sum, correction = self.row_max.with_sink(row_sum, sink)
+        return normalizer(row_sum) * correction, row_max.log_sum(row_sum)
 
 
 def normalizer(row_sum: PerRow) -> PerRow:
@@ -197,7 +210,7 @@ class Scoring:
     """A kernel's argument that says how q · k becomes a score, and how far from its own position a query sees.
 
     A score is `modify(scale * q · k, batch, head, query, key, *inputs)`. Without `modify` the scale must be positive.
-    A causal query sees 0 `ahead`, and None is no limit.
+    A causal query sees 0 `ahead`, and None is no limit. `sinks` has a score for each head, of a key whose value is zero.
     """
 
     scale: ctm.Float32
@@ -205,6 +218,10 @@ class Scoring:
     ahead: ctm.Int32 | None = None
     modify: ScoreMod | None = None
     inputs: tuple[cute.Tensor, ...] = ()
+    sinks: cute.Tensor | None = field(default=None, metadata={"added_later": True})
+
+    def sink(self, head: ctm.Index) -> ctm.Float32 | None:
+        return None if self.sinks is None else self.sinks[head].to(ctm.Float32)
 
     def in_base_two(
         self, products: cute.Fragment, *place: cute.Fragment | ctm.Index
