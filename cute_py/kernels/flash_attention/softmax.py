@@ -210,7 +210,7 @@ class Scoring:
     """A kernel's argument that says how q · k becomes a score, and how far from its own position a query sees.
 
     A score is `modify(scale * q · k, batch, head, query, key, *inputs)`. Without `modify` the scale must be positive.
-    A causal query sees 0 `ahead`, and None is no limit. `sinks` has a score for each head, of a key whose value is zero.
+    A causal query sees 0 `ahead`, and None is no limit. `sinks` has each head's score of a key whose value is zero.
     """
 
     scale: ctm.Float32
