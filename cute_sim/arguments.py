@@ -14,21 +14,26 @@ _TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f6
 
 @dataclass(frozen=True, eq=False)
 class TensorMap:
-    """A tensor map over `array`. `box` is in the array's axis order, and `swizzle` in bytes."""
+    """A tensor map over `array`. `box` is in the array's axis order, and `swizzle` in bytes.
+
+    `claims` gives the map a shape and strides in bytes other than the array's. Copies must still stay within the array.
+    """
 
     array: np.ndarray[Any, Any]
     box: tuple[int, ...]
     swizzle: int = 0
+    claims: tuple[tuple[int, ...], tuple[int, ...]] | None = None
 
     def __post_init__(self) -> None:
         """Refuses what the driver's `cuTensorMapEncodeTiled` refuses."""
         array, box = self.array, self.box
-        if not 1 <= array.ndim <= 5 or len(box) != array.ndim:
-            raise ValueError(f"a tensor map needs 1 to 5 axes and a box of as many, not {array.shape} and {box}")
+        shape, strides = self.claims or (array.shape, array.strides)
+        if not 1 <= len(shape) <= 5 or len(box) != len(shape):
+            raise ValueError(f"a tensor map needs 1 to 5 axes and a box of as many, not {shape} and {box}")
         row = box[-1] * array.itemsize
-        outer = [stride for stride, extent in zip(array.strides[:-1], array.shape, strict=False) if extent > 1]
+        outer = [stride for stride, extent in zip(strides[:-1], shape, strict=False) if extent > 1]
         rules = {
-            "its last axis must be contiguous": array.shape[-1] <= 1 or array.strides[-1] == array.itemsize,
+            "its last axis must be contiguous": shape[-1] <= 1 or strides[-1] == array.itemsize,
             "its address must be a multiple of 16 bytes": array.ctypes.data % 16 == 0,
             "its strides must be multiples of 16 bytes, and not negative": all(s >= 0 and s % 16 == 0 for s in outer),
             "each extent of the box must be from 1 to 256": all(1 <= extent <= 256 for extent in box),
@@ -38,7 +43,7 @@ class TensorMap:
         }
         for rule, holds in rules.items():
             if not holds and array.size:
-                given = f"shape {array.shape}, strides {array.strides}, box {box} and swizzle {self.swizzle}"
+                given = f"shape {shape}, strides {strides}, box {box} and swizzle {self.swizzle}"
                 raise ValueError(f"no tensor map has {given}: {rule}")
 
     def encode(self, address: int | None = None) -> bytes:
@@ -46,9 +51,8 @@ class TensorMap:
         array = self.array
         name = _TYPES.get(array.dtype.name, f"u{8 * array.itemsize}")
         at = array.ctypes.data if address is None else address
-        return TensorMapFields(
-            at, name, array.shape[::-1], array.strides[-2::-1], self.box[::-1], self.swizzle
-        ).encode()
+        shape, strides = self.claims or (array.shape, array.strides)
+        return TensorMapFields(at, name, shape[::-1], strides[-2::-1], self.box[::-1], self.swizzle).encode()
 
 
 @dataclass(frozen=True)

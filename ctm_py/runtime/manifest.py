@@ -122,10 +122,11 @@ class Manifest:
         yield from (requirement["holds"] for requirement in self.requirements)
         for parameter in self.parameters:
             recipe = parameter["value"]
-            is_map = parameter["type"] == "tensor_map"
-            yield from (
-                [*recipe["address"], *recipe["extents"], *recipe["strides"], *recipe["box"]] if is_map else [recipe]
-            )
+            if parameter["type"] == "tensor_map":
+                for key in ("address", "extents", "strides", "box", "ragged"):
+                    yield from recipe.get(key, ())
+            else:
+                yield recipe
 
     @functools.cached_property
     def device_facts(self) -> list[str]:

@@ -19,14 +19,16 @@ from ..atoms.descriptors import swizzle_bytes
 from ..errors import KernelError
 from ..source import current_source
 from ..targets import SINCE_SM90, TCGEN05, Availability
-from ..types.arithmetic import check, convert, natural_divmod
+from ..types.arithmetic import check, convert, natural_divmod, select
 from ..types.dtypes import Bool, DType, Int32, Scalar, Uint16, storage_bits
 from .core import Requirement, Value, builder, emit
 from .host import hidden_parameter, to_expression
 from .memory import Origin, Pointer, Space
+from .ragged import MOST_ROWS, Ragged, as_ragged
 from .views import View, make_view, swizzle_period
 
 MAX_BOX_EXTENT = 256
+_MOST_AXES = 5
 _CORE_ROWS = 8  # of a swizzle's pattern
 REDUCTIONS = {
     "add": ("f16", "bf16", "f32", "i32", "u32", "u64"),
@@ -148,11 +150,37 @@ def _base_recipe(pointer: Pointer) -> list[Any]:
     return _base_recipe(op.operands[0]) + [["mul", "i64", step, storage_bits(pointer.dtype) // 8] for step in steps]
 
 
-def _tensor_map(whole: View, box: list[_Run], shared: View, rows: Any) -> tuple[TensorMap, list[int]]:
+def _require(condition: Any, message: str) -> None:
+    module = builder().module
+    if all(requirement.condition != condition for requirement in module.requirements):
+        module.requirements.append(Requirement(condition, message, current_source()))
+
+
+def _ragged_axes(ragged: Ragged, axes: list[int], box: list[_Run]) -> list[int]:
+    """Those that the map needs: its two further ones leave room for three."""
+    name, extents = ragged.outer.pointer.origin.name, cl.leaves(ragged.outer.layout.shape)
+    if ragged.axis == axes[0]:
+        raise KernelError(
+            f"TMA cannot take bounds that only the device knows along the contiguous axis of `{name}`",
+            remedy="Use domain_offset, which does not clip, or ordinary loads and stores.",
+        )
+    if len(axes) > _MOST_AXES - 2:
+        needed = {ragged.axis, *(run.axis for run in box)}
+        axes = [axis for axis in axes if axis in needed or type(extents[axis]) is not int or extents[axis] != 1]
+    if len(axes) > _MOST_AXES - 2:
+        raise KernelError(f"with bounds that only the device knows, TMA takes 3 axes, but `{name}` has {len(axes)}")
+    rows = to_expression(extents[ragged.axis], "a tensor map", builder().module)
+    _require(["le", "bool", rows, MOST_ROWS], f"TMA takes a slice of at most 2^30 rows of `{name}`")
+    return axes
+
+
+def _tensor_map(
+    whole: View, box: list[_Run], shared: View, rows: Any, ragged: Ragged | None
+) -> tuple[TensorMap, list[int]]:
     """The map, and the tensor's axes in its order. `rows`, unless None, replaces the box's second extent."""
     name, bits = whole.pointer.origin.name, storage_bits(whole.dtype)
     extents, strides = cl.leaves(whole.layout.shape), cl.leaves(whole.layout.stride)
-    if len(extents) > 5:
+    if len(extents) > _MOST_AXES:
         raise KernelError(f"TMA takes up to 5 axes, but `{name}` has {len(extents)}")
     if not box or type(strides[box[0].axis]) is not int or strides[box[0].axis] != 1:
         raise KernelError(
@@ -161,6 +189,7 @@ def _tensor_map(whole: View, box: list[_Run], shared: View, rows: Any) -> tuple[
         )
     axes = [run.axis for run in box]
     axes += [axis for axis in range(len(extents)) if axis not in axes]
+    axes = _ragged_axes(ragged, axes, box) if ragged else axes
     if whole.alignment % 16 or any(cl.known_divisor(strides[axis]) * bits % 128 for axis in axes[1:]):
         raise KernelError(
             f"TMA needs the address and the strides of `{name}` to be multiples of 16 bytes",
@@ -183,6 +212,8 @@ def _tensor_map(whole: View, box: list[_Run], shared: View, rows: Any) -> tuple[
         "box": most if rows is None else [most[0], host(rows), *most[2:]],
         "swizzle": width if width > 16 else 0,
     }
+    if ragged:
+        recipe, most = ragged.widen(recipe, axes.index(ragged.axis)), [*most, 1, 1]
 
     def make() -> TensorMap:
         value = TensorMap.fresh()
@@ -209,6 +240,24 @@ def _first_rows(rows: Any, coordinates: Layout, box: list[_Run], cuts: list[_Run
     return each, [cut._replace(step=each, offset=each * box[1].offset) if cut.axis in axes else cut for cut in cuts]
 
 
+def _place_in_ragged(ragged: Ragged, start: list[Any], axes: list[int], repeats: list[_Run], stores: bool) -> list[Any]:
+    """Moves `start` to the map's coordinates, and gives those along its further axes."""
+    name, row = ragged.outer.pointer.origin.name, convert(start[ragged.axis], Int32)
+    if any(run.step < 0 for run in repeats if run.axis == ragged.axis):
+        raise KernelError(f"TMA cannot walk backwards through a slice of `{name}` whose bounds only the device knows")
+    left_out = [axis for axis in range(len(start)) if axis not in axes]
+    if any(convert(start[axis], Int32).constant != 0 or axis in {run.axis for run in repeats} for axis in left_out):
+        raise KernelError(
+            f"index the axes of extent 1 of this slice of `{name}` with 0, so that TMA can do without them"
+        )
+    start[ragged.axis] = ragged.coordinate(row)
+    if row.low < 0 and stores:  # TMA itself stops at a negative row, and a trap would cost the writers registers
+        start[ragged.axis] = select(row < 0, row, start[ragged.axis])
+    elif row.low < 0:
+        check(row >= 0, f"a TMA tile cannot start before a slice of `{name}` whose bounds only the device knows")
+    return ragged.further_coordinates()
+
+
 def _plan(
     whole: View,
     first: tuple[Any, ...],
@@ -217,6 +266,7 @@ def _plan(
     share: Any = 0,
     shares: int = 1,
     rows: Any = None,
+    stores: bool = False,
 ) -> tuple[TmaAtom, View, TensorMap, list[Scalar]]:
     if (whole.space, shared.space) != (Space.GLOBAL, Space.SHARED):
         raise KernelError(f"TMA copies between global and shared memory, not {whole.space} and {shared.space}")
@@ -231,7 +281,8 @@ def _plan(
     box, repeats = _take_box(runs, needed * 8 // bits)
     if rows is not None:
         rows, cuts = _first_rows(rows, coordinates, box, cuts)
-    tensor_map, axes = _tensor_map(whole, box, shared, rows)
+    ragged = as_ragged(whole)
+    tensor_map, axes = _tensor_map(ragged.outer if ragged else whole, box, shared, rows, ragged)
 
     start, offset = list(first), shared.offset
     for cut in cuts:
@@ -245,14 +296,16 @@ def _plan(
     if pointer.alignment_at(math.gcd(*(run.offset for run in repeats))) % needed:
         raise KernelError(f"each TMA box must start at a multiple of {needed} bytes in `{pointer.origin}`")
 
+    further = _place_in_ragged(ragged, start, axes, repeats, stores) if ragged else []
+
     boxes = []
     for digits in itertools.product(*(range(run.extent) for run in repeats)):
         steps = list(zip(digits, repeats, strict=True))
         moved = tuple(sum(digit * run.step for digit, run in steps if run.axis == axis) for axis in axes)
-        boxes.append((sum(digit * run.offset for digit, run in steps), moved))
+        boxes.append((sum(digit * run.offset for digit, run in steps), moved + (0,) * len(further)))
     atom = TmaAtom(tuple(boxes), shared.static_size * bits // 8 if rows is None else None)
     first_box = make_view(pointer, Layout(math.prod(tensor_map.box), 1), shared.swizzle)
-    return atom, first_box, tensor_map, [convert(start[axis], Int32) for axis in axes]
+    return atom, first_box, tensor_map, [convert(at, Int32) for at in (*(start[axis] for axis in axes), *further)]
 
 
 def tma_load(
@@ -298,14 +351,12 @@ def tma_store(
 ) -> None:
     """Stores the tile, less the elements outside `whole`."""
     check_reduction(reduce, whole.dtype)
-    atom, box, tensor_map, start = _plan(whole, first, coordinates, shared)
+    atom, box, tensor_map, start = _plan(whole, first, coordinates, shared, stores=True)
     if any(value.high < 0 for value in start):
         raise KernelError(f"a TMA store cannot start before `{tensor_map.origin}`, though a load can")
     module = builder().module
     # The hardware clips a row only at a multiple of 16 bytes, so any other length would overwrite its neighbours.
     row = next(parameter.recipe for parameter in module.parameters if parameter.value is tensor_map)["extents"][0]
     whole_units = ["eq", "bool", ["urem", "i64", row, 128 // storage_bits(whole.dtype)], 0]
-    message = f"a TMA store needs the rows of `{tensor_map.origin}` to be a multiple of 16 bytes long"
-    if all(requirement.condition != whole_units for requirement in module.requirements):
-        module.requirements.append(Requirement(whole_units, message, current_source()))
+    _require(whole_units, f"a TMA store needs the rows of `{tensor_map.origin}` to be a multiple of 16 bytes long")
     emit("tma_store", (box, tensor_map, *start), atom=replace(atom, reduce=reduce))

@@ -31,12 +31,13 @@ class View(Value):
     `offset` is 0, except in tensor memory, whose pointers do not move.
     """
 
-    __slots__ = ("layout", "offset", "pointer", "swizzle")
+    __slots__ = ("layout", "narrowed", "offset", "pointer", "swizzle")
 
     pointer: Pointer
     offset: Any
     layout: Layout
     swizzle: Swizzle | None
+    narrowed: tuple[View, tuple[Any, ...]] | None  # the view that this is a box of, and where along each axis
 
     @property
     def dtype(self) -> DType:
@@ -101,6 +102,7 @@ def plain_view(pointer: Pointer, layout: Layout, swizzle: Swizzle | None = None,
     """A view that no op defines, for a lowering rule's own use."""
     view = View.fresh()
     view.pointer, view.offset, view.layout, view.swizzle = pointer, offset, layout, swizzle
+    view.narrowed = None
     return view
 
 
@@ -115,6 +117,16 @@ def make_view(pointer: Pointer, layout: Layout, swizzle: Swizzle | None = None, 
             f"aligned to {pointer.alignment} here"
         )
     return _define_view("view", pointer, pointer, offset, layout, swizzle)
+
+
+def narrow_view(view: View, axis: int, start: Any, layout: Layout) -> View:
+    """The box of this layout that starts so far along one axis. It remembers that, for TMA."""
+    steps = [start if at == axis else 0 for at in range(len(cl.leaves(layout.shape)))]
+    _, pointer, offset = locate(view, cl.unflatten(steps, layout.shape))
+    part = make_view(pointer, layout, view.swizzle, offset)
+    root, starts = view.narrowed or (view, (0,) * len(steps))
+    part.narrowed = root, (*starts[:axis], starts[axis] + start, *starts[axis + 1 :])
+    return part
 
 
 def transform_view(view: View, operation: str, argument: Any) -> View:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
 
 import ctm_py as ctm
 from cute_ir.types.hints import NumberLike
@@ -25,6 +26,9 @@ from .product import Index, Spans, check_hook
 _ROW_BITS = 1024  # the widest swizzle
 _STAGES = 2
 
+Rows: TypeAlias = tuple[Index, Index]
+TensorT = TypeVar("TensorT", bound=Tensor)
+
 
 def _moves(stride: Index) -> bool:
     return type(stride) is not int or stride != 0
@@ -37,6 +41,14 @@ def _broadcast(tensor: Tensor, shape: tuple[Index, ...]) -> Tensor:
         if _moves(stride):
             ctm.require(own == wanted, f"the epilogue's input `{tensor.name}` must broadcast to the result's shape")
     return make_tensor(wide.pointer, Layout(shape, wide.stride))
+
+
+@ctm.traced
+def _rows_of(tensor: TensorT, rows: Rows | None) -> TensorT:
+    if rows is None:
+        return tensor
+    start = max(rows[0], 0)
+    return tensor.narrow(-2, start, rows[1] - start)
 
 
 @ctm.traced
@@ -59,8 +71,9 @@ def _gather(matrix: Tensor, places: CoordTensor) -> Fragment:
 class Epilogue:
     """Writes `function(*products, *inputs)`, element by element, to tiles of `c`. `Mainloop.epilogue` makes one.
 
-    `c` is a matrix or a batch of them, and the inputs broadcast to it. `columns` is their width where c's rows are
-    padded. `in_place` says that an input is `c` under another name. `spans` shorten the tile's sides.
+    `c` is a matrix or a batch of them, and the inputs broadcast to it. An input of three axes beside a matrix `c`
+    has a matrix for each group of its rows. `columns` is the inputs' width where c's rows are padded.
+    `in_place` says that an input is `c` under another name. `spans` shorten the tile's sides.
     """
 
     def __init__(
@@ -90,7 +103,8 @@ class Epilogue:
         self._elastic = None if all(span is None for span in spans) else ElasticTiles(tile, spans, c)
         contiguous = 0 if [type(s) is int and s == 1 for s in c.stride[-2:]] == [True, False] else 1
         self.c = c if by_tma else c.require_multiple(vector_size(c.dtype), axis=contiguous - 2)
-        self.inputs = [_broadcast(t, (*c.shape[:-1], c.shape[-1] if columns is None else columns)) for t in inputs]
+        shape = (*c.shape[:-1], c.shape[-1] if columns is None else columns)
+        self.inputs = [_broadcast(t, (t.shape[0], *shape) if t.rank == 3 > c.rank else shape) for t in inputs]
         self._in_place = in_place or any(tensor.pointer.origin is c.pointer.origin for tensor in inputs)
 
         self._teams = mma.subtile_teams
@@ -119,15 +133,19 @@ class Epilogue:
         return tensor.slice((coord[2], None, None)) if tensor.rank == 3 else tensor
 
     @ctm.traced
-    def tile_of_c(self, coord: Sequence[Index]) -> TensorMut:
-        """The tile at (m, n) or (m, n, batch), to which `write` can send subtiles."""
-        matrix = self._matrix(self.c, coord)
+    def tile_of_c(self, coord: Sequence[Index], rows: Rows | None = None) -> TensorMut:
+        """The tile at (m, n) or (m, n, batch) of `c` or of its `rows`, to which `write` can send subtiles."""
+        if rows and self._elastic:
+            raise ctm.KernelError("an epilogue takes `rows` only where the mainloop has no `height` or `width`")
+        matrix = self._matrix(_rows_of(self.c, rows), coord)
         return self._elastic.tile_of_c(coord) if self._elastic else matrix.local_tile(self.tile, tuple(coord[:2]))
 
     @ctm.traced
-    def _read(self, tensor: Tensor, subtile: Subtile, coord: Sequence[Index]) -> Fragment:
-        matrix = self._matrix(tensor, coord)
-        is_whole = all(map(_moves, matrix.stride))
+    def _read(self, tensor: Tensor, subtile: Subtile, coord: Sequence[Index], rows: Rows | None) -> Fragment:
+        is_whole = all(map(_moves, tensor.stride[-2:]))
+        if rows and not (is_whole and self._in_place):  # it may read on past them, and has a nearest row if none
+            rows = min(rows[0], tensor.shape[-2] - 1), tensor.shape[-2]
+        matrix = self._matrix(_rows_of(tensor, rows) if _moves(tensor.stride[-2]) else tensor, coord)
         if self._elastic:
             matrix, coord = self._elastic.own_part(matrix, coord, exact=is_whole and self._in_place)
         if is_whole:
@@ -141,8 +159,8 @@ class Epilogue:
         return _gather(matrix, subtile.partition(places))
 
     @ctm.traced
-    def _read_inputs(self, subtile: Subtile, coord: Sequence[Index]) -> list[Fragment]:
-        return [self._read(tensor, subtile, coord) for tensor in self.inputs]
+    def _read_inputs(self, subtile: Subtile, coord: Sequence[Index], rows: Rows | None) -> list[Fragment]:
+        return [self._read(tensor, subtile, coord, rows) for tensor in self.inputs]
 
     def _has_registers_for_inputs(self, acc: Accumulator) -> bool:
         """Whether those of all subtiles can be fetched at once, while the last MMA runs."""
@@ -152,15 +170,20 @@ class Epilogue:
         return fit and acc.products[0].space == "register"
 
     @ctm.traced
-    def store(self, acc: Accumulator, coord: Sequence[Index], *, release: bool = True) -> None:
-        """Writes the tile of `c` at (m, n) or (m, n, batch). With `release`, nothing may read `acc` afterwards."""
+    def store(
+        self, acc: Accumulator, coord: Sequence[Index], *, release: bool = True, rows: Rows | None = None
+    ) -> None:
+        """Writes the tile of `c` at (m, n) or (m, n, batch). With `release`, nothing may read `acc` afterwards.
+
+        With `rows` = (start, stop), which only the device need know, it is that tile of `c[start:stop]`.
+        """
         each = [acc.subtiles(self.width, product, wait=False) for product, _ in enumerate(acc.products)]
         if len(each) > 1 and not self.function:
             raise ctm.KernelError(f"an epilogue needs a function that makes one value of {len(each)} products")
         if self.function:
             accs = [f"acc{index or ''}" for index in ctm.static_range(len(each))]
             check_hook(self.function, "an epilogue's function", *accs, *(tensor.name for tensor in self.inputs))
-        early = [self._read_inputs(s, coord) for s in each[0]] if self._has_registers_for_inputs(acc) else None
+        early = [self._read_inputs(s, coord, rows) for s in each[0]] if self._has_registers_for_inputs(acc) else None
         acc.wait()
         for index, subtile in enumerate(each[0]):
             if not acc.covers(subtile):
@@ -168,11 +191,11 @@ class Epilogue:
             products = [subtiles[index].values() for subtiles in each]
             if release and subtile is each[0][-1] and acc.span is None:
                 acc.release()
-            inputs = early[index] if early else self._read_inputs(subtile, coord)
+            inputs = early[index] if early else self._read_inputs(subtile, coord, rows)
             if self._in_place and isinstance(self._stores, TmaStorePipeline):
                 ctm.fence.async_global()
             values = apply(self.function, *products, *inputs) if self.function else products[0]
-            self.write(subtile, values, self.tile_of_c(coord))
+            self.write(subtile, values, self.tile_of_c(coord, rows))
 
     @ctm.traced
     def __call__(self, coord: Sequence[Index], acc: Accumulator) -> None:

@@ -27,7 +27,7 @@ from .coordinates import Bounds, CoordTensor, all_hold, identity_tensor, is_less
 from .fragment import Fragment, spread_over
 from .hints import Elements, Selection
 from .masks import masked_load, masked_store, masked_width
-from .tiling import Tiled, checked, keeps_modes
+from .tiling import Tiled, checked, keeps_modes, normalise
 from .widths import elements_in, mask_limit, memory_limit, refuse_narrower
 
 
@@ -37,6 +37,14 @@ def _indices_within(coord: IntTuple, shape: IntTuple) -> Iterator[Any]:
             yield from _indices_within(digit, mode)
     elif coord is not None:
         yield from (is_less(-1, coord), is_less(coord, cl.size(shape)))
+
+
+def _lesser(a: Any, b: Any) -> Any:
+    return min(a, b) if type(a) is type(b) is int else minimum(a, b)
+
+
+def _greater(a: Any, b: Any) -> Any:
+    return max(a, b) if type(a) is type(b) is int else maximum(a, b)
 
 
 def _follows(place: Layout, shape: IntTuple, strides: Sequence[Any]) -> bool:
@@ -166,20 +174,44 @@ class Tensor(Tiled):
             raise KernelError(f"an extent can be a multiple of a positive compile-time count, not of {count!r}")
         old = self._view
         layout = self._with_multiple(old.layout, self._axis_of_whole(axis, "require_multiple"), count)
-        return self.__from_view__(views.make_view(old.pointer, layout, old.swizzle, old.offset))
+        view = views.make_view(old.pointer, layout, old.swizzle, old.offset)
+        view.narrowed = old.narrowed
+        return self.__from_view__(view)
 
     def narrow(self, axis: int, start: Index, length: Index) -> Self:
         """Up to `length` elements from `start` on along one axis, as a whole of its own, at whose edges tiles clip."""
         axis, extents = self._axis_of_whole(axis, "narrow"), list(cl.leaves(self.shape))
         start, length = self._as_indices((start, length))
         check(Bool(is_less(-1, start)), f"narrow cannot start before `{self.name}`")
-        room = extents[axis] - start
-        least, most = (min, max) if type(room) is type(length) is int else (minimum, maximum)
-        extents[axis] = most(least(length, room), 0)
-        first = cl.unflatten((start if at == axis else 0 for at in range(len(extents))), self.shape)
-        _, pointer, offset = views.locate(self._view, first)
+        extents[axis] = _greater(_lesser(length, extents[axis] - start), 0)
         layout = Layout(cl.unflatten(extents, self.shape), self.stride)
-        return self.__from_view__(views.make_view(pointer, layout, self._view.swizzle, offset))
+        return self.__from_view__(views.narrow_view(self._view, axis, start, layout))
+
+    def _between(self, axis: int, bounds: slice) -> Self:
+        """As Python slices a list: a negative bound counts from the end, and both are clamped."""
+        if bounds.step is not None:
+            raise KernelError("a slice of a tensor takes no step", remedy="Use logical_divide, and index the result.")
+        extent = cl.leaves(self.shape)[self._axis_of_whole(axis, "a slice with bounds")]
+
+        def place(bound: Any) -> Any:
+            bound = self._as_indices(normalise(bound))
+            is_negative = is_less(bound, 0)
+            return bound if is_negative is False else _greater(bound + extent * is_negative, 0)
+
+        start = 0 if bounds.start is None else place(bounds.start)
+        return self.narrow(axis, start, (extent if bounds.stop is None else place(bounds.stop)) - start)
+
+    def _within_slices(self, coord: Any) -> tuple[Self, Any]:
+        """This tensor narrowed to each `start:stop` in the coordinate, and the coordinate with `:` for those."""
+        digits, part = list(coord) if isinstance(coord, tuple | list) else [coord], self
+        for axis, digit in enumerate(digits):
+            if isinstance(digit, slice) and any(item is not None for item in (digit.start, digit.stop, digit.step)):
+                if self.rank != len(cl.leaves(self.shape)):
+                    raise KernelError(f"a slice with bounds takes a flat shape, not {cl.tuple_text(self.shape)}")
+                part, digits[axis] = part._between(axis, digit), None
+        if part is self:
+            return self, coord
+        return part, (*digits, *[None] * (self.rank - len(digits)))
 
     def recast(self, dtype: DTypeLike) -> Self:
         """The same bits as elements of another type. The mode of stride 1 grows or shrinks."""
@@ -227,12 +259,18 @@ class Tensor(Tiled):
     @overload
     def __getitem__(self, coord: Selection) -> Self: ...
     def __getitem__(self, coord: Selection) -> Scalar | Self:
-        """An element, or with `None` or `:` in the coordinate a slice."""
+        """An element, or with `None` or `:` in the coordinate a slice. `start:stop` narrows a whole tensor."""
+        part, coord = self._within_slices(coord)
+        if part is not self:
+            return part if all(digit is None for digit in normalise(coord)) else part[coord]
         coord = self._checked(coord)
         return self._sliced(coord) if keeps_modes(coord) else views.load_element(self._view, self._as_indices(coord))
 
     def __setitem__(self: TensorMut, coord: Selection, value: Elements) -> None:
         self._check_writable()
+        part, coord = self._within_slices(coord)
+        if part is not self:
+            return part.__setitem__(coord, value)
         coord = self._checked(coord)
         if keeps_modes(coord):
             self._sliced(coord).store(value)

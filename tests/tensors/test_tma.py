@@ -150,3 +150,111 @@ def test_a_bulk_copy_that_overhangs_traps():
     with pytest.raises(SimulationError) as caught:
         padded_rows.launch(numbered((7, 8), np.float32), np.zeros((4, 8), np.float32), 1, grid=1)
     assert caught.value.kind == "trap"
+
+
+# Slices whose bounds only the device knows
+
+TILE = (8, 64)
+
+
+def tile_of(x, cut):
+    return loaded(x.dtype, cute.operand_layout(x.dtype, TILE), lambda tile, barrier: cute.tma_load(cut, tile, barrier))
+
+
+@ctm.kernel(block=32)
+def move_rows(x: cute.Tensor, bounds: cute.Tensor, y: cute.TensorMut, seen: cute.TensorMut, reduce: ctm.Const = None):
+    case, step = ctm.block.index(0), ctm.block.index(1)
+    start, stop = bounds[case, 0], bounds[case, 1]
+    tile = tile_of(x, x[start:stop].local_tile(TILE, (step, 0)))
+    cute.cooperative_copy(tile, seen[case, :, :].local_tile(TILE, (step, 0)))
+    cute.tma_store(tile, y[case, start:stop, :].local_tile(TILE, (step, 0)), reduce)
+    finish_stores()
+
+
+@pytest.mark.parametrize(("arch", "reduce"), [("sm_90a", None), ("sm_100a", "add"), ("sm_120a", None)])
+def test_a_slice_clips_loads_and_stores_as_python_would(run, arch, reduce):
+    bounds = np.int32([(3, 14), (0, 1), (5, 5), (9, 2), (12, 99), (20, 20), (77, 99), (-6, -1), (-99, 4), (4, 20)])
+    x = numbered((20, 56), np.float16)
+    y, seen = np.ones((len(bounds), 20, 56), np.float16), np.ones((len(bounds), 16, 64), np.float16)
+    run(move_rows, x, bounds, y, seen, reduce, grid=(len(bounds), 2), arch=arch)
+    for (start, stop), stored, tiles in zip(bounds, y, seen, strict=True):
+        rows, expected = x[start:stop], np.ones_like(x)
+        expected[start:stop] = rows + bool(reduce)
+        np.testing.assert_array_equal(stored, expected)
+        np.testing.assert_array_equal(tiles, np.pad(rows, ((0, 16 - len(rows)), (0, 8))))
+
+
+@ctm.kernel(block=32)
+def load_cut(x: cute.Tensor, at: cute.Tensor, seen: cute.TensorMut, cut: ctm.Const):
+    cute.cooperative_copy(tile_of(x, cut(x, at[0]).local_tile(TILE, (0, 0))), seen.local_tile(TILE, (0, 0)))
+
+
+def with_unit_axis(x):
+    return cute.make_tensor(x.pointer, cute.Layout((1, *x.shape), (0, *x.stride)))
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda x, at: x[at : at + 5, 1, :],
+        lambda x, at: x[2:][at:][1:4, 2, 8:40],
+        lambda x, at: x[at, : at - 1, :],
+    ],
+)
+def test_slices_combine_with_indices_and_with_each_other(run_llvm, cut):
+    x, seen = numbered((12, 3, 64), np.float16), np.ones(TILE, np.float16)
+    run_llvm(load_cut, x, np.int32([3]), seen, cut, grid=1, arch="sm_90a")
+    rows = cut(x, 3)
+    np.testing.assert_array_equal(seen, np.pad(rows, ((0, 8 - rows.shape[0]), (0, 64 - rows.shape[1]))))
+
+
+def test_an_axis_of_extent_1_does_not_count(run_llvm):
+    x, seen = numbered((12, 3, 64), np.float16), np.ones(TILE, np.float16)
+    run_llvm(load_cut, x, np.int32([7]), seen, lambda x, at: with_unit_axis(x)[0, at:, 1, :], grid=1, arch="sm_90a")
+    np.testing.assert_array_equal(seen, np.pad(x[7:, 1], ((0, 3), (0, 0))))
+
+
+@pytest.mark.parametrize(
+    ("shape", "cut", "message"),
+    [
+        ((9, 64), lambda x, at: x[:, :at], "along the contiguous axis of `x`"),
+        ((4, 9, 64), lambda x, at: x[:at, :at, :][0, :, :], "along one axis of `x`, not 2"),
+        ((2, 2, 9, 64), lambda x, at: x[0, 0, :at, :], "takes 3 axes, but `x` has 4"),
+        ((9, 64), lambda x, at: x[at::2], "takes no step"),
+        ((64, 9), lambda x, at: x.T[at:], "takes a whole tensor"),
+    ],
+)
+def test_what_no_map_can_hold_is_refused(shape, cut, message):
+    with pytest.raises(ctm.KernelError, match=message):
+        load_cut.trace(np.ones(shape, np.float16), np.int32([1]), np.ones(TILE, np.float16), cut, arch="sm_90a")
+
+
+def test_a_tile_that_starts_before_its_slice_traps():
+    x, seen = numbered((20, 64), np.float16), np.ones(TILE, np.float16)
+    with pytest.raises(SimulationError, match="a run-time check on this line has failed"):
+        load_cut.launch(x, np.int32([4]), seen, lambda x, at: x[at:].domain_offset((-at, 0)), grid=1)
+
+
+@ctm.kernel
+def one_group(
+    a: cute.Tensor, b: cute.Tensor, at: cute.Tensor, scales: cute.Tensor, bias: cute.Tensor, c: cute.TensorMut
+):
+    mainloop = cute.Mainloop(a, b, tile=(128, 64, 32))
+    epilogue = mainloop.epilogue(c, lambda acc, scale, bias: acc * scale + bias, scales.unsqueeze(1), bias.unsqueeze(1))
+    ctm.launch_with(grid=1)
+
+    def fetch(work, k):
+        return a[at[0] : at[1]].local_tile((128, 32), (0, k)), b.local_tile((64, 32), (0, k))
+
+    mainloop.run([(0, 0, 1)], 1, fetch, lambda work, acc: epilogue.store(acc, work, rows=(at[0], at[1])))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_120a"])
+def test_a_mainloop_and_its_epilogue_take_a_slice_of_rows(run_llvm, arch):
+    a, b, c = numbered((90, 32), np.float16), numbered((40, 32), np.float16), np.zeros((90, 40), np.float32)
+    scales, bias = numbered((90,), np.float32) % 4, numbered((2, 40), np.float32)
+    run_llvm(one_group, a, b, np.int32([11, 50]), scales, bias, c, arch=arch)
+    expected = np.zeros_like(c)
+    expected[11:50] = (np.float32(a) @ np.float32(b.T) * scales[:, None] + bias[1])[11:50]
+    np.testing.assert_array_equal(c, expected)

@@ -175,7 +175,10 @@ class _LaunchFunction:
         ]
         if has_tensor_map_fault(Target.parse(self.manifest.arch)):  # a cubin runs only on cards of its own major
             element_bytes, shape = max(dtype.bits // 8, 1), f"{variable}_extents, {variable}_strides"
-            self.lines.append(f"cute_mend_small_map(&{variable}, {len(extents)}, {element_bytes}, {shape});")
+            rank = len(extents)
+            if "ragged" in recipe:  # it does not say how small it is, so it counts as its first element
+                rank, element_bytes = 1, 0
+            self.lines.append(f"cute_mend_small_map(&{variable}, {rank}, {element_bytes}, {shape});")
 
     def statements(self) -> list[str]:
         manifest = self.manifest

@@ -94,7 +94,12 @@ def _parameter(value: Any) -> bool:
         "swizzle": lambda width: width in (0, 32, 64, 128),
     }
     found = value["value"]
-    return _fits(found, recipe) and len(found["extents"]) == len(found["box"]) == len(found["strides"]) + 1 <= 5
+    if not _fits(found, recipe) or not len(found["extents"]) == len(found["box"]) == len(found["strides"]) + 1 <= 5:
+        return False
+    ragged = found.get("ragged")
+    return ragged is None or (
+        type(ragged) is list and len(ragged) == 2 and ragged[0] in range(1, len(found["box"]) - 2)
+    )
 
 
 def _resources(value: Any) -> bool:

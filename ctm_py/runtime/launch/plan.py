@@ -27,7 +27,10 @@ class PointerTo(NamedTuple):
 
 
 class TensorMapOf(NamedTuple):
-    """Innermost axis first. `strides` are in elements and leave that axis out."""
+    """Innermost axis first. `strides` are in elements and leave that axis out.
+
+    A ragged map claims more than there is. `ragged` then has its ragged axis, and the true extent of that.
+    """
 
     argument: int
     offset_bytes: int
@@ -36,6 +39,7 @@ class TensorMapOf(NamedTuple):
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    ragged: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -69,12 +73,14 @@ def _grid(manifest: Manifest, given: Any, value: Callable[[Any], Any]) -> tuple[
 def _tensor_map(name: str, recipe: dict[str, Any], value: Callable[[Any], Any]) -> TensorMapOf:
     (_, argument), *offsets = recipe["address"]
     extents, strides, box = (tuple(map(value, recipe[key])) for key in ("extents", "strides", "box"))
-    dtype = DTYPES[recipe["dtype"]]
+    dtype, ragged = DTYPES[recipe["dtype"]], tuple(map(value, recipe.get("ragged", ())))
+    if ragged and not ragged[1] > 0:
+        raise LaunchError(f"`{name}` has no rows, but TMA needs at least one")
     if not all(0 < extent < _TENSOR_MAP_EXTENT_LIMIT for extent in extents):
         raise LaunchError(f"`{name}` has the extents {extents[::-1]}, but TMA needs each from 1 to 2^31 - 1")
     if not all(0 <= stride * dtype.bits // 8 < _TENSOR_MAP_STRIDE_LIMIT for stride in strides):
         raise LaunchError(f"`{name}` has the strides {strides[::-1]}, but TMA needs each from 0 to 2^40 bytes")
-    return TensorMapOf(argument, sum(map(value, offsets)), dtype, extents, strides, box, recipe["swizzle"])
+    return TensorMapOf(argument, sum(map(value, offsets)), dtype, extents, strides, box, recipe["swizzle"], ragged)
 
 
 def stand_in_facts(manifest: Manifest) -> tuple[int, int]:

@@ -81,7 +81,7 @@ def encoder(dtype: DType, rank: int, swizzle: int, device: Device) -> Callable[.
                     raise failure("cuTensorMapEncodeTiled", api.CUresult(status))
         if has_fault:
             span = sum((extent - 1) * stride for extent, stride in zip(extents, (itemsize, *strides), strict=True))
-            if span + itemsize < _SMALL_TENSOR_BYTES:
+            if span + itemsize < _SMALL_TENSOR_BYTES or span >> 64:  # a ragged map does not say how small it is
                 encoded[_LARGE_TENSOR_BIT // 8] &= ~(1 << _LARGE_TENSOR_BIT % 8)
         result = encoded.tobytes()
         _spare_maps.append(spare)
