@@ -14,6 +14,7 @@ from . import _moved as _moved
 from .collective.accumulator import Accumulator
 from .collective.dependent_launch import follow_previous_kernel
 from .collective.epilogue import Epilogue
+from .collective.k_tile_scales import KTileScales
 from .collective.mainloop import Mainloop, default_tile
 from .collective.ping_pong import PingPong, WarpgroupTurns
 from .collective.product import BlockScaling, OperandPlace
@@ -66,6 +67,7 @@ __all__ = [
     "Epilogue",
     "Fragment",
     "HandoffPipeline",
+    "KTileScales",
     "Layout",
     "Mainloop",
     "Mma",

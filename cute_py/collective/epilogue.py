@@ -74,6 +74,7 @@ class Epilogue:
     `c` is a matrix or a batch of them, and the inputs broadcast to it. An input of three axes beside a matrix `c`
     has a matrix for each group of its rows. `columns` is the inputs' width where c's rows are padded.
     `in_place` says that an input is `c` under another name. `spans` shorten the tile's sides.
+    `compact` halves its buffers.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class Epilogue:
         swapped: bool = False,
         by_tma: bool = True,
         spans: Spans = (None, None),
+        compact: bool = False,
     ) -> None:
         if not isinstance(c, TensorMut) or c.rank not in (2, 3):
             raise ctm.KernelError(f"an epilogue writes a matrix or a batch of them, as a cute.TensorMut, not {c!r}")
@@ -108,7 +110,7 @@ class Epilogue:
         self._in_place = in_place or any(tensor.pointer.origin is c.pointer.origin for tensor in inputs)
 
         self._teams = mma.subtile_teams
-        row_bits = _ROW_BITS if self._teams <= 2 else _ROW_BITS // 2  # more buffers would cost a stage of the loads
+        row_bits = _ROW_BITS // 2 if compact or self._teams > 2 else _ROW_BITS  # more would cost a stage of the loads
         rows, unit = mma.subtile_unit
         if swapped:
             most = min(row_bits // c.dtype.bits, rows)

@@ -3,6 +3,7 @@
 role       with wgmma or mma.sync    with tcgen05
 producer   loads                     loads
 transform                            takes a transformed operand to tensor memory
+scales     loads `k_tile_scales`     the same
 mma                                  multiplies
 consumer   multiplies, and stores    stores
 """
@@ -28,6 +29,7 @@ from .accumulator import Accumulator
 from .dependent_launch import follow_previous_kernel
 from .elastic import check_spacing
 from .epilogue import Epilogue
+from .k_tile_scales import SCALED_LOOPS, KTileScales
 from .mma_loop import MmaLoop, Step
 from .mma_sync_loop import MmaSyncLoop
 from .product import BlockScaling, Index, Operand, Product, Transform, check_hook
@@ -116,6 +118,7 @@ class Mainloop:
         height: Index | None = None,
         width: Index | None = None,
         stream_b: Condition = False,
+        k_tile_scales: Sequence[KTileScales] | None = None,
     ) -> None:
         _check_operands(a, bs)
         target, kind = ctm.target(), mma_kind(ctm.target(), mma)
@@ -133,6 +136,8 @@ class Mainloop:
 
         dtypes = scaling[:2] if scaling else ((bs[0] if transform_a else a).dtype, (a if transform_b else bs[0]).dtype)
         bits = max(a.dtype.bits, bs[0].dtype.bits)
+        if k_tile_scales is not None and tile is None:
+            raise ctm.KernelError("a mainloop with `k_tile_scales` needs a `tile`, whose K is what one scale covers")
         m, n, k = _extents(tile or default_tile(target, bits, len(bs) << promote, kind), 3, "tile")
         self.tile: tuple[int, int, int] = m, n, k
         self._multicasts = by_tma and target.supports("multicast")
@@ -178,7 +183,10 @@ class Mainloop:
             by_tma,
             spans,
         )
-        self._loop, self._stages = _LOOPS[kind](self._product), stages
+        self._stages, self._scales_k_tiles = stages, k_tile_scales is not None
+        self._loop = (
+            _LOOPS[kind](self._product) if k_tile_scales is None else SCALED_LOOPS[kind](self._product, k_tile_scales)
+        )
         self._fetched_shapes = {
             name: tuple(map(cl.size, layout.shape)) for name, (_, layout) in self._product.stage_tiles().items()
         }
@@ -270,6 +278,7 @@ class Mainloop:
             swapped=swapped,
             by_tma=by_tma,
             spans=self._product.spans,
+            compact=self._scales_k_tiles,
         )
         self._epilogues.append(epilogue)
         return epilogue
@@ -457,7 +466,7 @@ class Mainloop:
                 made.drain()
 
         def run_inner(name: str, step: Step) -> None:
-            if name == "transform":
+            if name != "mma":  # the others may read global memory
                 follow()
             if name != "mma" or self.mma.is_leader():
                 for item in items():
