@@ -1,0 +1,13 @@
+"""Importing this module registers `attn_implementation="cute_py"` with `transformers`."""
+
+__cute_internal__ = False  # its score functions are traced as a user's are
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from .attention import IGNORED_KEYWORDS, attention_forward
+from .masks import make_mask
+
+AttentionInterface.register("cute_py", attention_forward)
+AttentionMaskInterface.register("cute_py", make_mask)
+
+__all__ = ["IGNORED_KEYWORDS", "attention_forward"]
