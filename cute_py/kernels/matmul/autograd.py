@@ -32,9 +32,11 @@ def products_read(
 
 
 def _sum_of_products(gemm: Multiply, pairs: Sequence[tuple[Any, Any]], operand: Any, options: dict[str, Any]) -> Any:
-    """In the operand's shape and type, rounded once."""
+    """In the operand's shape, type and major, rounded once."""
     import torch
 
+    if operand.stride(-2) == 1 and operand.stride(-1) != 1:  # autograd would copy the gradient of a `weight.T`
+        return _sum_of_products(gemm, [(right.mT, left.mT) for left, right in pairs], operand.mT, options).mT
     if operand.ndim == 2 and pairs[0][0].ndim + pairs[0][1].ndim > 4:
         # The batches join K, so that no product is kept for each.
         pairs = [(left.movedim(-2, 0).flatten(1), right.flatten(0, -2)) for left, right in pairs]
