@@ -22,6 +22,7 @@ SUITES = (
     "attention_backward",
     "row_gradients",
     "gemm_types",
+    "training",
 )
 
 
