@@ -31,7 +31,7 @@ from .copies.matrices import load_matrix, store_matrix
 from .copies.threads import TiledCopy, cooperative_copy, copy, copy_async, cp_async_commit_group, cp_async_wait_group
 from .copies.tma import Multicast, bulk_load, bulk_prefetch, bulk_store, tma_load, tma_prefetch, tma_store
 from .mma.choice import MmaKind, make_mma, mma_kind
-from .mma.interface import Mma, Piece, Subtile
+from .mma.interface import Mma, PaddedTile, Piece, Subtile
 from .mma.operands import contiguous_mode, operand_layout, staged_layout, vector_size
 from .mma.scales import scale_layout, scale_matrix, scale_tile
 from .mma.tcgen05 import Tcgen05Mma
@@ -76,6 +76,7 @@ __all__ = [
     "Multicast",
     "OperandPipeline",
     "OperandPlace",
+    "PaddedTile",
     "PeeledRow",
     "PersistentTiles",
     "Piece",

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .tensor_maps import TensorMapFields
+from .tensor_maps import TensorMapFields, padding_rules
 
 _TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "int32": "s32", "int64": "s64"}
 
@@ -17,12 +17,14 @@ class TensorMap:
     """A tensor map over `array`. `box` is in the array's axis order, and `swizzle` in bytes.
 
     `claims` gives the map a shape and strides in bytes other than the array's. Copies must still stay within the array.
+    With `padded_bits`, the array's bytes hold values of 4 or 6 bits, which the box and the coordinates count.
     """
 
     array: np.ndarray[Any, Any]
     box: tuple[int, ...]
     swizzle: int = 0
     claims: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    padded_bits: int | None = None
 
     def __post_init__(self) -> None:
         """Refuses what the driver's `cuTensorMapEncodeTiled` refuses."""
@@ -41,10 +43,15 @@ class TensorMap:
             "the swizzle must be 0, 32, 64 or 128 bytes": self.swizzle in (0, 32, 64, 128),
             "a row of the box must not be longer than the swizzle": not self.swizzle or row <= self.swizzle,
         }
+        if self.padded_bits:
+            rules |= padding_rules(array.ctypes.data, self._values(shape[-1]), outer, box[-1], self.swizzle)
         for rule, holds in rules.items():
             if not holds and array.size:
                 given = f"shape {shape}, strides {strides}, box {box} and swizzle {self.swizzle}"
                 raise ValueError(f"no tensor map has {given}: {rule}")
+
+    def _values(self, row: int) -> int:
+        return row * 8 // self.padded_bits if self.padded_bits else row
 
     def encode(self, address: int | None = None) -> bytes:
         """The 128 bytes that the driver would write, for the array at `address`: by default, its own on the host."""
@@ -52,6 +59,11 @@ class TensorMap:
         name = _TYPES.get(array.dtype.name, f"u{8 * array.itemsize}")
         at = array.ctypes.data if address is None else address
         shape, strides = self.claims or (array.shape, array.strides)
+        if self.padded_bits:
+            name, shape = (
+                f"b{self.padded_bits}x16_p{16 * (8 - self.padded_bits)}",
+                (*shape[:-1], self._values(shape[-1])),
+            )
         return TensorMapFields(at, name, shape[::-1], strides[-2::-1], self.box[::-1], self.swizzle).encode()
 
 

@@ -91,6 +91,15 @@ class TensorMapFields(NamedTuple):
         return raw
 
 
+def padding_rules(address: int, row: int, strides: Sequence[int], box_row: int, swizzle: int) -> dict[str, bool]:
+    """What a map of the padded types needs besides, and whether it holds."""
+    return {
+        "with padding, its address and strides must be multiples of 32": not any(n % 32 for n in (address, *strides)),
+        "with padding, its rows must be a multiple of 128 values, and the box's 128": row % 128 == 0 and box_row == 128,
+        "with padding, the swizzle must be 0 or 128 bytes": swizzle in (0, 128),
+    }
+
+
 def from_driver(
     address: int,
     data_type: int,
@@ -130,6 +139,8 @@ def from_driver(
         "a row of the box must not be longer than the swizzle": interleave or not swizzle or row <= fields.swizzle,
         "only floats can be filled with NaN": not fill or "f" in fields.type,
     }
+    if "_p" in fields.type:
+        rules |= padding_rules(address, shape[0], strides, box[0], fields.swizzle)
     for rule, holds in rules.items():
         if not holds:
             given = f"shape {fields.shape}, strides {fields.strides} and box {fields.box}, from the fastest axis on"

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from cute_layout import Layout
 
 from ..errors import KernelError
-from ..targets import HOPPER_ONLY, SINCE_SM75, SINCE_SM80, SINCE_SM90, SM120_FAMILY, Availability
+from ..targets import HOPPER_ONLY, SINCE_SM75, SINCE_SM80, SINCE_SM90, SM120_FAMILY, SPECIFIC_SINCE_SM100, Availability
 from ..types.dtypes import DType, Float8E4M3, Float8E8M0, Float16, Float32, Int32, as_dtype
 from .tcgen05 import Scaling
 
@@ -281,12 +281,15 @@ class MatrixCopyAtom:
     store: bool
     count: int = 4
     transpose: bool = False
+    padded_bits: int | None = None  # of the 16 values at the start of each row, which a load spreads to a byte each
 
     threads = 32
 
     def __post_init__(self) -> None:
         if self.count not in (1, 2, 4):
             raise KernelError(f"{self.name} moves 1, 2 or 4 matrices, not {self.count}")
+        if self.padded_bits is not None and (self.padded_bits not in (4, 6) or self.store or self.transpose):
+            raise KernelError("only a plain ldmatrix unpacks values, and those have 4 or 6 bits")
 
     @property
     def name(self) -> str:
@@ -294,7 +297,7 @@ class MatrixCopyAtom:
 
     @property
     def targets(self) -> Availability:
-        return SINCE_SM90 if self.store else SINCE_SM75
+        return SINCE_SM90 if self.store else SPECIFIC_SINCE_SM100 if self.padded_bits else SINCE_SM75
 
     @property
     def memory_layout(self) -> Layout:

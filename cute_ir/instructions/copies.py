@@ -6,7 +6,7 @@ from typing import Any
 
 from ..ir.core import builder
 from ..ir.memory import Space
-from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90
+from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90, SPECIFIC_SINCE_SM100
 from ..types.dtypes import DType, Int32, Uint16, Uint32, Uint64
 from .declaration import Collective, Effects, Instruction, placeholders, ptx_type
 from .roles import Action, Signal
@@ -88,6 +88,14 @@ def _matrix_form(count: int, transpose: bool) -> str:
 def load_matrix(count: int, transpose: bool) -> Instruction:
     ptx = f"ldmatrix.{_matrix_form(count, transpose)} {placeholders(0, count)}, [${count}];"
     return Instruction("ldmatrix", ptx, (Uint32,) * count, (Space.SHARED,), SINCE_SM75, collective=Collective.WARP)
+
+
+def load_padded_matrix(count: int, bits: int) -> Instruction:
+    form = f"sync.aligned.m8n16.x{count}.shared.b8x16.b{bits}x16_p{16 * (8 - bits)}"
+    ptx, results = f"ldmatrix.{form} {placeholders(0, count)}, [${count}];", (Uint32,) * count
+    return Instruction(
+        "ldmatrix.b8x16", ptx, results, (Space.SHARED,), SPECIFIC_SINCE_SM100, collective=Collective.WARP
+    )
 
 
 def store_matrix(count: int, transpose: bool) -> Instruction:

@@ -18,7 +18,7 @@ from cute_layout import Layout
 from ..atoms.descriptors import swizzle_bytes
 from ..errors import KernelError
 from ..source import current_source
-from ..targets import SINCE_SM90, TCGEN05, Availability
+from ..targets import SINCE_SM90, SPECIFIC_SINCE_SM100, TCGEN05, Availability
 from ..types.arithmetic import check, convert, natural_divmod, select
 from ..types.dtypes import Bool, DType, Int32, Scalar, Uint16, storage_bits
 from .core import Requirement, Value, builder, emit
@@ -29,6 +29,7 @@ from .views import View, make_view, swizzle_period
 
 MAX_BOX_EXTENT = 256
 _MOST_AXES = 5
+_PADDED_ROW, _PADDED_ALIGNMENT = 128, 32  # the values in a row of a box that TMA pads, and its global bytes
 _CORE_ROWS = 8  # of a swizzle's pattern
 REDUCTIONS = {
     "add": ("f16", "bf16", "f32", "i32", "u32", "u64"),
@@ -70,16 +71,18 @@ class TmaAtom:
     reduce: str | None = None
     pair: bool = False
     evict_first: bool = False
+    padded_bits: int | None = None
 
     name = "TMA"
 
     @property
     def targets(self) -> Availability:
-        return TCGEN05 if self.pair else SINCE_SM90
+        return TCGEN05 if self.pair else SPECIFIC_SINCE_SM100 if self.padded_bits else SINCE_SM90
 
     def __str__(self) -> str:
         flags = ", multicast" * self.multicast + ", pair" * self.pair + ", evict first" * self.evict_first
         flags += f", {self.reduce}" if self.reduce else ""
+        flags += f", padded from {self.padded_bits} bits" if self.padded_bits else ""
         return f"tma<{len(self.boxes)} boxes, {self.total_bytes or '?'} bytes{flags}>"
 
 
@@ -174,8 +177,33 @@ def _ragged_axes(ragged: Ragged, axes: list[int], box: list[_Run]) -> list[int]:
     return axes
 
 
+def _in_values(first: tuple[Any, ...], coordinates: Layout, bits: int) -> tuple[tuple[Any, ...], Layout]:
+    """A (rows, bytes) tile of packed values, as the (rows, values) that a tensor map of them counts."""
+    rows, along = coordinates if cl.rank(coordinates) == 2 else (None, None)
+    step, unit = along and cl.coalesce(along).stride, _PADDED_ROW * bits // 8
+    if bits not in (4, 6) or not isinstance(step, cl.ScaledBasis) or step.scale != 1 or cl.size(along) % unit:
+        raise KernelError(f"TMA pads a tile of bytes whose rows are runs of {_PADDED_ROW} values of 4 or 6 bits")
+    runs, rest = natural_divmod(first[step.axis], unit)
+    if cl.known_divisor(first[step.axis]) % unit:
+        check(convert(rest == 0, Bool), f"a tile that TMA pads must start at a multiple of {_PADDED_ROW} values")
+    start = tuple(runs * _PADDED_ROW if axis == step.axis else at for axis, at in enumerate(first))
+    return start, cl.make_layout(rows, Layout(cl.size(along) * 8 // bits, step))
+
+
+def _padded_recipe(name: str, recipe: dict[str, Any], bits: int) -> dict[str, Any]:
+    """The strides still count bytes, but the first extent counts values."""
+    if recipe["dtype"] != "u8" or recipe["box"][0] != _PADDED_ROW or recipe["swizzle"] not in (0, _PADDED_ROW):
+        raise KernelError(f"TMA pads Uint8 to rows of {_PADDED_ROW} bytes in shared memory, and `{name}` does not fit")
+    row, unit = recipe["extents"][0], _PADDED_ROW * bits // 8
+    for number, multiple in ((row, unit), *((stride, _PADDED_ALIGNMENT) for stride in recipe["strides"])):
+        message = f"TMA pads `{name}` only if its rows are whole runs of {unit} bytes, a multiple of 32 bytes apart"
+        _require(["eq", "bool", ["urem", "i64", number, multiple], 0], message)
+    values = ["mul", "i64", ["udiv", "i64", row, unit], _PADDED_ROW]
+    return recipe | {"extents": [values, *recipe["extents"][1:]], "padded_bits": bits}
+
+
 def _tensor_map(
-    whole: View, box: list[_Run], shared: View, rows: Any, ragged: Ragged | None
+    whole: View, box: list[_Run], shared: View, rows: Any, ragged: Ragged | None, padded_bits: int | None
 ) -> tuple[TensorMap, list[int]]:
     """The map, and the tensor's axes in its order. `rows`, unless None, replaces the box's second extent."""
     name, bits = whole.pointer.origin.name, storage_bits(whole.dtype)
@@ -212,6 +240,8 @@ def _tensor_map(
         "box": most if rows is None else [most[0], host(rows), *most[2:]],
         "swizzle": width if width > 16 else 0,
     }
+    if padded_bits:
+        recipe = _padded_recipe(name, recipe, padded_bits)
     if ragged:
         recipe, most = ragged.widen(recipe, axes.index(ragged.axis)), [*most, 1, 1]
 
@@ -267,11 +297,14 @@ def _plan(
     shares: int = 1,
     rows: Any = None,
     stores: bool = False,
+    padded_bits: int | None = None,
 ) -> tuple[TmaAtom, View, TensorMap, list[Scalar]]:
     if (whole.space, shared.space) != (Space.GLOBAL, Space.SHARED):
         raise KernelError(f"TMA copies between global and shared memory, not {whole.space} and {shared.space}")
     if whole.dtype is not shared.dtype:
         raise KernelError(f"TMA cannot convert between {whole.dtype} and {shared.dtype}")
+    if padded_bits is not None:
+        first, coordinates = _in_values(first, coordinates, padded_bits)
     if type(cl.size(coordinates)) is not int or cl.size(coordinates) != shared.static_size:
         shapes = " and ".join(cl.tuple_text(layout.shape) for layout in (coordinates, shared.layout))
         raise KernelError(f"the tiles of a TMA copy differ in shape: {shapes}")
@@ -282,7 +315,7 @@ def _plan(
     if rows is not None:
         rows, cuts = _first_rows(rows, coordinates, box, cuts)
     ragged = as_ragged(whole)
-    tensor_map, axes = _tensor_map(ragged.outer if ragged else whole, box, shared, rows, ragged)
+    tensor_map, axes = _tensor_map(ragged.outer if ragged else whole, box, shared, rows, ragged, padded_bits)
 
     start, offset = list(first), shared.offset
     for cut in cuts:
@@ -303,7 +336,8 @@ def _plan(
         steps = list(zip(digits, repeats, strict=True))
         moved = tuple(sum(digit * run.step for digit, run in steps if run.axis == axis) for axis in axes)
         boxes.append((sum(digit * run.offset for digit, run in steps), moved + (0,) * len(further)))
-    atom = TmaAtom(tuple(boxes), shared.static_size * bits // 8 if rows is None else None)
+    total = shared.static_size * (padded_bits or bits) // 8  # padding is not counted
+    atom = TmaAtom(tuple(boxes), total if rows is None else None, padded_bits=padded_bits)
     first_box = make_view(pointer, Layout(math.prod(tensor_map.box), 1), shared.swizzle)
     return atom, first_box, tensor_map, [convert(at, Int32) for at in (*(start[axis] for axis in axes), *further)]
 
@@ -318,6 +352,7 @@ def tma_load(
     pair: bool = False,
     rows: Any = None,
     evict_first: bool = False,
+    padded_bits: int | None = None,
 ) -> None:
     """Loads the tile of `whole` at `first + coordinates(i)`; elements outside `whole` are zeros.
 
@@ -325,17 +360,25 @@ def tma_load(
     With `rows`, which the launcher works out, only so many of the tile's rows are loaded.
     """
     share, shares = multicast[:2] if multicast else (0, 1)
-    atom, box, tensor_map, start = _plan(whole, first, coordinates, shared, share, shares, rows)
+    atom, box, tensor_map, start = _plan(
+        whole, first, coordinates, shared, share, shares, rows, padded_bits=padded_bits
+    )
     mask = [convert(multicast[2], Uint16)] if multicast else []
     atom = replace(atom, multicast=bool(multicast), pair=pair, evict_first=bool(evict_first))
     emit("tma_load", (box, tensor_map, barrier, *start, *mask), atom=atom)
 
 
 def tma_prefetch(
-    shared: View, whole: View, first: tuple[Any, ...], coordinates: Layout, share: Any = 0, shares: int = 1
+    shared: View,
+    whole: View,
+    first: tuple[Any, ...],
+    coordinates: Layout,
+    share: Any = 0,
+    shares: int = 1,
+    padded_bits: int | None = None,
 ) -> None:
     """Brings to L2 what `tma_load` would load, through the same tensor map. `shared` is not touched."""
-    atom, _, tensor_map, start = _plan(whole, first, coordinates, shared, share, shares)
+    atom, _, tensor_map, start = _plan(whole, first, coordinates, shared, share, shares, padded_bits=padded_bits)
     emit("tma_prefetch", (tensor_map, *start), steps=tuple(steps for _, steps in atom.boxes))
 
 

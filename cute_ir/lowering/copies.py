@@ -26,7 +26,9 @@ def lower_copy(op: Op) -> None:
         for index, (pointer, offset) in enumerate(rows):
             instruction(pointer + offset, *words[index * atom.count : (index + 1) * atom.count])
     else:
-        loaded = [copies.load_matrix(atom.count, atom.transpose)(pointer + offset) for pointer, offset in rows]
+        bits = atom.padded_bits
+        load = copies.load_padded_matrix(atom.count, bits) if bits else copies.load_matrix(atom.count, atom.transpose)
+        loaded = [load(pointer + offset) for pointer, offset in rows]
         words = loaded if atom.count == 1 else [word for matrices in loaded for word in matrices]
         write_view(registers, reinterpret(words, registers.dtype))
 

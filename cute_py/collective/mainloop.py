@@ -134,7 +134,8 @@ class Mainloop:
         if promote and kind == "tcgen05":
             ctm.warn("`promote` is ignored, since tcgen05 keeps its accumulator in tensor memory")
 
-        dtypes = scaling[:2] if scaling else ((bs[0] if transform_a else a).dtype, (a if transform_b else bs[0]).dtype)
+        plain = (bs[0] if transform_a else a).dtype, (a if transform_b else bs[0]).dtype
+        dtypes, padded = (scaling.multiplied, scaling.padded_bits) if scaling else (plain, ())
         bits = max(a.dtype.bits, bs[0].dtype.bits)
         if k_tile_scales is not None and tile is None:
             raise ctm.KernelError("a mainloop with `k_tile_scales` needs a `tile`, whose K is what one scale covers")
@@ -177,6 +178,7 @@ class Mainloop:
             swapped,
             scaling.scales if scaling else None,
             scaling.columns if scaling else None,
+            {name: bits for name, bits in zip("ab", padded, strict=False) if bits},
             dict(extra_tiles or {}),
             promote,
             two_cta,
@@ -190,6 +192,8 @@ class Mainloop:
         self._fetched_shapes = {
             name: tuple(map(cl.size, layout.shape)) for name, (_, layout) in self._product.stage_tiles().items()
         }
+        for name, bits in self._product.padded_bits.items():
+            self._fetched_shapes[name] = self._fetched_shapes[name][0], k * bits // 8
         self._stream_b = stream_b if by_tma else False
         self._epilogues: list[Epilogue] = []
         self._started = False
@@ -309,7 +313,7 @@ class Mainloop:
             part = self._loop.own_share(name, strip)
             if strips[1:] and part is not strip:
                 raise ctm.KernelError("a 2-CTA MMA takes B whole, not in strips", remedy="Pass two_cta=False.")
-            copies.append((part, tile.local_tile((rows, shape[1]), (index, 0)) if strips[1:] else tile))
+            copies.append((part, tile.local_tile((rows, cl.size(tile.shape[1])), (index, 0)) if strips[1:] else tile))
         return copies
 
     @ctm.traced
@@ -355,7 +359,8 @@ class Mainloop:
             for b in self._product.bs:
                 (pipeline,) = (pipeline for pipeline in self._loop.pipelines if b.name in pipeline.rings)
                 for source, destination in self._copies(b.name, fetched[b.name], Stage(pipeline.rings, 0)[b.name]):
-                    tma_prefetch(source, destination, sharers.get(b.name))
+                    bits = self._product.padded_bits.get(b.name)
+                    tma_prefetch(source, destination, sharers.get(b.name), padded_bits=bits)
 
     def multiply(self, work: object, k_tiles: Index, first: Index = 0) -> Accumulator:
         """The consumer's step. The result must be released before the next."""

@@ -82,7 +82,7 @@ class RegisterLoop(MmaLoop):
         count = stages or stages_that_fit(*tiles.values())
         if self.product.by_tma:
             kind = LocalTmaPipeline if self.product.cluster == (1, 1) else TmaPipeline
-            self.loads: TmaPipeline | CpAsyncPipeline = kind(count, self.mma, **tiles)
+            self.loads: TmaPipeline | CpAsyncPipeline = kind(count, self.mma, **self.product.padded(tiles))
         else:
             self.loads = CpAsyncPipeline(count, self.mma, ctm.warpgroup.SIZE, **tiles)
         self.pipelines = [self.loads]

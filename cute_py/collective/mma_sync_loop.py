@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctm_py as ctm
 
+from ..copies.matrices import load_matrix
 from ..copies.threads import copy
 from ..mma.choice import mma_sync_for
 from ..mma.tiled import gemm
@@ -39,6 +40,11 @@ class MmaSyncLoop(RegisterLoop):
             operand.transform_into(subtile, stage, work, k_tile)
             return subtile.registers
         tile = stage[operand.name].recast(operand.multiplied) if self.product.scaling else stage[operand.name]
+        if bits := self.product.padded_bits.get(operand.name):
+            subtile = (self.mma.b_subtile if operand.mode else self.mma.a_subtile)(shape, (0, k_block))
+            values = load_matrix(subtile.of(tile), subtile.holders, subtile.thread, padded_bits=bits)
+            subtile.registers.store(values.reshape(subtile.registers.shape))
+            return subtile.registers
         return (self.mma.load_b if operand.mode else self.mma.load_a)(tile.local_tile(shape, (0, k_block)))
 
     def _multiply_block(self, accs: list[TensorMut], registers: list[TensorMut]) -> None:

@@ -12,13 +12,15 @@ from ctm_py import Index as Index
 from cute_ir.atoms.tcgen05 import Scaling
 from cute_ir.types.dtypes import DType
 
-from ..mma.interface import Subtile, TileSpec
+from ..mma.interface import PaddedTile, Subtile, TileSpec
 from ..mma.operands import operand_layout
 from ..mma.scales import scale_layout
 from ..pipeline.rings import Stage
 from ..tensor.coordinates import identity_tensor
 from ..tensor.fragment import Fragment
 from ..tensor.tensor import Tensor
+
+_SUB_BYTE_BITS: dict[object, int] = {ctm.Float4E2M1: 4, ctm.Float6E2M3: 6, ctm.Float6E3M2: 6}
 
 
 def check_hook(function: Callable[..., object], what: str, *arguments: str) -> None:
@@ -63,12 +65,28 @@ class BlockScaling(NamedTuple):
 
     `columns` is how many scales a row has. Given that, the k-tiles must be fetched in order from the start of K, and
     the padding of the last chunk of scales may hold anything. Without it, the padding must be finite.
+
+    `packed` says that fp4 and fp6 values follow each other without gaps in global memory. Unless both operands are
+    fp4, TMA then pads them to a byte each: the tile's K counts values, and `fetch` returns their fewer bytes.
     """
 
     a_dtype: DType
     b_dtype: DType
     scales: Scaling
     columns: Index | None = None
+    packed: bool = False
+
+    @property
+    def padded_bits(self) -> tuple[int | None, ...]:
+        """Of A's and of B's values, if TMA pads them."""
+        bits = tuple(_SUB_BYTE_BITS.get(dtype) for dtype in self[:2])
+        return bits if self.packed and bits != (4, 4) else (None, None)
+
+    @property
+    def multiplied(self) -> tuple[DType, ...]:
+        """The types of the MMA's operands."""
+        pairs = zip((self.a_dtype, self.b_dtype), self.padded_bits, strict=True)
+        return tuple(ctm.Float4E2M1Unpacked if bits == 4 else dtype for dtype, bits in pairs)
 
 
 class Operand(NamedTuple):
@@ -107,6 +125,7 @@ class Product:
     swapped: bool
     scaling: Scaling | None
     scale_columns: Index | None
+    padded_bits: dict[str, int]  # by the name of an operand that TMA pads
     extra_tiles: dict[str, TileSpec]
     promote: bool
     two_cta: bool
@@ -141,6 +160,10 @@ class Product:
         """Of a k-tile, whose extent counts bytes where the operands are packed."""
         per_byte = self.a.stored.bits // self.a.multiplied.bits
         return self.a.shape[1] * per_byte // self.scaling.block if self.scaling else 0
+
+    def padded(self, tiles: dict[str, TileSpec]) -> dict[str, TileSpec]:
+        """As a pipeline takes them."""
+        return tiles | {name: PaddedTile(tiles[name], bits) for name, bits in self.padded_bits.items()}
 
     def stage_tiles(self) -> dict[str, TileSpec]:
         """In the order in which `fetch` returns them."""

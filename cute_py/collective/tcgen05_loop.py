@@ -64,7 +64,7 @@ class Tcgen05Loop(MmaLoop):
         count = stages or stages_that_fit(*tiles.values())
         count = min(count, tmem.free_columns // scale_columns) if scales and not stages else count
         raw = {name: tiles.pop(name) for name in (*(o.name for o in product.transformed), *product.extra_tiles)}
-        self.loads = TmaMmaPipeline(tmem, count, **tiles)
+        self.loads = TmaMmaPipeline(tmem, count, **product.padded(tiles))
         self.loads.add_tmem(**scales)
         self.pipelines = [self.loads]
         if raw:

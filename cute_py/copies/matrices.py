@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -86,10 +87,16 @@ def _store(atom: MatrixCopyAtom, rows: Tensor, values: Any, holders: Layout) -> 
     _transfer(atom, rows, registers)
 
 
-def load_matrix(tile: Tensor, holders: Layout, thread: Index) -> Fragment:
-    """ldmatrix: this thread's values of the tile. Whole warps call it."""
+def load_matrix(tile: Tensor, holders: Layout, thread: Index, *, padded_bits: int | None = None) -> Fragment:
+    """ldmatrix: this thread's values of the tile. Whole warps call it.
+
+    With `padded_bits`, the tile is as `tma_load` pads it, and each value arrives in the low bits of its own byte.
+    """
+    if padded_bits is not None and tile.dtype.bits != 8:
+        raise ctm.KernelError(f"a padded tile has a byte for each value, and so cannot hold {tile.dtype}")
+    atom, rows = _required_plan(tile, holders, thread, store=False)
     registers = register_tensor(tile.dtype, holders.shape[1], name="ldmatrix")
-    _transfer(*_required_plan(tile, holders, thread, store=False), registers)
+    _transfer(dataclasses.replace(atom, padded_bits=padded_bits), rows, registers)
     return registers.load()
 
 

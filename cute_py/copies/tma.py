@@ -56,26 +56,31 @@ def tma_load(
     pair: bool = False,
     rows: Index | None = None,
     evict_first: bool = False,
+    padded_bits: int | None = None,
 ) -> None:
     """Starts loading a tile; its bytes complete on `barrier`. A whole warp calls it.
 
     Elements outside the tensor that the tile was cut from arrive as zeros. With `pair`, the bytes complete on
     the barrier's twin in the first block of a pair, which issues the MMAs of both. With `rows`, a multiple of 8 that
     is known before the launch, only the tile's first rows are loaded, and only their bytes complete.
-    `evict_first` marks a tile that is read once, so that L2 keeps other data.
+    `evict_first` marks a tile that is read once, so that L2 keeps other data. With `padded_bits` of 4 or 6, `source`
+    is the bytes of such values, and each 16 of them go to the start of 16 bytes, as Blackwell's MMAs read them.
     """
     sharing = (multicast.share, multicast.count, multicast.mask) if multicast and multicast.count > 1 else None
     destination._check_writable()
-    tma.tma_load(destination._accessed(), *_tile_in_whole(source), barrier.pointer, sharing, pair, rows, evict_first)
+    options = sharing, pair, rows, evict_first, padded_bits
+    tma.tma_load(destination._accessed(), *_tile_in_whole(source), barrier.pointer, *options)
 
 
-def tma_prefetch(source: Tensor, destination: Tensor, multicast: Multicast | None = None) -> None:
+def tma_prefetch(
+    source: Tensor, destination: Tensor, multicast: Multicast | None = None, *, padded_bits: int | None = None
+) -> None:
     """Brings to L2 what `tma_load` would load, and leaves `destination` alone. A whole warp calls it.
 
     It reads no values, so it may come before the wait for the previous kernel, even if that writes `source`.
     """
-    sharing = (multicast.share, multicast.count) if multicast else ()
-    tma.tma_prefetch(destination._accessed(), *_tile_in_whole(source), *sharing)
+    sharing = (multicast.share, multicast.count) if multicast else (0, 1)
+    tma.tma_prefetch(destination._accessed(), *_tile_in_whole(source), *sharing, padded_bits)
 
 
 def tma_store(source: Tensor, destination: Tensor, reduce: str | None = None) -> None:

@@ -46,6 +46,8 @@ class BlockFormat(NamedTuple):
 BLOCK_FORMATS = {
     "mxfp8": BlockFormat(ctm.Float8E4M3, Scaling(ctm.Float8E8M0, 32), 448.0),
     "mxfp8_e5m2": BlockFormat(ctm.Float8E5M2, Scaling(ctm.Float8E8M0, 32), 57344.0),
+    "mxfp6_e2m3": BlockFormat(ctm.Float6E2M3, Scaling(ctm.Float8E8M0, 32), 7.5),
+    "mxfp6_e3m2": BlockFormat(ctm.Float6E3M2, Scaling(ctm.Float8E8M0, 32), 28.0),
     "mxfp4": BlockFormat(ctm.Float4E2M1, Scaling(ctm.Float8E8M0, 32), 6.0),
     "nvfp4": BlockFormat(ctm.Float4E2M1, Scaling(ctm.Float8E4M3, 16), 6.0),
     "fp8_1x128": BlockFormat(ctm.Float8E4M3, Scaling(ctm.Float32, 128), 448.0),

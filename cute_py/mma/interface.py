@@ -32,6 +32,17 @@ TileSpec: TypeAlias = tuple[DTypeLike, Layout | ComposedLayout]
 """The type and the layout of a tile, as `shared_tensor` and the pipelines take them."""
 
 
+class PaddedTile(tuple[DTypeLike, Layout | ComposedLayout]):
+    """A pipeline's tile of bytes, to which TMA spreads out values of 4 or 6 `bits`. See `tma_load`'s `padded_bits`."""
+
+    bits: int
+
+    def __new__(cls, tile: TileSpec, bits: int) -> Self:
+        padded = super().__new__(cls, tile)
+        padded.bits = bits
+        return padded
+
+
 @dataclass(frozen=True, eq=False)
 class Subtile:
     """A rectangle of an MMA's tile that one team of threads holds, in `registers` or in tensor memory.

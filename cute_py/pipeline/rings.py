@@ -20,7 +20,7 @@ from cute_layout import ComposedLayout, Layout
 from ..cooperative.teams import sync_threads
 from ..copies.threads import cooperative_copy, track_copies
 from ..copies.tma import Multicast, bulk_load, tma_load, tma_store
-from ..mma.interface import TileSpec
+from ..mma.interface import PaddedTile, TileSpec
 from ..mma.operands import staged_layout
 from ..mma.tiled import TiledMma
 from ..tensor.allocation import shared_tensor
@@ -136,7 +136,10 @@ class LoadPipeline:
                 raise ctm.KernelError(f"a pipeline's tile is given as (dtype, layout), but `{label}` is {tile!r}")
             ring = staged_layout(tile[1], stages, dtype=tile[0])
             self.rings[label] = shared_tensor(tile[0], ring, name=f"{name}.{label}")
-        stage_bits = sum(ring.size * storage_bits(ring.dtype) for ring in self.rings.values()) // stages
+        padded = {label: tile.bits for label, tile in tiles.items() if isinstance(tile, PaddedTile)}
+        self._padded_bits = {Stage(self.rings, 0)[label].pointer.origin: bits for label, bits in padded.items()}
+        each = (ring.size * padded.get(label, storage_bits(ring.dtype)) for label, ring in self.rings.items())
+        stage_bits = sum(each) // stages
         self.full = ctm.Mbarrier.allocate(stages, f"{name}.full")
         self.empty = ctm.Mbarrier.allocate(stages, f"{name}.empty")
         barriers = self.full[0].pointer.origin, self.empty[0].pointer.origin
@@ -259,8 +262,9 @@ class TmaPipeline(LoadPipeline):
         evict_first: bool = False,
     ) -> None:
         """Starts loading a tile into the acquired stage."""
-        rows = self._rows.get(destination.pointer.origin)
-        tma_load(source, destination, self.full[self.filling.index], multicast, rows=rows, evict_first=evict_first)
+        barrier, origin = self.full[self.filling.index], destination.pointer.origin
+        rows, bits = self._rows.get(origin), self._padded_bits.get(origin)
+        tma_load(source, destination, barrier, multicast, rows=rows, evict_first=evict_first, padded_bits=bits)
 
     def load_bulk(self, source: Tensor, destination: TensorMut) -> None:
         """Likewise with no tensor map, for whole tiles made of contiguous runs."""
@@ -271,7 +275,9 @@ class TmaPipeline(LoadPipeline):
         for ring in self.rings.values():
             if (rows := self._rows.get(ring.pointer.origin)) is not None:
                 most, columns, *_ = mode_sizes(ring.shape)
-                total -= (most - rows) * (columns * storage_bits(ring.dtype) // 8)
+                total -= (most - rows) * (
+                    columns * self._padded_bits.get(ring.pointer.origin, storage_bits(ring.dtype)) // 8
+                )
         return total
 
     def _after_acquire(self) -> None:

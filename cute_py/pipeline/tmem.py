@@ -47,7 +47,8 @@ class TmaMmaPipeline(LoadPipeline):
     ) -> None:
         """Starts loading a tile into the acquired stage."""
         barrier, pair = self.full[self.filling.index], self.tmem.blocks == 2
-        tma_load(source, destination, barrier, multicast, pair=pair, evict_first=evict_first)
+        bits = self._padded_bits.get(destination.pointer.origin)
+        tma_load(source, destination, barrier, multicast, pair=pair, evict_first=evict_first, padded_bits=bits)
 
     def _after_acquire(self) -> None:
         if ctm.warp.elect() & (ctm.cluster.rank() % self.tmem.blocks == 0):

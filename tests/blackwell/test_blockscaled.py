@@ -125,6 +125,37 @@ def test_tensor_scales_come_before_the_epilogue(options):
     assert_same(result, np.maximum(exact_a @ exact_b.T + bias, 0))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    ("a_name", "b_name", "m", "k"),
+    [("mxfp8", "mxfp4", 136, 256), ("mxfp6_e2m3", "mxfp6_e3m2", 5, 160), ("mxfp4", "mxfp6_e2m3", 5, 128)],
+)
+def test_fp6_and_mixed_formats(run, arch, a_name, b_name, m, k):
+    (a, exact_a), (b, exact_b) = with_stale_padding((m, k), a_name, 1), with_stale_padding((40, k), b_name, 2)
+    assert_same(blockscaled_gemm(a, b, out=poisoned((m, 40), np.float32), **run.options(arch)), exact_a @ exact_b.T)
+
+
+@pytest.mark.slow
+def test_batches_with_a_gate_and_a_tensor_scale_each(options):
+    a, exact_a = random_matrix((5, 96), "nvfp4", 1, 0.5)
+    (b, exact_b), (gate, exact_gate) = (random_matrix((2, 35, 96), "nvfp4", 2 + at, [2, 4 + at]) for at in range(2))
+    result = blockscaled_gemm(a, b, lambda up, gate: up - 2 * gate, gate=gate, out_dtype="f32", **options)
+    assert_same(result, exact_a @ (exact_b - 2 * exact_gate).swapaxes(1, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp6_e3m2"])
+def test_a_batch_is_quantised_matrix_by_matrix(run_llvm, name):
+    x, options = aligned(normal((2, 3, 64)) * np.float32([1, 100])[:, None, None]), run_llvm.options()
+    both = quantize(x, name, **options)
+    assert_same(
+        dequantize(both, **options), np.stack([dequantize(quantize(one, name, **options), **options) for one in x])
+    )
+    again = from_row_scales(both.data, row_scales(both, **options), name, **options)
+    np.testing.assert_array_equal(again.scales.view(np.uint8), both.scales.view(np.uint8))
+
+
 def test_the_two_fp8_formats_mix(options):
     (a, exact_a), (b, exact_b) = random_matrix((8, 64), "mxfp8", 1), random_matrix((8, 64), "mxfp8_e5m2", 2)
     assert_same(blockscaled_gemm(a, b, out=poisoned((8, 8), np.float32).T, **options), exact_a @ exact_b.T)

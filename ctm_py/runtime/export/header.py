@@ -163,19 +163,20 @@ class _LaunchFunction:
         strides = [f"(cuuint64_t){self.value(stride)} * {storage_bits(dtype)} / 8" for stride in recipe["strides"]]
         box = [f"(cuuint32_t){self.value(extent)}" for extent in recipe["box"]]
         swizzle = f"CU_TENSOR_MAP_SWIZZLE_{recipe['swizzle']}B" if recipe["swizzle"] else "CU_TENSOR_MAP_SWIZZLE_NONE"
+        element = tensor_map_type(dtype, recipe.get("padded_bits"))
         arrays = f"{variable}_extents, {variable}_strides, {variable}_box"
         self.lines += [
             f"CUtensorMap {variable};",
             f"const cuuint64_t {variable}_extents[] = {_braces(extents)};",
             f"const cuuint64_t {variable}_strides[] = {_braces(strides or [0])};",
             f"const cuuint32_t {variable}_box[] = {_braces(box)};",
-            f"CUTE_TRY(cute_encode(&{variable}, {tensor_map_type(dtype)}, {len(extents)}, {address},",
+            f"CUTE_TRY(cute_encode(&{variable}, {element}, {len(extents)}, {address},",
             f"                     {arrays}, {swizzle}),",
             f"         {_c_string(f'TMA cannot take the extents and strides of `{name}`')});",
         ]
         if has_tensor_map_fault(Target.parse(self.manifest.arch)):  # a cubin runs only on cards of its own major
             element_bytes, shape = max(dtype.bits // 8, 1), f"{variable}_extents, {variable}_strides"
-            rank = len(extents)
+            rank, element_bytes = len(extents), 0 if "padded_bits" in recipe else element_bytes
             if "ragged" in recipe:  # it does not say how small it is, so it counts as its first element
                 rank, element_bytes = 1, 0
             self.lines.append(f"cute_mend_small_map(&{variable}, {rank}, {element_bytes}, {shape});")

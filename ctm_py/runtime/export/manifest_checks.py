@@ -96,6 +96,8 @@ def _parameter(value: Any) -> bool:
     found = value["value"]
     if not _fits(found, recipe) or not len(found["extents"]) == len(found["box"]) == len(found["strides"]) + 1 <= 5:
         return False
+    if found.get("padded_bits") not in (None, 4, 6):
+        return False
     ragged = found.get("ragged")
     return ragged is None or (
         type(ragged) is list and len(ragged) == 2 and ragged[0] in range(1, len(found["box"]) - 2)

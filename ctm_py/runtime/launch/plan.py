@@ -40,6 +40,7 @@ class TensorMapOf(NamedTuple):
     box: tuple[int, ...]
     swizzle: int
     ragged: tuple[int, ...] = ()
+    padded_bits: int | None = None  # of the values that the first extent then counts
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ def _tensor_map(name: str, recipe: dict[str, Any], value: Callable[[Any], Any]) 
         raise LaunchError(f"`{name}` has the extents {extents[::-1]}, but TMA needs each from 1 to 2^31 - 1")
     if not all(0 <= stride * dtype.bits // 8 < _TENSOR_MAP_STRIDE_LIMIT for stride in strides):
         raise LaunchError(f"`{name}` has the strides {strides[::-1]}, but TMA needs each from 0 to 2^40 bytes")
-    return TensorMapOf(argument, sum(map(value, offsets)), dtype, extents, strides, box, recipe["swizzle"], ragged)
+    offset, swizzle = sum(map(value, offsets)), recipe["swizzle"]
+    return TensorMapOf(argument, offset, dtype, extents, strides, box, swizzle, ragged, recipe.get("padded_bits"))
 
 
 def stand_in_facts(manifest: Manifest) -> tuple[int, int]:

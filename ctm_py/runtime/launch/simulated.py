@@ -34,12 +34,14 @@ def _argument(parameter: Any, type_name: str, arguments: Sequence[Any]) -> Any:
     whole = _with_storage(arguments[parameter.argument])
     view = whole._replace(address=whole.address + parameter.offset_bytes, dtype=parameter.dtype)
     extents, strides, claims = list(parameter.extents), [1, *parameter.strides], None
+    if parameter.padded_bits:
+        extents[0] = extents[0] * parameter.padded_bits // 8
     if parameter.ragged:
         claims = tuple(extents[::-1]), tuple(stride * view.itemsize for stride in strides[::-1])
         axis, extents[axis] = parameter.ragged
         del extents[-2:], strides[-2:]
     array = view.with_layout(tuple(extents[::-1]), tuple(strides[::-1])).to_numpy()
-    return cute_sim.TensorMap(array, parameter.box[::-1], parameter.swizzle, claims)
+    return cute_sim.TensorMap(array, parameter.box[::-1], parameter.swizzle, claims, parameter.padded_bits)
 
 
 def simulate(manifest: Manifest, ptx: str, arguments: Sequence[Any], grid: Any, options: dict[str, Any]) -> None:

@@ -3,35 +3,71 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import ctm_py as ctm
-from cute_py import host, library
-from cute_py.host import BlockScaled
+from cute_py import StreamK, ceil_div, host, library
+from cute_py.host import BlockFormat, BlockScaled
 
-from ..matmul.config import GemmConfig, epilogue_inputs, fusion_of, store_empty_products
+from ..matmul.config import SPAN_STEP, Choice, GemmConfig, GemmShape, epilogue_inputs, fusion_of, store_empty_products
 from ..pointwise.call import ScalarFunction, identity
-from .kernel import persistent_blockscaled_gemm
+from .blockwise import BLOCK, persistent_blockwise_gemm
+from .choice import choose_blockscaled_gemm, choose_blockwise_gemm
+from .kernel import is_dense_fp4, persistent_blockscaled_gemm
+
+_PADDED_UNIT, _PADDED_ALIGNMENT = 128, 32  # TMA pads fp4 and fp6 only in rows of so many values, on so many bytes
 
 
-def choose_blockscaled_gemm(target: ctm.Target, rows: int, columns: int) -> GemmConfig:
-    if target.supports("tcgen05"):
-        return GemmConfig((128, 256 if columns > 128 else 128, 128), (2 if rows > 128 else 1, 1))
-    return GemmConfig((128, 128, 128), (1, 1))  # scales come in chunks of 128 rows, and wider tiles leave one stage
+class ScaledViews(NamedTuple):
+    """A block-scaled operand as a kernel takes it."""
+
+    data: ctm.ArrayView
+    scales: ctm.ArrayView
+    form: BlockFormat
 
 
-def _check(a: BlockScaled, b: BlockScaled) -> None:
+def views_of(x: BlockScaled) -> ScaledViews:
+    """A batch of one matrix loses that axis."""
+    data, scales = x.data_view(), x.scale_view()
+    return (
+        ScaledViews(data.at(0), scales.at(0), x.form) if data.shape[:-2] == (1,) else ScaledViews(data, scales, x.form)
+    )
+
+
+def check_formats(name: str, a: BlockScaled, b: BlockScaled) -> None:
+    if a.form.scaling != b.form.scaling:
+        raise ctm.LaunchError(f"{name} cannot multiply {a.format} by {b.format}, whose blocks or types of scale differ")
+
+
+def require_instructions(name: str, target: ctm.Target, format: str) -> None:
+    if host.block_format(format).is_chunked:
+        if not (target.supports("tcgen05") or target.supports("mma.sync.block_scale")):
+            raise ctm.KernelError(
+                f"there is no {name} for {target} in {format}, since its tensor cores take no block scales",
+                remedy='Build for sm_100a or sm_120a, take "fp8_1x128" by "fp8_128x128", or leave `a` in 16 bits.',
+            )
+    elif not target.supports("tma"):
+        raise ctm.KernelError(f"there is no {name} for {target} in {format}", remedy="Build for sm_90a or newer.")
+
+
+def _result_shape(a: BlockScaled, b: BlockScaled, gate: BlockScaled | None) -> tuple[int, ...]:
     if not isinstance(a, BlockScaled) or not isinstance(b, BlockScaled):
         kinds = f"{type(a).__name__} and {type(b).__name__}"
         raise ctm.LaunchError(f"blockscaled_gemm takes two BlockScaled matrices, such as `quantize` makes, not {kinds}")
-    if (a.form.scaling, a.form.per_byte) != (b.form.scaling, b.form.per_byte):
-        raise ctm.LaunchError(f"blockscaled_gemm cannot multiply {a.format} by {b.format}")
-    if a.shape[1] != b.shape[1]:
+    check_formats("blockscaled_gemm", a, b)
+    if a.shape[-1] != b.shape[-1]:
         raise ctm.LaunchError(
             f"blockscaled_gemm multiplies (M, K) by (N, K), but `a` is {a.shape} and `b` is {b.shape}"
         )
+    if gate is not None and not (isinstance(gate, BlockScaled) and (gate.shape, gate.format) == (b.shape, b.format)):
+        raise ctm.LaunchError(f"`gate` must be a BlockScaled like `b`, which is {b.shape} in {b.format}")
+    try:
+        return *ctm.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]
+    except ValueError:
+        raise ctm.LaunchError(f"the batches do not broadcast: `a` is {a.shape} and `b` is {b.shape}") from None
 
 
 def _aligned(chunks: ctm.ArrayView, options: ctm.LaunchOptions) -> ctm.ArrayView:
@@ -42,53 +78,145 @@ def _aligned(chunks: ctm.ArrayView, options: ctm.LaunchOptions) -> ctm.ArrayView
     return moved
 
 
+def _paddable(data: ctm.ArrayView, bits: int, options: ctm.LaunchOptions) -> ctm.ArrayView:
+    """fp4 or fp6 as TMA can spread it out, with zeros after each row's end."""
+    unit, length = _PADDED_UNIT * bits // 8, data.shape[-1]
+    steps = (data.address, *data.strides[:-1])
+    if data.strides[-1] == 1 and not length % unit and all(n > 0 and n % _PADDED_ALIGNMENT == 0 for n in steps):
+        return data
+    shape = (*data.shape[:-1], length + -length % unit)
+    room = host.scratch((math.prod(shape) + _PADDED_ALIGNMENT,), ctm.Uint8, like=data)
+    start = -room.address % _PADDED_ALIGNMENT  # a host array may need it
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    padded = room._replace(address=room.address + start).with_layout(shape, strides)
+    host.copy_into(host.columns(padded, 0, length), data, options)
+    if shape[-1] > length:
+        host.fill(host.columns(padded, length, shape[-1]), 0, options)
+    return padded
+
+
+def loadable_views(x: ScaledViews, other: BlockFormat, options: ctm.LaunchOptions) -> ScaledViews:
+    """For a product with an operand in the `other` format."""
+    if x.form.bits < 8 and not is_dense_fp4((x.form, other)):
+        data = _paddable(x.data, x.form.bits, options)
+    else:
+        data = host.loadable(x.data, options, rows_only=True)
+    return ScaledViews(data, _aligned(x.scales, options) if x.form.is_chunked else x.scales, x.form)
+
+
 def with_tensor_scales(
     operands: Sequence[object], epilogue: ScalarFunction | None, inputs: Sequence[ctm.Array], shape: tuple[int, ...]
 ) -> tuple[ScalarFunction | None, list[ctm.ArrayView]]:
-    """The epilogue and its inputs, with the product by the operands' tensor scales before it."""
-    scales = [x.tensor_scale_view() for x in operands if isinstance(x, BlockScaled)]
-    factors = [view.with_layout(shape, (0,) * len(shape)) for view in scales if view is not None]
-    count, then = len(factors), epilogue or identity
+    """The epilogue and its inputs, with the products by the tensor scales of A and each B before it."""
+    scales = [x.tensor_scale_view() if isinstance(x, BlockScaled) else None for x in operands]
+    factors = [
+        view.with_layout(shape, (view.strides[0] if view.size > 1 else 0, *[0] * (len(shape) - 1)))
+        for view in scales
+        if view is not None
+    ]
+    owners = tuple(at for at, view in enumerate(scales) if view is not None)
+    products, then = len(operands) - 1, epilogue or identity
 
-    def scaled(acc: ctm.Scalar, *rest: ctm.Scalar) -> ctm.Number:
-        return then(acc * functools.reduce(operator.mul, rest[:count]), *rest[count:])
+    def scaled(*values: ctm.Scalar) -> ctm.Number:
+        accs, rest = list(values[:products]), values[products:]
+        for at in ctm.static_range(products):
+            if own := [factor for factor, owner in zip(rest, owners, strict=False) if owner in (0, at + 1)]:
+                accs[at] *= functools.reduce(operator.mul, own)
+        return then(*accs, *rest[len(owners) :])
 
-    return scaled if count else epilogue, [*factors, *epilogue_inputs(epilogue, inputs, shape)]
+    return scaled if owners else epilogue, [*factors, *epilogue_inputs(epilogue, inputs, shape, gated=products > 1)]
 
 
-@library.function(needs=["tcgen05", "mma.sync.block_scale"])
+class _Call(NamedTuple):
+    """c = function(a @ b.T for each of `bs`, *inputs)."""
+
+    a: ScaledViews
+    bs: list[ScaledViews]
+    c: ctm.ArrayView
+    inputs: list[ctm.ArrayView]
+    function: ScalarFunction | None
+
+
+def _multiply_blockwise(call: _Call, config: GemmConfig | None, options: ctm.LaunchOptions) -> None:
+    a, (b, *gates), c, inputs, function = call
+    block_rows, (target, sms) = (a.form.block_rows, b.form.block_rows), ctm.placement(a.data, **options)
+    rows, depth = ceil_div(c.shape[-2], SPAN_STEP) * SPAN_STEP, ceil_div(a.data.shape[-1], BLOCK) * BLOCK
+    shape = GemmShape(rows, depth, c.shape[-1], 8, sms, math.prod(c.shape[:-2]), len(call.bs), promote=True)
+    choice = Choice(config) if config else choose_blockwise_gemm(target, shape, block_rows)
+    workspace = None
+    if choice.workers:
+        size = StreamK.workspace_size(
+            choice.config.tile, choice.workers * math.prod(choice.config.cluster), len(call.bs)
+        )
+        workspace = host.scratch((size,), ctm.Float32, like=c)
+    elif choice.workers is not None:  # the same kernel, with nothing to allocate
+        workspace = c._replace(dtype=ctm.Float32).with_layout((0,), (1,))
+    persistent_blockwise_gemm.launch(
+        *(a.data, b.data, a.scales, b.scales, c, *inputs),
+        gate=gates[0].data if gates else None,
+        gate_scales=gates[0].scales if gates else None,
+        height=choice.height,
+        workspace=workspace,
+        split_tiles=choice.split_tiles,
+        workers=choice.workers,
+        block_rows=block_rows,
+        fusion=fusion_of(function, inputs, c),
+        config=choice.config,
+        **options,
+    )
+
+
+def _multiply_chunked(call: _Call, depth: int, config: GemmConfig | None, options: ctm.LaunchOptions) -> None:
+    """The gate's product is a launch of its own, and then the first input of the other."""
+    a, (b, *gates), c, inputs, function = call
+    if gates:
+        product = host.padded_matrices((*c.shape[:-1], b.data.shape[-2]), ctm.Float32, like=c)
+        _multiply_chunked(_Call(a, gates, product, [], None), depth, config, options)
+        inputs = [host.columns(product, 0, b.data.shape[-2]), *inputs]
+    persistent_blockscaled_gemm.launch(
+        *(a.data, b.data, a.scales, b.scales, c, *inputs),
+        depth=depth,
+        forms=(a.form, b.form),
+        fusion=fusion_of(function, inputs, c),
+        config=config or choose_blockscaled_gemm(ctm.placement(a.data, **options)[0], *c.shape[-2:]),
+        **options,
+    )
+
+
+@library.function(needs=["tma"])
 def blockscaled_gemm(
     a: BlockScaled,
     b: BlockScaled,
     epilogue: ScalarFunction | None = None,
     *inputs: ctm.Array,
+    gate: BlockScaled | None = None,
     out: ctm.ArrayT | None = None,
     out_dtype: ctm.DTypeLike | None = None,
     config: GemmConfig | None = None,
     **options: Unpack[ctm.LaunchOptions],
 ) -> ctm.ArrayT:
-    """`epilogue(a @ b.T, *inputs)` for a of (M, K) and b of (N, K), accumulated in f32, with the inputs broadcast.
+    """`epilogue(a @ b.T, *inputs)` for a of ([batch,] M, K) and b of ([batch,] N, K), accumulated in f32.
 
-    The result has the type of `out`, else `out_dtype`, else bf16. The K of `config.tile` counts bytes. `options` are
+    The inputs broadcast to the result. With `gate`, it is `epilogue(a @ b.T, a @ gate.T, *inputs)`. The result has the
+    type of `out`, else `out_dtype`, else bf16. The K of `config.tile` counts bytes of shared memory. `options` are
     those of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
     """
-    _check(a, b)
-    left, right, shape = a.data_view(), b.data_view(), (a.shape[0], b.shape[0])
-    function, extras = with_tensor_scales((a, b), epilogue, inputs, shape)
-    out, c = host.output(out, "out", shape, left, out_dtype or (ctm.BFloat16 if out is None else None))
-    chunks = a.scale_chunks(), b.scale_chunks()
-    target, _ = ctm.placement(left, right, *chunks, c, *extras, **options)
-    library.require_target(blockscaled_gemm, target)
-    if not c.size or not a.shape[1]:
-        store_empty_products(c, function, 1, extras, options)
+    shape = _result_shape(a, b, gate)
+    operands = [a, b] if gate is None else [a, b, gate]
+    function, extras = with_tensor_scales(operands, epilogue, inputs, shape)
+    left, *rights = map(views_of, operands)
+    out, c = host.output(out, "out", shape, left.data, out_dtype or (ctm.BFloat16 if out is None else None))
+    target, _ = ctm.placement(*(view for x in (left, *rights) for view in x[:2]), c, *extras, **options)
+    require_instructions("blockscaled_gemm", target, b.format)
+    if not c.size or not a.shape[-1]:
+        store_empty_products(c, function, len(rights), extras, options)
         return out
 
-    left, right = (host.loadable(view, options, rows_only=True) for view in (left, right))
-    operands = [left, host.transposed(right), *(_aligned(view, options) for view in chunks)]
-    config = config or choose_blockscaled_gemm(target, *shape)
-    with host.written_safely(c, options, in_place=extras, apart=operands, tma=True) as written:
-        fusion = fusion_of(function, extras, written)
-        persistent_blockscaled_gemm.launch(
-            *operands, written, *extras, forms=(a.form, b.form), fusion=fusion, config=config, **options
-        )
+    left, rights = loadable_views(left, b.form, options), [loadable_views(x, a.form, options) for x in rights]
+    read = [view for x in (left, *rights) for view in x[:2]]
+    with host.written_safely(c, options, in_place=extras, apart=read, tma=True) as written:
+        if b.form.is_chunked:
+            _multiply_chunked(_Call(left, rights, written, extras, function), a.shape[-1], config, options)
+        else:
+            _multiply_blockwise(_Call(left, rights, written, extras, function), config, options)
     return out

@@ -92,11 +92,16 @@ def _vector_views(a: BlockScaled, x: ctm.Array | BlockScaled) -> tuple[ctm.Array
     """The values of `x`, and its scales if it has any."""
     if not isinstance(a, BlockScaled):
         raise ctm.LaunchError(f"gemv takes a BlockScaled matrix, such as `quantize` makes, not {type(a).__name__}")
+    if len(a.shape) != 2 or not a.form.is_chunked or a.form.bits == 6:
+        raise ctm.LaunchError(
+            f"gemv takes one matrix in mxfp8, mxfp4 or nvfp4, not {a.shape} in {a.format}. Call blockscaled_gemm."
+        )
     depth = a.shape[1]
     if isinstance(x, BlockScaled):
-        if x.shape != (1, depth) or x.form.scaling != a.form.scaling:
+        if x.shape != (1, depth) or x.form.scaling != a.form.scaling or x.form.bits == 6:
             raise ctm.LaunchError(
-                f"`x` must be {(1, depth)} with scales like those of {a.format}, but is {x.shape} in {x.format}"
+                f"`x` must be {(1, depth)} with scales like those of {a.format}, and not fp6, "
+                f"but is {x.shape} in {x.format}"
             )
         return x.data_view().at(0), x.scale_chunks()
     view = ctm.as_array_view(x, "x")

@@ -8,32 +8,42 @@ import numpy as np
 
 import ctm_py as ctm
 from cute_py import ceil_div
-from cute_py.host import BLOCK_FORMATS, BlockScaled, scale_bytes
+from cute_py.host import BLOCK_FORMATS, BlockFormat, BlockScaled, scale_shape
 from cute_py.jobs import HostArray, Job, RandomInput, aligned, chosen, configured, wide
 
-from .call import blockscaled_gemm, choose_blockscaled_gemm
-from .convert import LARGEST_E4M3, dequantize, from_row_scales, quantize, row_scales
+from ..matmul.config import GemmShape
+from .call import blockscaled_gemm
+from .choice import choose_blockscaled_gemm, choose_blockwise_gemm
+from .convert import dequantize, from_row_scales, quantize, row_scales
+from .convert_chunked import LARGEST_E4M3
 from .gemv import gemv
 
-_LARGE = 1 << 16
+_LARGE, _MANY_SMS = 1 << 16, 132
 
 
 def _assembled(values: HostArray, scales: HostArray, name: str) -> BlockScaled:
-    """From plain matrices of both."""
-    codes, (rows, count) = values.view(np.uint8), scales.shape
-    data = codes if BLOCK_FORMATS[name].per_byte == 1 else codes[:, ::2] | codes[:, 1::2] << 4
+    """From plain matrices of both, as `quantize` would lay them out."""
+    form, (rows, count) = BLOCK_FORMATS[name], scales.shape
+    bits = np.unpackbits(values.view(np.uint8)[..., None], axis=-1, count=form.bits, bitorder="little")
+    data = aligned(np.packbits(bits.reshape(len(values), values.shape[1] * form.bits), -1, bitorder="little"))
+    if not form.is_chunked:
+        return BlockScaled(data, aligned(scales if form.block_rows > 1 else scales.T.ravel()), name)
     padded = np.pad(scales.view(np.uint8), ((0, -rows % 128), (0, -count % 4)))
     chunks = padded.reshape(ceil_div(rows, 128), 4, 32, ceil_div(count, 4), 4).transpose(0, 3, 2, 1, 4)
-    return BlockScaled(aligned(data), aligned(chunks), name)
+    return BlockScaled(data, aligned(chunks), name)
+
+
+def _spread(scales: HostArray, shape: tuple[int, ...], form: BlockFormat) -> HostArray:
+    """Each value's."""
+    return scales.repeat(form.block_rows, 0).repeat(form.scaling.block, 1)[: shape[0], : shape[1]]
 
 
 def _random_matrix(random: RandomInput, shape: tuple[int, int], name: str) -> tuple[BlockScaled, HostArray, HostArray]:
     """The matrix, its values in f64, and its plain scales."""
     form = chosen("format", name, BLOCK_FORMATS)
-    scale_bytes(shape, form)  # it refuses a row that is not whole blocks
     values = (2 * random(shape, "f32")).astype(form.element.numpy)
-    scales = np.exp2(random((shape[0], shape[1] // form.scaling.block), "f32") / 2).astype(form.scaling.dtype.numpy)
-    return _assembled(values, scales, name), wide(values) * wide(scales).repeat(form.scaling.block, 1), aligned(scales)
+    scales = np.exp2(random(scale_shape(shape, form), "f32") / 2).astype(form.scaling.dtype.numpy)
+    return _assembled(values, scales, name), wide(values) * _spread(wide(scales), shape, form), aligned(scales)
 
 
 def _bytes(x: BlockScaled) -> tuple[HostArray, HostArray]:
@@ -47,7 +57,8 @@ def _making(job: Job, expected: Callable[[], BlockScaled]) -> Job:
 def blockscaled_gemm_recipe(
     target: ctm.Target,
     *,
-    format: str = "mxfp8",
+    format: str = "",
+    b_format: str = "",
     m: int = 392,
     n: int = 520,
     k: int = 352,
@@ -55,10 +66,17 @@ def blockscaled_gemm_recipe(
     cluster: tuple[int, ...] = (),
     stages: int = 0,
 ) -> Job:
-    """c = a @ b.T in mxfp8, mxfp8_e5m2, mxfp4 or nvfp4; a tile's K counts bytes"""
-    config = configured(choose_blockscaled_gemm(target, _LARGE, _LARGE), tile=tile, cluster=cluster, stages=stages)
+    """c = a @ b.T; by default in mxfp8, or on Hopper fp8_1x128 by fp8_128x128; a tile's K counts bytes"""
+    format = format or ("fp8_1x128" if target.supports("wgmma") else "mxfp8")
+    b_format = b_format or ("fp8_128x128" if format == "fp8_1x128" else format)
     random = RandomInput()
-    (a, exact_a, _), (b, exact_b, _) = (_random_matrix(random, (rows, k), format) for rows in (m, n))
+    (a, exact_a, _), (b, exact_b, _) = _random_matrix(random, (m, k), format), _random_matrix(random, (n, k), b_format)
+    if a.form.is_chunked:
+        config = choose_blockscaled_gemm(target, _LARGE, _LARGE)
+    else:
+        large = GemmShape(_LARGE, _LARGE, _LARGE, 8, _MANY_SMS, promote=True)
+        config = choose_blockwise_gemm(target, large, (a.form.block_rows, b.form.block_rows)).config
+    config = configured(config, tile=tile, cluster=cluster, stages=stages)
     return Job.calling(blockscaled_gemm, a, b, config=config).expecting(lambda: exact_a @ exact_b.T)
 
 
@@ -77,7 +95,13 @@ def quantize_recipe(
     """an m by k matrix as narrow floats with a scale for each block"""
     form, x = chosen("format", format, BLOCK_FORMATS), RandomInput()((m, k), dtype)
 
-    def expected() -> BlockScaled:
+    def blockwise() -> BlockScaled:
+        down, across = scale_shape((m, k), form)
+        sizes = np.pad(abs(x.astype(np.float32)), ((0, -m % form.block_rows), (0, -k % form.scaling.block)))
+        scales = sizes.reshape(down, form.block_rows, across, form.scaling.block).max((1, 3)) / np.float32(form.largest)
+        return _assembled((x / _spread(scales, (m, k), form)).astype(form.element.numpy), scales, format)
+
+    def chunked() -> BlockScaled:
         blocks, is_mx = x.astype(np.float32).reshape(m, k // form.scaling.block, form.scaling.block), format != "nvfp4"
         largest = abs(blocks).max(-1, keepdims=True)
         common = 1 if is_mx else largest.max(initial=0) / np.float32(form.largest * LARGEST_E4M3)
@@ -86,7 +110,7 @@ def quantize_recipe(
         values = (blocks / (scales.astype(np.float32) * common)).astype(form.element.numpy)
         return _assembled(values.reshape(m, k), scales[..., 0], format)
 
-    return _making(Job.calling(quantize, x, format), expected)
+    return _making(Job.calling(quantize, x, format), chunked if form.is_chunked else blockwise)
 
 
 def dequantize_recipe(

@@ -1,0 +1,101 @@
+"""Conversions to and from blockwise fp8. A CTA takes 128 columns of some rows, and 16 lanes take one row of those."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TypeVar
+
+import ctm_py as ctm
+import cute_py as cute
+from cute_py.host import BlockFormat
+
+TensorT = TypeVar("TensorT", bound=cute.Tensor)
+
+THREADS, LANES = 256, 16
+ROWS_AT_ONCE, FEWEST_ROWS = THREADS // LANES, 64  # of a CTA, which so has four loads in flight in each thread
+SMALLEST_NORMAL = 2.0**-126
+
+
+def magnitude_bits(values: cute.Fragment) -> ctm.Scalar:
+    """Of the largest. As integers, NaN is above infinity and that above all numbers."""
+    return functools.reduce(max, [value.bitcast(ctm.Int32) & 0x7FFF_FFFF for value in values])
+
+
+def scale_for(peak_bits: ctm.Scalar, largest: float) -> ctm.Scalar:
+    """Never 0, so that a block of zeros can be divided by it."""
+    peak = peak_bits.bitcast(ctm.Float32)
+    return ctm.where(peak < math.inf, max(peak / largest, SMALLEST_NORMAL), math.nan)
+
+
+def divided(values: cute.Fragment, scale: ctm.Scalar) -> cute.Fragment:
+    """`values / scale`, by one reciprocal and a step of Newton's that restores the quotients' last bits."""
+    reciprocal = 1 / scale
+    rough = values * reciprocal
+    return ctm.math.fma(ctm.math.fma(rough, scale, -values), -reciprocal, rough)
+
+
+class _Share:
+    """This thread's part of a batch of matrices: a run of one block of K in each of its `rows`. It sets the grid."""
+
+    def __init__(self, matrices: cute.Tensor, form: BlockFormat) -> None:
+        batches, self.height, depth = matrices.shape
+        cta_rows, self.length = max(form.block_rows, FEWEST_ROWS), form.scaling.block // LANES
+        across, down = cute.ceil_div(depth, form.scaling.block), cute.ceil_div(self.height, cta_rows)
+        ctm.launch_with(block=THREADS, grid=ctm.Int64(across) * down * batches)
+        rest, self.block = divmod(ctm.block.index(), max(ctm.on_host(across), 1))
+        self.batch, band = divmod(rest, max(ctm.on_host(down), 1))
+        first, self.lane = divmod(ctm.thread.index(), LANES)
+        self.rows = [band * cta_rows + step + first for step in ctm.static_range(0, cta_rows, ROWS_AT_ONCE)]
+
+    def run(self, matrices: TensorT, row: ctm.Index) -> TensorT:
+        return matrices[self.batch, :, :].local_tile((1, self.length), (row, self.block * LANES + self.lane))
+
+    def load(self, matrices: cute.Tensor) -> list[cute.Fragment]:
+        runs = [self.run(matrices, row) for row in self.rows]
+        return [run.load(run.in_bounds()) for run in runs]
+
+    def store(self, matrices: cute.TensorMut, row: ctm.Index, values: cute.Fragment) -> None:
+        run = self.run(matrices, row)
+        run.store(values, run.in_bounds())
+
+
+@ctm.kernel
+def quantize_blockwise(
+    x: cute.Tensor,
+    data: cute.TensorMut,
+    scales: cute.TensorMut,
+    tensor_scale: cute.Tensor | None,
+    form: ctm.Const[BlockFormat],
+) -> None:
+    share = _Share(x, form)
+    cute.follow_previous_kernel()
+    runs = [run.to(ctm.Float32) for run in share.load(x)]
+    if tensor_scale is not None:
+        runs = [divided(run, tensor_scale[share.batch]) for run in runs]
+    peaks = [magnitude_bits(run) for run in runs]
+    if form.block_rows > 1:
+        own = [scale_for(cute.block_reduce(functools.reduce(max, peaks), max), form.largest)] * len(runs)
+    else:
+        own = [scale_for(cute.warp_reduce(peak, max, LANES), form.largest) for peak in peaks]
+    for row, run, scale in zip(share.rows, runs, own, strict=True):
+        share.store(data, row, divided(run, scale))
+        if share.lane == 0 and row % form.block_rows == 0 and row < share.height:
+            scales[share.batch, row // form.block_rows, share.block] = scale
+
+
+@ctm.kernel
+def dequantize_blockwise(
+    data: cute.Tensor,
+    scales: cute.Tensor,
+    tensor_scale: cute.Tensor | None,
+    out: cute.TensorMut,
+    form: ctm.Const[BlockFormat],
+) -> None:
+    share = _Share(data, form)
+    cute.follow_previous_kernel()
+    own = [scales[share.batch, min(row, share.height - 1) // form.block_rows, share.block] for row in share.rows]
+    common = None if tensor_scale is None else tensor_scale[share.batch]
+    for row, run, scale in zip(share.rows, share.load(data), own, strict=True):
+        values = run.to(ctm.Float32) * scale
+        share.store(out, row, values if common is None else values * common)
