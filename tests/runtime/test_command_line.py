@@ -52,10 +52,7 @@ def test_builds_and_runs_for_every_target(arch, backend, folder, capsys):
 def test_every_library_kernel_builds_without_spills(name, arch, backend, capsys):
     status = main([name, "--arch", arch, "--backend", backend])
     printed = capsys.readouterr()
-    if (name, arch) == ("blockscaled_gemm", "sm_90a"):
-        assert status == 1 and "there is no blockscaled_gemm for sm_90a" in printed.err
-    else:
-        assert status == 0 and set(re.findall(r"(\d+) bytes spilled", printed.out)) == {"0"}
+    assert status == 0 and set(re.findall(r"(\d+) bytes spilled", printed.out)) == {"0"}
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
