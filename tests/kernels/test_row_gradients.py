@@ -67,6 +67,17 @@ def test_other_targets_and_backends_give_the_same_gradients(arch, backend):
 
 
 @slow
+@pytest.mark.parametrize("shape", [(1100, 136), (43, 4096), (11, 9000)], ids=str)
+def test_rows_that_go_round_the_ring(run_llvm, shape):
+    (dy, x, added), weight = normal((3, *shape), BF16), normal(shape[1], BF16, 1)
+    d_x, d_weight = kernels.rmsnorm_backward(dy, x, weight, residual_gradient=added, **run_llvm.options("sm_90a"))
+    leaves = [torch.from_numpy(array.astype(float)).requires_grad_() for array in (x, weight)]
+    wanted = torch.autograd.grad(rms_norm(*leaves), leaves, torch.from_numpy(dy.astype(float)))
+    np.testing.assert_allclose(d_x.astype(float), wanted[0].numpy() + added.astype(float), 2**-7, 1e-4)
+    np.testing.assert_allclose(d_weight.astype(float), wanted[1], 2**-7, 1e-3)
+
+
+@slow
 @pytest.mark.parametrize(("scale", "offset"), [(1e15, 0), (1e-15, 0), (1, 1000)])
 def test_norms_of_large_small_and_offset_rows(check, scale, offset):
     x, (weight, bias) = random(40, 256, dtype=F32, scale=scale, offset=offset), random(2, 256, dtype=F32, seed=1)

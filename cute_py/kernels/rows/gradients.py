@@ -11,7 +11,7 @@ import ctm_py as ctm
 import cute_py as cute
 from cute_py import host, library
 
-from .launch import checked_eps, choose_kept, choose_persistent, float_output, per_column, with_axis_last
+from .launch import checked_eps, choose_kept, choose_persistent, choose_stages, float_output, per_column, with_axis_last
 from .persistent import ColumnSums, PersistentRows, Values, add_partials
 from .row import Row, RowConfig, RowTile, require_one_per_column, require_same_shape
 
@@ -57,6 +57,7 @@ def norm_backward_kernel(
     workers: ctm.Int32,
     centred: ctm.Const[bool],
     config: ctm.Const[RowConfig],
+    stages: ctm.Const[int] = 0,
 ) -> None:
     """With n = (x - mean) * rstd and g = dy * weight, dx = (g - mean(g) - n * mean(g * n)) * rstd + added.
 
@@ -64,7 +65,7 @@ def norm_backward_kernel(
     """
     require_same_shape(x, dy, added, dx)
     require_one_per_column(x, weight)
-    rows, length = PersistentRows(config, x.shape, workers), ctm.Float32(x.shape[-1])
+    rows, length = PersistentRows(config, x.shape, workers, stages), ctm.Float32(x.shape[-1])
     d_weight = None if weight_partials is None else ColumnSums(rows, weight_partials)
     d_bias = None if bias_partials is None else ColumnSums(rows, bias_partials)
     weights = None if weight is None else rows.keep(weight)
@@ -155,10 +156,14 @@ def _norm_backward(
 
     d_x: ctm.ArrayT = ctm.empty(source.shape, source.dtype, like=source)
     rows, dy_rows, added, dx = host.with_fewest_axes(source, dy, added, ctm.as_array_view(d_x))
-    config, workers = choose_persistent(length, math.prod(source.shape[:-1]), *ctm.placement(source, **options))
+    target, sms = ctm.placement(source, **options)
+    config, workers = choose_persistent(length, math.prod(source.shape[:-1]), target, sms)
+    stages = choose_stages(config, [view for view in (rows, dy_rows, added) if view is not None], target)
     trained = [None, None] if frozen else [scales, shifts]
     partials = [None if line is None else host.scratch((workers, length), ctm.Float32, like=source) for line in trained]
-    norm_backward_kernel.launch(dy_rows, rows, scales, added, dx, *partials, eps, workers, centred, config, **options)
+    norm_backward_kernel.launch(
+        dy_rows, rows, scales, added, dx, *partials, eps, workers, centred, config, stages, **options
+    )
 
     gradients = [d_x]
     for line, sums in zip(trained[: 1 + centred], partials, strict=False):

@@ -27,6 +27,8 @@ _MANY_ROWS = 1024
 _FEWEST_ROWS_ACROSS = 4096
 _PERSISTENT_WIDTH = 8
 _THREAD_STEP = 64
+_MOST_STAGES = 4
+_SPARE_SHARED_BYTES = 6 << 10  # on an SM, for reductions and what each block reserves
 
 
 def float_output(array: ctm.ArrayT | None, name: str, like: ctm.ArrayView) -> tuple[ctm.ArrayT, ctm.ArrayView]:
@@ -173,6 +175,18 @@ def choose_persistent(length: int, rows: int, target: ctm.Target, sms: int) -> t
     config = _persistent(length, target.supports("clusters"))
     resident = max(sms * (RESIDENT_THREADS // config.block) // config.blocks, 1)
     return config, _workers(cute.ceil_div(rows, config.teams), resident)
+
+
+def choose_stages(config: RowConfig, read: Sequence[ctm.ArrayView], target: ctm.Target) -> int:
+    """For `PersistentRows`: as many as fit beside a weight and two `ColumnSums`, or 0 for no ring."""
+    # Of wider elements, one instruction would take half of each sector, and cp.async has no L1 to keep the other.
+    can_copy = all(host.has_vectors(view) and config.width == cute.vector_size(view.dtype) for view in read)
+    if not (config.kept and can_copy and target.supports("cp.async")):
+        return 0
+    columns = RESIDENT_THREADS // config.block * config.block * config.width * config.vectors  # on an SM
+    free = target.max_shared_bytes - _SPARE_SHARED_BYTES - columns * 4 * (1 if config.teams == 1 else 3)
+    stages = min(free // (columns * sum(view.itemsize for view in read)), _MOST_STAGES)
+    return stages if stages > 1 else 0
 
 
 @host.cached

@@ -25,12 +25,12 @@ RESIDENT_THREADS = 512  # on each SM, which leaves each of them 128 registers
 _COLUMNS, _LANES = 32, 32  # of a block of `add_partials`
 
 
-def _per_thread(config: RowConfig) -> cute.TensorMut:
-    """A tile in f32 for each thread, as (width, thread, vectors). Neighbouring threads have neighbouring 16 bytes."""
-    run = min(config.width, cute.vector_size(ctm.Float32))
-    step = run * config.block
-    shape = (run, config.width // run), config.block, config.vectors
-    return cute.shared_tensor(ctm.Float32, cute.Layout(shape, ((1, step), run, config.width * config.block)))
+def _per_thread(config: RowConfig, dtype: ctm.DType = ctm.Float32, stages: int = 1) -> cute.TensorMut:
+    """Tiles for each thread, as (width, thread, vectors, stages). Neighbouring threads have neighbouring 16 bytes."""
+    run, vector = min(config.width, cute.vector_size(dtype)), config.width * config.block
+    shape = (run, config.width // run), config.block, config.vectors, stages
+    strides = (1, run * config.block), run, vector, vector * config.vectors
+    return cute.shared_tensor(dtype, cute.Layout(shape, strides))
 
 
 def _packed(values: cute.Fragment) -> cute.Fragment:
@@ -39,12 +39,17 @@ def _packed(values: cute.Fragment) -> cute.Fragment:
 
 
 class PersistentRows:
-    """All the rows of `shape`. It sets the kernel's block, cluster and grid, and waits for the kernel before."""
+    """All the rows of `shape`. It sets the kernel's block, cluster and grid, and waits for the kernel before.
 
-    def __init__(self, config: RowConfig, shape: tuple[ctm.Index, ...], workers: ctm.Index) -> None:
+    With `stages`, kept rows arrive by cp.async in a ring of so many, and must be aligned vectors.
+    """
+
+    def __init__(self, config: RowConfig, shape: tuple[ctm.Index, ...], workers: ctm.Index, stages: int = 0) -> None:
         if config.peeled or config.kept > 1:
             raise ctm.KernelError("persistent rows are not peeled, and keep at most one tile")
-        self.config, self.shape, self.workers = config, shape, workers
+        if stages and (stages < 2 or not config.kept):
+            raise ctm.KernelError("a ring of rows has at least 2 stages, and needs a configuration that keeps them")
+        self.config, self.shape, self.workers, self.stages = config, shape, workers, stages
         ctm.require(workers > 0, "there must be a worker")
         ctm.launch_with(
             block=config.block,
@@ -60,7 +65,7 @@ class PersistentRows:
         config = self.config
         if not config.kept:
             return lambda tile: tile.load(line).to(ctm.Float32)
-        mine = _per_thread(config)[None, ctm.thread.index(), None]
+        mine = _per_thread(config)[None, ctm.thread.index(), None, 0]
         for tile in Row(config, (config.teams, self.shape[-1]), group=0):
             mine.store(tile.load(line))
         return lambda tile: mine.load().reshape(tile.columns.shape)
@@ -70,6 +75,8 @@ class PersistentRows:
 
         A row that fits the registers is loaded while the one before is worked on.
         """
+        if self.stages:
+            return self._each_from_ring(action, tensors)
         groups, first = cute.ceil_div(math.prod(self.shape[:-1]), self.config.teams), ctm.cluster.index()
 
         def load(group: ctm.Index) -> tuple[cute.Fragment, ...]:
@@ -89,6 +96,32 @@ class PersistentRows:
                 action(row, *map(in_f32, loaded, tensors))
             else:
                 action(row, *[row.keep(tensor) for tensor in tensors])
+
+    def _each_from_ring(self, action: Callable[..., None], tensors: tuple[cute.Tensor, ...]) -> None:
+        """Memory stays busy through a row's reductions. A thread copies only what it reads, so no barrier is needed."""
+        config, stages = self.config, self.stages
+        groups, first = cute.ceil_div(math.prod(self.shape[:-1]), config.teams), ctm.cluster.index()
+        rings = [_per_thread(config, own.dtype, stages)[None, ctm.thread.index(), None, None] for own in tensors]
+
+        def copy(group: ctm.Index, stage: ctm.Index) -> None:
+            row = Row(config, self.shape, group=group)
+            for tensor, ring in zip(tensors, rings, strict=True):
+                for tile in row:
+                    cute.copy_async(tile.of(row.of(tensor)), ring[None, None, stage], tile.inside, clip=False)
+            cute.cp_async_commit_group()
+
+        def in_f32(values: cute.Fragment) -> Values:
+            return lambda tile: values.reshape(tile.columns.shape).to(ctm.Float32)
+
+        for early in ctm.static_range(stages - 1):
+            copy(first + early * self.workers, early)
+        stage, free = 0, stages - 1
+        for group in ctm.runtime_range(first, groups, self.workers, unroll=1):
+            copy(group + (stages - 1) * self.workers, free)
+            cute.cp_async_wait_group(stages - 1)
+            action(Row(config, self.shape, group=group), *[in_f32(ring[None, None, stage].load()) for ring in rings])
+            stage, free = cute.where(stage == stages - 1, 0, stage + 1), stage
+        cute.cp_async_wait_group()
 
 
 class ColumnSums:
@@ -119,7 +152,7 @@ class ColumnSums:
 
     def _sums_of_all_teams(self) -> cute.Fragment:
         config, sums = self.config, self._sums.load()
-        shared = _per_thread(config)
+        shared = _per_thread(config)[None, None, None, 0]
         shared[None, ctm.thread.index(), None].store(sums)
         ctm.block.sync()
         if ctm.thread.index() < config.threads:
