@@ -129,18 +129,22 @@ def linear_cross_entropy(
     def ours(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return kernels.linear_cross_entropy(x, weight, target, out_dtype=torch.float32)
 
+    def in_one_pass(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return kernels.linear_cross_entropy(x, weight, target, out_dtype=torch.float32, return_gradients=True)[0]
+
     def torchs(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy((x @ weight.T).float(), target)
 
-    name = f"linear_cross_entropy both ways, bf16, {rows}×{hidden}×{classes}"
-    for got, wanted in zip(_gradients(ours, one, x, weight), _gradients(torchs, one, x, weight), strict=True):
-        check(name, got, wanted.float())
-    peer = torch.compile(torchs, dynamic=False) if compiled else torchs
-    calls = [functools.partial(_gradients, function, one, x, weight) for function in (ours, peer)]
-    seconds, other = gpu_seconds(*calls, rounds=3)
-    name += ", holding {} MiB against {}".format(*(_extra_bytes(call) >> 20 for call in calls))
-    flop = 6 * rows * hidden * classes
-    yield Result(name, "torch.compile" if compiled else "torch", seconds, other, flop / 1e12, "TFLOP/s")
+    peer = functools.partial(_gradients, torch.compile(torchs, dynamic=False) if compiled else torchs, one, x, weight)
+    for how, function in (("both ways", ours), ("in one pass", in_one_pass)):
+        name = f"linear_cross_entropy {how}, bf16, {rows}×{hidden}×{classes}"
+        calls = functools.partial(_gradients, function, one, x, weight), peer
+        for got, wanted in zip(*(call() for call in calls), strict=True):
+            check(name, got, wanted.float())
+        seconds, other = gpu_seconds(*calls, rounds=3)
+        name += ", holding {} MiB against {}".format(*(_extra_bytes(call) >> 20 for call in calls))
+        flop = 6 * rows * hidden * classes
+        yield Result(name, "torch.compile" if compiled else "torch", seconds, other, flop / 1e12, "TFLOP/s")
 
 
 def run(compiled: bool = True) -> Iterator[Result]:

@@ -22,7 +22,8 @@ class Backward:
     A tensor in a tuple or a list has a name such as "inputs[0]" in `needed` and in the gradients.
 
     `extra_keywords(keywords)` may add some to a call that autograd follows, so that it also returns what the backward
-    needs, such as `{"return_lse": True}`. The caller then gets only the first result.
+    needs, such as `{"return_lse": True}`. The caller then gets only the first result. `constant_results(arguments)`
+    gives the places of results that do not require grad.
     """
 
     gradients: Callable[[Any, Arguments, Collection[str]], Arguments]
@@ -31,3 +32,4 @@ class Backward:
     saves: Callable[[Arguments], Collection[str]] = lambda arguments: arguments.keys()
     extra_keywords: Callable[[Arguments], Arguments] | None = None
     prepares: Callable[[Arguments], Arguments] = lambda arguments: arguments
+    constant_results: Callable[[Arguments], Collection[int]] = lambda arguments: ()

@@ -126,6 +126,8 @@ def attach(
     named = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
     places = {id(value): place for place, value in enumerate(results)}
     unnamed = [tensor for tensor in read if tensor.requires_grad and not any(tensor is own for own in named.values())]
+    constants = backward.constant_results(_nested(arguments)) if backward else ()
+    outputs = [output for output in outputs if places.get(id(output)) not in constants]
     # A node that writes to a view may have no other output, and so would save results that a later node then writes.
     groups = [[output] for output in outputs] if any(output._is_view() for output in outputs) else [outputs]
     saves_too_early = backward and backward.keeps_result and len(groups) > 1
@@ -220,6 +222,8 @@ def register_backward(op: Any, name: str, parameters: Sequence[str], backward: B
         ctx.forms = {k: (v.shape, v.dtype, v.device) for k, v in flat.items() if isinstance(v, torch.Tensor)}
         ctx.is_covered = backward is not None and backward.covers(arguments)
         if backward and ctx.is_covered:
+            if constants := backward.constant_results(arguments):
+                ctx.mark_non_differentiable(*(output[place] for place in constants))
             save_arguments(ctx, flat | (named_results(output) if backward.keeps_result else {}), backward)
 
     def differentiate(ctx: Any, *gradients: Any) -> Any:

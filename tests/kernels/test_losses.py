@@ -153,13 +153,14 @@ def test_any_number_of_rows_takes_the_same_kernels():
 
 @pytest.fixture
 def check_linear(device):
-    def check(x, weight, target, **options):
+    def check(x, weight, target, early=False, **options):
         def torchs(x, weight):
             loss = functional.cross_entropy(x.flatten(0, -2) @ weight.T, target.to(x.device).flatten(), **options)
             return loss.view(target.shape) if loss.ndim else loss
 
         def ours(x, weight):
-            return kernels.linear_cross_entropy(x, weight, target.to(x.device), **options)
+            results = kernels.linear_cross_entropy(x, weight, target.to(x.device), return_gradients=early, **options)
+            return results[0] if early else results
 
         assert_as_accurate_as_torch(ours, torchs, x, weight, device="cuda" if device == "gpu" else "cpu")
 
@@ -198,8 +199,39 @@ def test_linear_cross_entropy_with_lse_compiled_and_under_autocast(device):
     torch.testing.assert_close(torch.autograd.grad(loss, x), wanted, rtol=0, atol=0)
 
 
+@slow
+@pytest.mark.parametrize(
+    ("tokens", "classes", "options"), [(135, 72, {}), (35, 325, {"label_smoothing": 0.1, "reduction": "sum"})]
+)
+def test_gradients_in_the_same_pass_over_ragged_chunks(check_linear, tokens, classes, options):
+    x, weight = random(2, tokens, 32), random(classes, 32, seed=1, scale=0.3)
+    check_linear(x, weight, labels(classes, 2, tokens), early=True, **options)
+
+
+@slow
+def test_those_gradients_are_scaled_in_place_only_by_the_last_backward(device):
+    target = labels(72, 9).to("cuda" if device == "gpu" else "cpu")
+    x, weight = (random(rows, 32, seed=rows).to(target.device).requires_grad_() for rows in (9, 72))
+
+    def early(x, weight, **options):
+        return kernels.linear_cross_entropy(x, weight, target, return_gradients=True, **options)
+
+    loss, *given = early(x, weight)
+    wanted = [4 * gradient for gradient in given]
+    compiled = torch.compile(early, fullgraph=True, backend="aot_eager")(x, weight)[0]
+    for result, keep in ((compiled, False), (loss, True), (loss, False)):
+        got = torch.autograd.grad(4 * result, (x, weight), retain_graph=keep)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+    assert got[1].data_ptr() == given[1].data_ptr() and not given[1].requires_grad
+    assert torch.equal(4 * early(x, weight.detach(), frozen=True)[1], wanted[0])
+    with pytest.raises(ctm.LaunchError, match="frozen"):
+        early(x, weight, frozen=True)[0].backward()
+
+
 def test_linear_cross_entropy_names_mistakes():
     x, target = np.zeros((4, 64), BF16), np.zeros(4, int)
+    with pytest.raises(ctm.LaunchError, match="underflow"):
+        kernels.linear_cross_entropy(x.astype(np.float16), x.astype(np.float16), target, return_gradients=True)
     with pytest.raises(ctm.LaunchError, match=r"must be \(classes, 64\)"):
         kernels.linear_cross_entropy(x, x.T, target)
     with pytest.raises(ctm.LaunchError, match="not bf16 and f32"):

@@ -72,10 +72,15 @@ def cross_entropy_backward_kernel(
     ignore_index: ctm.Int64,
     smoothing: ctm.Float32,
     config: ctm.Const[RowConfig],
+    losses: cute.TensorMut | None = None,
+    smoothed: ctm.Const[bool] = False,
 ) -> None:
-    """(softmax(logits) - the smoothed one-hot target) * d_losses. The row stays on chip between its two passes."""
+    """(softmax(logits) - the smoothed one-hot target) * d_losses. The row stays on chip between its two passes.
+
+    It can also give the `losses`, which must then know whether they are `smoothed`.
+    """
     require_same_shape(logits, d_logits)
-    for column in (target, d_losses):
+    for column in (target, d_losses, target if losses is None else losses):
         ctm.require_tensor(column, shape=(*logits.shape[:-1], 1))
     row = Row(config, logits.shape, lead=logits)
     values = row.keep(logits, outside=-math.inf)
@@ -83,6 +88,10 @@ def cross_entropy_backward_kernel(
     row_max, row_sum = max_and_sum(row, values)
     counts = checked_label(label, ignore_index, row.length)
     factor, floor = scale / row_sum, scale * ctm.math.fast.divide(smoothing, ctm.Float32(row.length))
+    common = ctm.math.log(row_sum)  # the part of the loss that no label changes
+    if smoothed:
+        total = row.sum(lambda tile: cute.where(tile.inside, values(tile) - row_max, 0))
+        common -= smoothing * total / ctm.Float32(row.length)
 
     def write(tile: RowTile) -> None:
         result = cute.apply(ctm.math.fma, ctm.math.fast.exp(values(tile) - row_max), factor, -floor)
@@ -90,12 +99,17 @@ def cross_entropy_backward_kernel(
         own = columns.dtype(label)
         if columns[0] <= own <= columns[len(columns) - 1]:  # in one tile of the row
             result = cute.where(columns == own, result - scale * (1 - smoothing), result)
+            if losses is not None and (is_label := tile.inside & (columns == own)).reduce(operator.or_):
+                picked = cute.where(is_label, values(tile), 0).reduce(operator.add)
+                row.of(losses)[0] = (1 - smoothing) * (row_max - picked) + common
         tile.store(row.of(d_logits), result)
 
     if counts:
         row.each(write)
     else:
         row.each(lambda tile: tile.store(row.of(d_logits), cute.full(tile.columns.shape, 0, ctm.Float32)))
+        if losses is not None and row.is_leader:
+            row.of(losses)[0] = 0
 
 
 def _with_classes_last(view: ctm.ArrayView) -> ctm.ArrayView:

@@ -6,8 +6,6 @@ the logits into their gradient. So each chunk of the weight's gradient is one pr
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, Unpack, overload
 
@@ -19,8 +17,10 @@ from ..matmul import gemm
 from ..rows.launch import choose_read_once, with_column
 from ..rows.online_softmax import merge, no_scores
 from ..rows.row import Row, RowConfig
+from .early_gradients import scaled, store_loss_and_gradients
 from .entropy import row_statistics
-from .targets import Targets, checked_label, checked_targets, loss_view
+from .linear_operands import checked_operands, flattened
+from .targets import checked_label, loss_view
 
 _CHUNKS_PER_BYTE = 4  # of a logit, so that a chunk is an eighth of what all the logits would take in 16 bits
 _CHUNK_STEP = 256  # classes: whole tiles of the GEMM
@@ -120,33 +120,6 @@ def _chunks(classes: int, dtype: ctm.DType) -> list[tuple[int, int]]:
     return [(at * width, min((at + 1) * width, classes)) for at in range(count) if at * width < classes]
 
 
-def _flattened(view: ctm.ArrayView, whole: int, options: ctm.LaunchOptions) -> ctm.ArrayView:
-    """With one axis in place of all before the last `whole`. It is copied if the strides do not allow that."""
-    cut = len(view.shape) - whole
-    axes = [(extent, stride) for extent, stride in zip(view.shape[:cut], view.strides, strict=False) if extent != 1]
-    if all(outer == extent * stride for (_, outer), (extent, stride) in itertools.pairwise(axes)):
-        shape = math.prod(view.shape[:cut]), *view.shape[cut:]
-        return view.with_layout(shape, (axes[-1][1] if axes else 0, *view.strides[cut:]))
-    packed = host.scratch(view.shape, view.dtype, like=view)
-    if view.size:
-        host.copy_into(packed, view, options)
-    return packed.with_layout((math.prod(view.shape[:cut]), *view.shape[cut:]), packed.strides[cut - 1 :])
-
-
-def _checked(
-    x: ctm.Array, weight: ctm.Array, target: ctm.Array, ignore_index: int, reduction: str, label_smoothing: float
-) -> tuple[ctm.ArrayView, ctm.ArrayView, Targets]:
-    hidden, matrix = host.float_view(x, "x"), host.float_view(weight, "weight")
-    if hidden.dtype is not matrix.dtype or hidden.itemsize != 2:
-        types = f"{hidden.dtype.short_name} and {matrix.dtype.short_name}"
-        raise ctm.LaunchError(f"`x` and `weight` must both hold f16 or both bf16, not {types}")
-    if len(matrix.shape) != 2 or matrix.shape[1] != hidden.shape[-1] or not matrix.shape[0]:
-        raise ctm.LaunchError(f"`weight` has the shape {matrix.shape}, but must be (classes, {hidden.shape[-1]})")
-    targets = checked_targets(target, hidden.shape[:-1], ignore_index, reduction, label_smoothing)
-    host.require_one_device(x=hidden, weight=matrix, target=targets.labels)
-    return hidden, matrix, targets
-
-
 def _fake_gradients(gradient: object, x: Any, weight: Any, *rest: Any) -> tuple[object, object]:
     frozen = any(value is True for value in rest)  # its only flag
     return x.new_empty(x.shape), weight.new_empty(0 if frozen else weight.shape)
@@ -181,16 +154,16 @@ def linear_cross_entropy_backward(
 
     The second is empty if the weight is `frozen`.
     """
-    source, matrix, targets = _checked(x, weight, target, ignore_index, reduction, label_smoothing)
+    source, matrix, targets = checked_operands(x, weight, target, ignore_index, reduction, label_smoothing)
     logsumexp = loss_view(lse, "lse", targets.labels.shape)
     d_lse = None if lse_gradient is None else loss_view(lse_gradient, "lse_gradient", logsumexp.shape)
     host.require_one_device(x=source, lse=logsumexp, lse_gradient=d_lse)
     d_losses, labels, logsumexp = (
-        _flattened(line, 0, options) for line in (targets.row_gradients(gradient, options), targets.labels, logsumexp)
+        flattened(line, 0, options) for line in (targets.row_gradients(gradient, options), targets.labels, logsumexp)
     )
-    hidden, classes = host.loadable(_flattened(source, 1, options), options), matrix.shape[0]
+    hidden, classes = host.loadable(flattened(source, 1, options), options), matrix.shape[0]
     terms, indices = host.scratch((3, labels.size), ctm.Float32, source), host.scratch((classes,), ctm.Int32, source)
-    d_lse = None if d_lse is None else _flattened(d_lse, 0, options)
+    d_lse = None if d_lse is None else flattened(d_lse, 0, options)
     prepare_epilogue.launch(d_losses, d_lse, labels, terms, indices, targets.ignore_index, targets.smoothing, **options)
 
     d_x: ctm.ArrayT = ctm.empty(source.shape, source.dtype, like=source)
@@ -201,7 +174,7 @@ def linear_cross_entropy_backward(
     for at, (start, stop) in enumerate(chunks):
         own, d_logits = host.columns(host.transposed(matrix), start, stop), host.columns(buffer, 0, stop - start)
         gemm(hidden, own, _logit_gradient, *by_row, host.columns(indices, start, stop), out=d_logits, **options)
-        d_hidden = _flattened(ctm.as_array_view(d_x), 1, options) if at == len(chunks) - 1 else so_far
+        d_hidden = flattened(ctm.as_array_view(d_x), 1, options) if at == len(chunks) - 1 else so_far
         if at:
             gemm(d_logits, host.transposed(own), _add, so_far, out=d_hidden, **options)
         else:
@@ -212,7 +185,16 @@ def linear_cross_entropy_backward(
     return d_x, d_weight
 
 
+def _scaled_gradients(gradient: Any, arguments: Mapping[str, Any], needed: Collection[str]) -> dict[str, object]:
+    if "weight" in needed and arguments["frozen"]:
+        raise ctm.LaunchError("linear_cross_entropy got `frozen=True`, but its `weight` requires grad")
+    found, options = {"x": arguments["result1"], "weight": arguments["result2"]}, library.launch_options(arguments)
+    return {name: scaled(found[name], gradient[0], options) for name in needed}
+
+
 def _gradients(gradient: Any, arguments: Mapping[str, Any], needed: Collection[str]) -> dict[str, object]:
+    if arguments.get("return_gradients"):
+        return _scaled_gradients(gradient, arguments, needed)
     given = {
         name: arguments[name] for name in ("x", "weight", "target", "ignore_index", "reduction", "label_smoothing")
     }
@@ -233,6 +215,20 @@ def _fake(
 
 def _fake_with_lse(x: Any, weight: object, target: Any, return_lse: bool, *rest: Any) -> object:
     return _fake(x, weight, target, *rest), target.float().new_empty(target.shape)
+
+
+def _fake_with_gradients(
+    x: Any, weight: Any, target: Any, return_gradients: bool, frozen: bool = False, *rest: Any
+) -> object:
+    return _fake(x, weight, target, *rest), *_fake_gradients(None, x, weight, frozen)
+
+
+def _saved(arguments: Mapping[str, Any]) -> list[str]:
+    return ["result1", "result2"] if arguments.get("return_gradients") else ["x", "weight", "target", "result1"]
+
+
+def _has_backward(arguments: Mapping[str, Any]) -> bool:
+    return bool(arguments.get("return_lse") or arguments.get("return_gradients"))
 
 
 _REST = 'SymInt ignore_index=-100, str reduction="mean", float label_smoothing=0.0, ScalarType? out_dtype=None'
@@ -266,15 +262,31 @@ def linear_cross_entropy(
     out_dtype: ctm.DTypeLike | None = ...,
     **options: Unpack[ctm.LaunchOptions],
 ) -> tuple[ctm.ArrayT, ctm.ArrayT]: ...
+@overload
+def linear_cross_entropy(
+    x: ctm.ArrayT,
+    weight: ctm.Array,
+    target: ctm.Array,
+    ignore_index: int = ...,
+    reduction: str = ...,
+    *,
+    label_smoothing: float = ...,
+    return_gradients: Literal[True],
+    frozen: bool = ...,
+    out: ctm.ArrayT | None = ...,
+    out_dtype: ctm.DTypeLike | None = ...,
+    **options: Unpack[ctm.LaunchOptions],
+) -> tuple[ctm.ArrayT, ctm.ArrayT, ctm.ArrayT]: ...
 @library.function(
     needs=["mma.sync"],
     autocasts=["x", "weight"],
     backward=ctm.Backward(
         _gradients,
         keeps_result=True,
-        saves=lambda arguments: ["x", "weight", "target", "result1"],
-        extra_keywords=lambda keywords: {} if keywords.get("return_lse") else {"return_lse": True},
-        covers=lambda arguments: bool(arguments.get("return_lse")),
+        saves=_saved,
+        extra_keywords=lambda keywords: {} if _has_backward(keywords) else {"return_lse": True},
+        covers=_has_backward,
+        constant_results=lambda arguments: (1, 2) if arguments.get("return_gradients") else (),
     ),
     ops=[
         library.Op(f"linear_cross_entropy(Tensor x, Tensor weight, Tensor target, {_REST}) -> Tensor", _fake),
@@ -282,6 +294,11 @@ def linear_cross_entropy(
             f"linear_cross_entropy_with_lse(Tensor x, Tensor weight, Tensor target, bool return_lse, {_REST}) "
             "-> (Tensor, Tensor)",
             _fake_with_lse,
+        ),
+        library.Op(
+            "linear_cross_entropy_with_gradients(Tensor x, Tensor weight, Tensor target, bool return_gradients, "
+            f"bool frozen=False, {_REST}) -> (Tensor, Tensor, Tensor)",
+            _fake_with_gradients,
         ),
     ],
 )
@@ -294,19 +311,35 @@ def linear_cross_entropy(
     *,
     label_smoothing: float = 0.0,
     return_lse: bool = False,
+    return_gradients: bool = False,
+    frozen: bool = False,
     out: ctm.ArrayT | None = None,
     out_dtype: ctm.DTypeLike | None = None,
     **options: Unpack[ctm.LaunchOptions],
-) -> ctm.ArrayT | tuple[ctm.ArrayT, ctm.ArrayT]:
+) -> ctm.ArrayT | tuple[ctm.ArrayT, ...]:
     """`cross_entropy` of the logits `x @ weight.T`, which it never holds all at once.
 
     `x` is (..., hidden), `weight` is (classes, hidden) and `target` is (...). With `return_lse` it also returns each
-    row's log-sum-exp in f32, as for a z-loss. The rest is as in `cross_entropy`.
+    row's log-sum-exp in f32, as for a z-loss. With `return_gradients` it also returns those of `x` and, unless it is
+    `frozen`, `weight`, which saves the backward a product. The rest is as in `cross_entropy`.
     """
-    source, matrix, targets = _checked(x, weight, target, ignore_index, reduction, label_smoothing)
+    source, matrix, targets = checked_operands(x, weight, target, ignore_index, reduction, label_smoothing)
     out, result = host.output(out, "out", targets.loss_shape, source, out_dtype)
     host.require_one_device(x=source, out=loss_view(result, "out", targets.loss_shape))
-    hidden, labels = host.loadable(_flattened(source, 1, options), options), _flattened(targets.labels, 0, options)
+    if return_gradients:
+        if return_lse or reduction == "none" or source.dtype is not ctm.BFloat16:
+            raise ctm.LaunchError(
+                '`return_gradients` needs a "mean" or a "sum", no `return_lse`, and bf16: in f16 they would underflow '
+                "before a loss scale reached them"
+            )
+        d_x: ctm.ArrayT = ctm.empty(source.shape, source.dtype, like=source)
+        d_weight: ctm.ArrayT = ctm.empty((0,) if frozen else matrix.shape, matrix.dtype, like=source)
+        trained = None if frozen else ctm.as_array_view(d_weight)
+        store_loss_and_gradients(result, ctm.as_array_view(d_x), trained, source, matrix, targets, options)
+        return out, d_x, d_weight
+    if frozen:
+        raise ctm.LaunchError("`frozen` goes with `return_gradients`; autograd itself skips a weight that needs none")
+    hidden, labels = host.loadable(flattened(source, 1, options), options), flattened(targets.labels, 0, options)
 
     chunks = _chunks(matrix.shape[0], ctm.Float32)
     buffer = host.padded_matrices((labels.size, chunks[0][1]), ctm.Float32, like=source)
@@ -320,7 +353,7 @@ def linear_cross_entropy(
 
     lse: ctm.ArrayT = ctm.empty(targets.labels.shape, ctm.Float32, like=source)
     row_losses = host.scratch(targets.labels.shape, ctm.Float32, like=source)
-    lines = [_flattened(view, 0, options) for view in (row_losses, ctm.as_array_view(lse))]
+    lines = [flattened(view, 0, options) for view in (row_losses, ctm.as_array_view(lse))]
     merge_summaries.launch(
         summaries, labels, *lines, matrix.shape[0], targets.ignore_index, targets.smoothing, **options
     )
