@@ -11,7 +11,7 @@ import cute_py as cute
 from cute_py import host, library
 from cute_py.host import BlockScaled
 
-from .convert_blockwise import SMALLEST_NORMAL, dequantize_blockwise, quantize_blockwise
+from .convert_blockwise import SMALLEST_NORMAL, dequantize_blockwise, is_ragged, quantize_blockwise
 from .convert_chunked import (
     dequantize_blocks,
     quantize_blocks,
@@ -90,9 +90,11 @@ def quantize(
         raise_tensor_scale.launch(_batched(source), cells._replace(dtype=ctm.Int32), form, **options)
     data = ctm.empty((*source.shape[:-1], source.shape[-1] * form.bits // 8), form.stored, like=source)
     result = _with_new_scales(data, format, tensor_scale, options)
-    (quantize_blocks if form.is_chunked else quantize_blockwise).launch(
-        _batched(source), _batched(result.data_view()), _batched_scales(result), _tensor_scales(result), form, **options
-    )
+    views = _batched(source), _batched(result.data_view()), _batched_scales(result), _tensor_scales(result)
+    if form.is_chunked:
+        quantize_blocks.launch(*views, form, **options)
+    else:
+        quantize_blockwise.launch(*views, form, is_ragged(source.shape[-1], form), **options)
     return result
 
 
@@ -112,8 +114,10 @@ def dequantize(
     result = ctm.as_array_view(out, "out")
     if result.shape != x.shape or any(view and result.may_overlap(view) for view in read):
         raise ctm.LaunchError(f"`out` must have the shape {x.shape} and memory of its own, but is {result.shape}")
-    kernel = dequantize_blocks if x.form.is_chunked else dequantize_blockwise
-    kernel.launch(*read, _batched(result), x.form, **options)
+    if x.form.is_chunked:
+        dequantize_blocks.launch(*read, _batched(result), x.form, **options)
+    else:
+        dequantize_blockwise.launch(*read, _batched(result), x.form, is_ragged(x.shape[-1], x.form), **options)
     return out
 
 

@@ -17,6 +17,11 @@ ROWS_AT_ONCE, FEWEST_ROWS = THREADS // LANES, 64  # of a CTA, which so has four 
 SMALLEST_NORMAL = 2.0**-126
 
 
+def is_ragged(depth: int, form: BlockFormat) -> bool:
+    """Whether a row ends inside a thread's run."""
+    return bool(depth % (form.scaling.block // LANES))
+
+
 def magnitude_bits(values: cute.Fragment) -> ctm.Scalar:
     """Of the largest. As integers, NaN is above infinity and that above all numbers."""
     return functools.reduce(max, [value.bitcast(ctm.Int32) & 0x7FFF_FFFF for value in values])
@@ -36,28 +41,40 @@ def divided(values: cute.Fragment, scale: ctm.Scalar) -> cute.Fragment:
 
 
 class _Share:
-    """This thread's part of a batch of matrices: a run of one block of K in each of its `rows`. It sets the grid."""
+    """This thread's part of a batch of matrices: a run of one block of K in each of its `rows`. It sets the grid.
 
-    def __init__(self, matrices: cute.Tensor, form: BlockFormat) -> None:
+    Unless `ragged`, a row is whole runs.
+    """
+
+    def __init__(self, matrices: cute.Tensor, form: BlockFormat, ragged: bool) -> None:
         batches, self.height, depth = matrices.shape
         cta_rows, self.length = max(form.block_rows, FEWEST_ROWS), form.scaling.block // LANES
+        ctm.require(ragged or depth % self.length == 0, f"K must be a multiple of {self.length}, unless `ragged`")
         across, down = cute.ceil_div(depth, form.scaling.block), cute.ceil_div(self.height, cta_rows)
         ctm.launch_with(block=THREADS, grid=ctm.Int64(across) * down * batches)
         rest, self.block = divmod(ctm.block.index(), max(ctm.on_host(across), 1))
         self.batch, band = divmod(rest, max(ctm.on_host(down), 1))
         first, self.lane = divmod(ctm.thread.index(), LANES)
         self.rows = [band * cta_rows + step + first for step in ctm.static_range(0, cta_rows, ROWS_AT_ONCE)]
+        self.ragged, self.place, self.runs = ragged, self.block * LANES + self.lane, depth // self.length
 
-    def run(self, matrices: TensorT, row: ctm.Index) -> TensorT:
-        return matrices[self.batch, :, :].local_tile((1, self.length), (row, self.block * LANES + self.lane))
+    def _run(self, matrices: TensorT, row: ctm.Index, place: ctm.Index) -> TensorT:
+        return matrices[self.batch, :, :].local_tile((1, self.length), (row, place))
 
     def load(self, matrices: cute.Tensor) -> list[cute.Fragment]:
-        runs = [self.run(matrices, row) for row in self.rows]
-        return [run.load(run.in_bounds()) for run in runs]
+        """A run past the edge repeats one of its block, so that no branch stands between the loads."""
+        if self.ragged:
+            runs = [self._run(matrices, row, self.place) for row in self.rows]
+            return [run.load(run.in_bounds()) for run in runs]
+        place = min(self.place, self.runs - 1)
+        return [self._run(matrices, min(row, self.height - 1), place).load() for row in self.rows]
 
     def store(self, matrices: cute.TensorMut, row: ctm.Index, values: cute.Fragment) -> None:
-        run = self.run(matrices, row)
-        run.store(values, run.in_bounds())
+        run = self._run(matrices, row, self.place)
+        if self.ragged:
+            run.store(values, run.in_bounds())
+        elif (row < self.height) & (self.place < self.runs):
+            run.store(values)
 
 
 @ctm.kernel
@@ -67,8 +84,9 @@ def quantize_blockwise(
     scales: cute.TensorMut,
     tensor_scale: cute.Tensor | None,
     form: ctm.Const[BlockFormat],
+    ragged: ctm.Const[bool] = False,
 ) -> None:
-    share = _Share(x, form)
+    share = _Share(x, form, ragged)
     cute.follow_previous_kernel()
     runs = [run.to(ctm.Float32) for run in share.load(x)]
     if tensor_scale is not None:
@@ -91,8 +109,9 @@ def dequantize_blockwise(
     tensor_scale: cute.Tensor | None,
     out: cute.TensorMut,
     form: ctm.Const[BlockFormat],
+    ragged: ctm.Const[bool] = False,
 ) -> None:
-    share = _Share(data, form)
+    share = _Share(data, form, ragged)
     cute.follow_previous_kernel()
     own = [scales[share.batch, min(row, share.height - 1) // form.block_rows, share.block] for row in share.rows]
     common = None if tensor_scale is None else tensor_scale[share.batch]
