@@ -46,6 +46,7 @@ from .pipeline.rings import (
     stages_that_fit,
 )
 from .pipeline.stores import StorePipeline
+from .pipeline.threads import ThreadPipeline
 from .pipeline.tmem import AccumulatorPipeline, OperandPipeline, TmaMmaPipeline
 from .pipeline.turns import Turn
 from .tensor.allocation import in_registers, make_tensor, register_tensor, shared_tensor
@@ -91,6 +92,7 @@ __all__ = [
     "Tcgen05Mma",
     "Tensor",
     "TensorMut",
+    "ThreadPipeline",
     "TiledCopy",
     "TiledMma",
     "TmaMmaPipeline",
