@@ -18,6 +18,7 @@ SUITES = (
     "rows",
     "attention",
     "decode",
+    "mla",
     "latency",
     "attention_backward",
     "row_gradients",

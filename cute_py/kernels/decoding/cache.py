@@ -20,6 +20,8 @@ from cute_py import host, library
 TensorT = TypeVar("TensorT", bound=cute.Tensor)
 
 VECTOR = cute.vector_size(ctm.Float16)
+BAD_LENGTH = "a length is negative, or more than its row of `page_table` holds"
+_BAD_PAGE = "an entry of `page_table` is not a page of the cache"
 _THREADS = 128
 
 
@@ -39,8 +41,25 @@ class PagedCache(Generic[TensorT]):
         page = self.table.dtype(0)
         if wanted:
             page = self.table[batch, entry]
-            assert 0 <= page < self.keys.shape[0], "an entry of `page_table` is not a page of the cache"
+            assert 0 <= page < self.keys.shape[0], _BAD_PAGE
         return page, slot
+
+
+def check_pages(table: cute.Tensor, lengths: cute.Tensor, pages: ctm.Index, page_size: ctm.Index) -> None:
+    """The whole grid checks the lengths and the entries that they use, for a kernel that a message would slow."""
+    (batches, width), ctas = table.shape, ctm.Int64(ctm.grid.size(0)) * ctm.grid.size(1)
+    ctm.require_tensor(lengths, shape=(batches,))
+    for batch in ctm.runtime_range(
+        ctm.Int64(ctm.block.index(1)) * ctm.grid.size(0) + ctm.block.index(0), batches, ctas
+    ):
+        length = lengths[batch]
+        assert 0 <= length <= ctm.Int64(width) * page_size, BAD_LENGTH
+        used = cute.ceil_div(max(ctm.Int32(length), 0), max(ctm.Int32(page_size), 1))
+        all_are_pages = ctm.Bool(True)
+        for entry in ctm.runtime_range(ctm.thread.index(), used, ctm.block.size(), unroll=4):
+            page = table[batch, entry]
+            all_are_pages &= (page >= 0) & (page < pages)
+        assert all_are_pages, _BAD_PAGE
 
 
 @ctm.kernel(block=_THREADS)
@@ -92,8 +111,16 @@ def without_idle_strides(view: ctm.ArrayView) -> ctm.ArrayView:
     return view.with_layout(view.shape, tuple(s * (n > 1) for n, s in zip(view.shape, view.strides, strict=True)))
 
 
-def cache_views(k_cache: ctm.Array, v_cache: ctm.Array) -> tuple[ctm.ArrayView, ctm.ArrayView]:
+def require_vectors(cache: ctm.ArrayView, row: str, name: str) -> None:
     """A cache is too large to copy on each call, so one that cannot be read in vectors is refused."""
+    if cache.size and not host.has_vectors(cache):
+        raise ctm.LaunchError(
+            f"each {row} of `{name}` must be contiguous and start on {cute.vector_size(ctm.Uint8)} bytes, "
+            f"but its strides are {cache.strides} and its address is {cache.address:#x}"
+        )
+
+
+def cache_views(k_cache: ctm.Array, v_cache: ctm.Array) -> tuple[ctm.ArrayView, ctm.ArrayView]:
     keys, values = ctm.as_array_view(k_cache, "k_cache"), ctm.as_array_view(v_cache, "v_cache")
     if len(keys.shape) != 4 or not all(keys.shape[1:]):
         raise ctm.LaunchError(f"`k_cache` must be (pages, page size, KV heads, head size), but it is {keys.shape}")
@@ -105,12 +132,8 @@ def cache_views(k_cache: ctm.Array, v_cache: ctm.Array) -> tuple[ctm.ArrayView, 
     if keys.shape[3] % VECTOR:
         raise ctm.LaunchError(f"the head size of `k_cache` must be a multiple of {VECTOR}, not {keys.shape[3]}")
     keys, values = without_idle_strides(keys), without_idle_strides(values)
-    for name, view in (("k_cache", keys), ("v_cache", values)):
-        if view.size and not host.has_vectors(view):
-            raise ctm.LaunchError(
-                f"each head of `{name}` must be contiguous and start on {VECTOR * view.itemsize} bytes, "
-                f"but its strides are {view.strides} and its address is {view.address:#x}"
-            )
+    require_vectors(keys, "head", "k_cache")
+    require_vectors(values, "head", "v_cache")
     return keys, values
 
 
