@@ -18,6 +18,7 @@ class TensorMap:
 
     `claims` gives the map a shape and strides in bytes other than the array's. Copies must still stay within the array.
     With `padded_bits`, the array's bytes hold values of 4 or 6 bits, which the box and the coordinates count.
+    With `tf32`, loads round its f32 values.
     """
 
     array: np.ndarray[Any, Any]
@@ -25,6 +26,7 @@ class TensorMap:
     swizzle: int = 0
     claims: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     padded_bits: int | None = None
+    tf32: bool = False
 
     def __post_init__(self) -> None:
         """Refuses what the driver's `cuTensorMapEncodeTiled` refuses."""
@@ -40,6 +42,7 @@ class TensorMap:
             "its strides must be multiples of 16 bytes, and not negative": all(s >= 0 and s % 16 == 0 for s in outer),
             "each extent of the box must be from 1 to 256": all(1 <= extent <= 256 for extent in box),
             "a row of the box must be a multiple of 16 bytes": row % 16 == 0,
+            "only f32 is rounded to tf32": not self.tf32 or array.dtype == np.float32,
             "the swizzle must be 0, 32, 64 or 128 bytes": self.swizzle in (0, 32, 64, 128),
             "a row of the box must not be longer than the swizzle": not self.swizzle or row <= self.swizzle,
         }
@@ -56,7 +59,7 @@ class TensorMap:
     def encode(self, address: int | None = None) -> bytes:
         """The 128 bytes that the driver would write, for the array at `address`: by default, its own on the host."""
         array = self.array
-        name = _TYPES.get(array.dtype.name, f"u{8 * array.itemsize}")
+        name = "tf32" if self.tf32 else _TYPES.get(array.dtype.name, f"u{8 * array.itemsize}")
         at = array.ctypes.data if address is None else address
         shape, strides = self.claims or (array.shape, array.strides)
         if self.padded_bits:

@@ -1,10 +1,23 @@
-"""The groups in which TMA stores complete. A group belongs to the warp that issued its stores."""
+"""TMA's rounding of loads, and the groups in which its stores complete, each of the warp that issued them."""
 
 from __future__ import annotations
 
+from cute_ir.errors import KernelError
 from cute_ir.instructions import copies
+from cute_ir.ir.core import builder
+from cute_ir.ir.memory import Pointer, Space
+from cute_ir.types.dtypes import Float32
 
-__all__ = ["commit_stores", "wait_stores"]
+__all__ = ["commit_stores", "load_as_tf32", "wait_stores"]
+
+
+def load_as_tf32(*tensors: object) -> None:
+    """Later TMA loads from these f32 arguments round to the nearest tf32, where the tensor cores would truncate."""
+    for tensor in tensors:
+        pointer = getattr(tensor, "pointer", None)
+        if not isinstance(pointer, Pointer) or pointer.dtype is not Float32 or pointer.origin.space is not Space.GLOBAL:
+            raise KernelError(f"load_as_tf32 takes tensors of f32 in global memory, not {tensor!r}")
+        builder().module.loaded_as_tf32.add(pointer.origin)
 
 
 def commit_stores() -> None:

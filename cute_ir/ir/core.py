@@ -104,6 +104,7 @@ class Module:
     parameters: list[Parameter] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
     body: Block = field(default_factory=list)
+    loaded_as_tf32: set[object] = field(default_factory=set)  # the origins whose values TMA rounds
 
     @property
     def block_shape(self) -> tuple[int, int, int]:

@@ -20,7 +20,7 @@ from ..errors import KernelError
 from ..source import current_source
 from ..targets import SINCE_SM90, SPECIFIC_SINCE_SM100, TCGEN05, Availability
 from ..types.arithmetic import check, convert, natural_divmod, select
-from ..types.dtypes import Bool, DType, Int32, Scalar, Uint16, storage_bits
+from ..types.dtypes import Bool, DType, Float32, Int32, Scalar, Uint16, storage_bits
 from .core import Requirement, Value, builder, emit
 from .host import hidden_parameter, to_expression
 from .memory import Origin, Pointer, Space
@@ -203,7 +203,7 @@ def _padded_recipe(name: str, recipe: dict[str, Any], bits: int) -> dict[str, An
 
 
 def _tensor_map(
-    whole: View, box: list[_Run], shared: View, rows: Any, ragged: Ragged | None, padded_bits: int | None
+    whole: View, box: list[_Run], shared: View, rows: Any, ragged: Ragged | None, padded_bits: int | None, tf32: bool
 ) -> tuple[TensorMap, list[int]]:
     """The map, and the tensor's axes in its order. `rows`, unless None, replaces the box's second extent."""
     name, bits = whole.pointer.origin.name, storage_bits(whole.dtype)
@@ -242,6 +242,8 @@ def _tensor_map(
     }
     if padded_bits:
         recipe = _padded_recipe(name, recipe, padded_bits)
+    if tf32:
+        recipe["tf32"] = True
     if ragged:
         recipe, most = ragged.widen(recipe, axes.index(ragged.axis)), [*most, 1, 1]
 
@@ -315,7 +317,8 @@ def _plan(
     if rows is not None:
         rows, cuts = _first_rows(rows, coordinates, box, cuts)
     ragged = as_ragged(whole)
-    tensor_map, axes = _tensor_map(ragged.outer if ragged else whole, box, shared, rows, ragged, padded_bits)
+    tf32 = not stores and whole.dtype is Float32 and whole.pointer.origin in builder().module.loaded_as_tf32
+    tensor_map, axes = _tensor_map(ragged.outer if ragged else whole, box, shared, rows, ragged, padded_bits, tf32)
 
     start, offset = list(first), shared.offset
     for cut in cuts:

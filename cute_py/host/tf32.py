@@ -20,13 +20,13 @@ from .staging import scratch
 
 _THREADS = 256
 _RUN = 8  # along K for each thread, which fills a sector
-_HALF, _KEPT = 0x1000, 0xFFFF_E000
+_UNDER_HALF, _KEPT = 0xFFF, 0xFFFF_E000
 
 
 def _rounded(x: ctm.Scalar) -> ctm.Scalar:
-    """To the nearest tf32, which for a finite value is finite."""
+    """To the nearest tf32 and at a tie the even one, as TMA does. But a finite value stays finite."""
     bits = x.bitcast(ctm.Uint32)
-    nearest, truncated = ((word & _KEPT).bitcast(ctm.Float32) for word in (bits + _HALF, bits))
+    nearest, truncated = ((word & _KEPT).bitcast(ctm.Float32) for word in (bits + _UNDER_HALF + (bits >> 13 & 1), bits))
     return ctm.where(x != x, math.nan, ctm.where(ctm.math.isfinite(nearest), nearest, truncated))
 
 

@@ -27,7 +27,7 @@ def error(got, wanted):
 
 def nearest_tf32(x):
     fraction, exponent = np.frexp(x.astype(np.float64))
-    return np.ldexp(np.trunc(fraction * 2**11 + np.copysign(0.5, x)), exponent - 11)
+    return np.ldexp(np.rint(fraction * 2**11), exponent - 11)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -42,6 +42,17 @@ def test_tf32_rounds_to_nearest(run, arch):
     a, b = floats((2, 70, 37), (21, 70))
     got = gemm(a.mT, b.T, precision="tf32", **run.options(arch))
     assert error(got, nearest_tf32(a.mT) @ nearest_tf32(b.T)) < 1e-6
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_tma_rounds_tf32_as_a_copy_does_and_so_spares_it(run, arch):
+    a, weight = aligned_zeros((2, 24, 36), np.float32)
+    a[:], weight[:] = floats((24, 36), (24, 36))
+    a[0, :2], options = (1 + 2**-11, 1 + 3 * 2**-11), {"precision": "tf32", **run.options(arch)}  # ties
+    got = gemm(a, weight.T, **options)
+    assert error(got, nearest_tf32(a) @ nearest_tf32(weight.T)) < 1e-6
+    assert np.array_equal(got, gemm(np.asfortranarray(a), weight.T, **options))
+    assert len(ctm.kernels_of(gemm, a, weight.T, precision="tf32", arch=arch)) == 1
 
 
 def test_f32_keeps_infinities_and_the_largest_values(run_llvm):

@@ -163,7 +163,7 @@ class _LaunchFunction:
         strides = [f"(cuuint64_t){self.value(stride)} * {storage_bits(dtype)} / 8" for stride in recipe["strides"]]
         box = [f"(cuuint32_t){self.value(extent)}" for extent in recipe["box"]]
         swizzle = f"CU_TENSOR_MAP_SWIZZLE_{recipe['swizzle']}B" if recipe["swizzle"] else "CU_TENSOR_MAP_SWIZZLE_NONE"
-        element = tensor_map_type(dtype, recipe.get("padded_bits"))
+        element = tensor_map_type(dtype, recipe.get("padded_bits"), recipe.get("tf32", False))
         arrays = f"{variable}_extents, {variable}_strides, {variable}_box"
         self.lines += [
             f"CUtensorMap {variable};",

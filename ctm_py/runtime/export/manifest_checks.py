@@ -96,7 +96,7 @@ def _parameter(value: Any) -> bool:
     found = value["value"]
     if not _fits(found, recipe) or not len(found["extents"]) == len(found["box"]) == len(found["strides"]) + 1 <= 5:
         return False
-    if found.get("padded_bits") not in (None, 4, 6):
+    if found.get("padded_bits") not in (None, 4, 6) or (found.get("tf32") and found["dtype"] != "f32"):
         return False
     ragged = found.get("ragged")
     return ragged is None or (

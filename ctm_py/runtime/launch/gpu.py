@@ -173,7 +173,14 @@ class LoadedKernel:
                 return parameter
             itemsize = max(parameter.dtype.bits // 8, 1)
             return Encoded(
-                encoder(parameter.dtype, len(parameter.box), parameter.swizzle, self.device, parameter.padded_bits),
+                encoder(
+                    parameter.dtype,
+                    len(parameter.box),
+                    parameter.swizzle,
+                    self.device,
+                    parameter.padded_bits,
+                    parameter.tf32,
+                ),
                 arguments[parameter.argument].address + parameter.offset_bytes,
                 (*parameter.extents, *parameter.box, *[stride * itemsize for stride in parameter.strides]),
             )

@@ -41,6 +41,7 @@ class TensorMapOf(NamedTuple):
     swizzle: int
     ragged: tuple[int, ...] = ()
     padded_bits: int | None = None  # of the values that the first extent then counts
+    tf32: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,8 @@ def _tensor_map(name: str, recipe: dict[str, Any], value: Callable[[Any], Any]) 
     if not all(0 <= stride * dtype.bits // 8 < _TENSOR_MAP_STRIDE_LIMIT for stride in strides):
         raise LaunchError(f"`{name}` has the strides {strides[::-1]}, but TMA needs each from 0 to 2^40 bytes")
     offset, swizzle = sum(map(value, offsets)), recipe["swizzle"]
-    return TensorMapOf(argument, offset, dtype, extents, strides, box, swizzle, ragged, recipe.get("padded_bits"))
+    conversion = recipe.get("padded_bits"), recipe.get("tf32", False)
+    return TensorMapOf(argument, offset, dtype, extents, strides, box, swizzle, ragged, *conversion)
 
 
 def stand_in_facts(manifest: Manifest) -> tuple[int, int]:

@@ -41,7 +41,9 @@ def _argument(parameter: Any, type_name: str, arguments: Sequence[Any]) -> Any:
         axis, extents[axis] = parameter.ragged
         del extents[-2:], strides[-2:]
     array = view.with_layout(tuple(extents[::-1]), tuple(strides[::-1])).to_numpy()
-    return cute_sim.TensorMap(array, parameter.box[::-1], parameter.swizzle, claims, parameter.padded_bits)
+    return cute_sim.TensorMap(
+        array, parameter.box[::-1], parameter.swizzle, claims, parameter.padded_bits, parameter.tf32
+    )
 
 
 def simulate(manifest: Manifest, ptx: str, arguments: Sequence[Any], grid: Any, options: dict[str, Any]) -> None:

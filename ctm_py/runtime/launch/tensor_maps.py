@@ -25,7 +25,9 @@ _ENCODE_TILED = ctypes.CFUNCTYPE(_int, _pointer, _int, _int, _pointer, *[_array]
 _spare_maps: list[tuple[int, memoryview]] = []  # one for each thread that has encoded at once
 
 
-def tensor_map_type(dtype: DType, padded_bits: int | None = None) -> str:
+def tensor_map_type(dtype: DType, padded_bits: int | None = None, tf32: bool = False) -> str:
+    if tf32:
+        return "CU_TENSOR_MAP_DATA_TYPE_TFLOAT32"
     if padded_bits:
         return f"CU_TENSOR_MAP_DATA_TYPE_16U{padded_bits}_ALIGN16B"
     return "CU_TENSOR_MAP_DATA_TYPE_" + _TYPES.get(dtype.short_name, f"UINT{max(dtype.bits, 8)}")
@@ -47,12 +49,12 @@ def _new_map() -> tuple[int, memoryview]:
 
 @functools.lru_cache(maxsize=1024)
 def encoder(
-    dtype: DType, rank: int, swizzle: int, device: Device, padded_bits: int | None = None
+    dtype: DType, rank: int, swizzle: int, device: Device, padded_bits: int | None = None, tf32: bool = False
 ) -> Callable[..., bytes]:
     """It takes the address, extents, box and strides in bytes: innermost axis first, which has no stride."""
     api, has_fault = cuda(), has_tensor_map_fault(device.chip)
     function = _ENCODE_TILED(address_of("cuTensorMapEncodeTiled"))
-    element = int(getattr(api.CUtensorMapDataType, tensor_map_type(dtype, padded_bits)))
+    element = int(getattr(api.CUtensorMapDataType, tensor_map_type(dtype, padded_bits, tf32)))
     itemsize = 0 if padded_bits else max(dtype.bits // 8, 1)  # a span that is taken too short does no harm
     pack_extents, pack_strides = struct.Struct(f"{rank}Q").pack, struct.Struct(f"{rank - 1}Q8x").pack
     pack_box = struct.Struct(f"{rank}I").pack

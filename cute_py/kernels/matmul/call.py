@@ -129,20 +129,30 @@ def run_choice(choice: Choice, operands: Operands, options: ctm.LaunchOptions) -
         )
 
 
+def _rounded_on_the_way(rows: ctm.ArrayView, by_tma: bool, options: ctm.LaunchOptions) -> ctm.ArrayView:
+    """TMA rounds f32 as it loads it. What must be transposed first is rounded by that copy."""
+    if by_tma and rows.strides[-1] == 1:
+        return rows
+    return host.columns(host.as_tf32(rows, None, options), 0, rows.shape[-1])
+
+
 def _launch(operands: Operands, request: _Request, options: ctm.LaunchOptions) -> None:
     c = host.with_tidy_strides(operands.c)
     shared = [
         view.at(0) if len(view.shape) == 3 and not view.strides[0] else view for view in (operands.a, *operands.bs)
     ]
     rows = [shared[0], *map(host.transposed, shared[1:])]
-    if operands.a.dtype is ctm.Float32:
-        rows = [host.as_tf32(view, min(at, 1) if request.promote else None, options) for at, view in enumerate(rows)]
+    target, sms = ctm.placement(operands.a, **options)
+    library.require_target(gemm, target)
+    if operands.a.dtype is ctm.Float32 and request.promote:
+        rows = [host.as_tf32(view, min(at, 1), options) for at, view in enumerate(rows)]
+    elif operands.a.dtype is ctm.Float32:
+        by_tma = target.supports("tma") and not (request.config and request.config.cp_async)
+        rows = [_rounded_on_the_way(view, by_tma, options) for view in rows]
     # The tensor cores transpose only 16-bit operands.
     a, *columns = (host.loadable(view, options, rows_only=view.itemsize != 2) for view in rows)
     b, *gates = map(host.transposed, columns)
 
-    target, sms = ctm.placement(a, **options)
-    library.require_target(gemm, target)
     if request.config:
         choice = Choice(request.config)
     else:

@@ -96,6 +96,8 @@ def configured_mainloop(
     width: ctm.Index | None = None,
     stream_b: ctm.Bool | bool = False,
 ) -> cute.Mainloop:
+    if a.dtype is ctm.Float32:
+        ctm.tma.load_as_tf32(a, *bs)
     mainloop = cute.Mainloop(
         a,
         *bs,
