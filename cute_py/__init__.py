@@ -19,7 +19,7 @@ from .collective.mainloop import Mainloop, default_tile
 from .collective.ping_pong import PingPong, WarpgroupTurns
 from .collective.product import BlockScaling, OperandPlace
 from .collective.roles import Role, WarpRoles
-from .collective.schedulers import PersistentTiles
+from .collective.schedulers import GroupedTiles, GroupTile, PersistentTiles
 from .collective.split_k import ClusterSplitK
 from .collective.stream_k import StreamK
 from .cooperative.reductions import Combine, block_reduce, cluster_reduce, warp_reduce
@@ -67,6 +67,8 @@ __all__ = [
     "CpAsyncPipeline",
     "Epilogue",
     "Fragment",
+    "GroupTile",
+    "GroupedTiles",
     "HandoffPipeline",
     "KTileScales",
     "Layout",

@@ -22,6 +22,7 @@ from ..tensor.tensor import Tensor, TensorMut
 from .accumulator import Accumulator
 from .elastic import ElasticTiles, check_spacing
 from .product import Index, Spans, check_hook
+from .schedulers import GroupTile
 
 _ROW_BITS = 1024  # the widest swizzle
 _STAGES = 2
@@ -201,8 +202,8 @@ class Epilogue:
 
     @ctm.traced
     def __call__(self, coord: Sequence[Index], acc: Accumulator) -> None:
-        """As `Mainloop.run` calls it, for a scheduler whose work items are the tiles' coordinates."""
-        self.store(acc, coord)
+        """As `Mainloop.run` calls it, for a scheduler whose work items are the tiles' coordinates or `GroupTile`s."""
+        self.store(acc, coord, rows=(coord.start, coord.stop) if isinstance(coord, GroupTile) else None)
 
     @ctm.traced
     def write(self, subtile: Subtile, values: Fragment, tile: TensorMut) -> None:

@@ -4,6 +4,7 @@ __cute_internal__ = False  # traced, and named in errors, as users' kernels are
 
 from .blockscaled import BlockScaled, blockscaled_gemm, dequantize, from_row_scales, gemv, quantize, row_scales
 from .decoding import DecodeConfig, append_to_cache, decode_attention, rope_and_append
+from .experts import GroupedConfig, MoeConfig, grouped_gemm, moe, moe_experts, moe_route, topk
 from .flash_attention import AttentionConfig, attention, attention_backward, attention_varlen
 from .losses import cross_entropy, cross_entropy_backward, linear_cross_entropy, linear_cross_entropy_backward
 from .matmul import GemmConfig, gemm
@@ -16,6 +17,8 @@ __all__ = [
     "BlockScaled",
     "DecodeConfig",
     "GemmConfig",
+    "GroupedConfig",
+    "MoeConfig",
     "ProjectionConfig",
     "append_to_cache",
     "attention",
@@ -33,10 +36,14 @@ __all__ = [
     "gelu",
     "gemm",
     "gemv",
+    "grouped_gemm",
     "layernorm",
     "layernorm_backward",
     "linear_cross_entropy",
     "linear_cross_entropy_backward",
+    "moe",
+    "moe_experts",
+    "moe_route",
     "quantize",
     "reduce",
     "rmsnorm",
@@ -49,5 +56,6 @@ __all__ = [
     "softmax_backward",
     "swiglu",
     "swiglu_backward",
+    "topk",
     "transpose",
 ]

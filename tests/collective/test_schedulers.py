@@ -62,3 +62,30 @@ def test_a_generator_schedules_groups_of_run_time_sizes(run, arch):
 
 def test_an_object_whose_iter_is_a_generator_schedules_too(run_llvm):
     check(run_llvm, "sm_90a", GroupedTiles)
+
+
+@ctm.kernel(block=32, cluster=2)
+def visit_groups(offsets: cute.Tensor, rows: ctm.Int32, visits: cute.TensorMut, bounds: cute.TensorMut):
+    tiles = cute.GroupedTiles(offsets, (rows, 40), (4, 8), cluster=(1, 2), band=2)
+    ctm.launch_with(grid=tiles.grid())
+    for tile in tiles:
+        if ctm.warp.lane() == 0:
+            ctm.atomic.add(visits, (tile.group, tile.m, tile.n), 1)
+            if tile.m == 0 and tile.n == 0:
+                bounds[tile.group, 0], bounds[tile.group, 1] = tile.start, tile.stop
+
+
+@pytest.mark.parametrize("groups", [1, 33, 1024])
+def test_grouped_tiles_visits_each_tile_once(run_llvm, groups):
+    sizes, random = np.zeros(groups, np.int32), np.random.default_rng(groups)
+    sizes[random.integers(0, groups, 8)], sizes[-1] = random.integers(1, 21, 8), 19
+    offsets, visits, bounds = sizes.cumsum(), np.zeros((groups, 5, 6), np.int32), np.zeros((groups, 2), np.int32)
+    run_llvm(visit_groups, offsets, int(offsets[-1]) + 3, visits, bounds, arch="sm_90a")
+    assert (visits == (4 * np.arange(5) < sizes[:, None])[..., None]).all()
+    assert (bounds == np.stack([offsets - sizes, offsets], 1))[sizes > 0].all()
+
+
+def test_grouped_tiles_stay_within_the_rows_whatever_the_offsets(run_llvm):
+    visits, bounds = np.zeros((4, 5, 6), np.int32), np.zeros((4, 2), np.int32)
+    run_llvm(visit_groups, np.int64([-7, 9, 2, 1 << 40]), 18, visits, bounds, arch="sm_90a")
+    assert bounds.tolist() == [[0, 0], [0, 9], [0, 0], [2, 18]]

@@ -76,6 +76,12 @@ LIBRARY = {
     "gemm by way of copies": lambda m: of(
         kernels.gemm, new(m, 100), new(100, 52), config=kernels.GemmConfig((64, 64, 64), (1, 1))
     ),
+    "grouped_gemm": lambda m: of(kernels.grouped_gemm, new(m, 64), new(m - 99, 64, 64), new(m - 99, dtype=torch.int32)),
+    "moe_experts": lambda m: of(
+        kernels.moe_experts, new(m, 64), new(m, 2, dtype=torch.int32), new(m, 2), new(64, 64, 64), new(64, 64, 32)
+    ),
+    "moe_route": lambda m: of(kernels.moe_route, new(2, m, 64), 2),
+    "topk": lambda m: of(kernels.topk, new(m, m), 3),
     "rmsnorm": lambda m: of(kernels.rmsnorm, new(m, 256), new(256)),
     "rmsnorm with a residual": lambda m: of(kernels.rmsnorm, new(2, m, 256), new(256), residual=new(2, m, 256)),
     "layernorm": lambda m: of(kernels.layernorm, new(m, 256), new(256), new(256)),
