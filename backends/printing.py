@@ -41,7 +41,7 @@ def comparison(op: Op) -> tuple[str, str]:
 
 def conversion_opcode(source: Scalar, result: Scalar) -> str | None:
     """None where only the sign's meaning changes."""
-    if source.is_narrow or result.is_narrow:  # only fp4 is converted by this op, to and from its code in a byte
+    if source.is_narrow or result.is_narrow:  # only 4-bit types are converted by this op, to and from a code in a byte
         return "zext" if source.is_narrow else "trunc"
     if source.is_float:
         return "fpext" if result.bits > source.bits else "fptrunc"

@@ -18,11 +18,13 @@ from cute_ir.types.dtypes import (
     Float16,
     Float32,
     Float64,
+    Int4,
     Int8,
     Int16,
     Int32,
     Int64,
     Scalar,
+    Uint4,
     Uint8,
     Uint16,
     Uint32,
@@ -54,6 +56,7 @@ from .kernel import Kernel, kernel
 from .launch import launch_with, multiprocessors, on_host, require, require_tensor, resident_blocks, target, warn
 from .numbers import math
 from .numbers import numpy_functions as numpy_functions
+from .numbers.bits import lop3, prmt
 from .numbers.mapping import where
 from .numbers.packed import BFloat16x2, Float16x2, Float32x2
 from .runtime.ahead import forbid_builds, prebuild
@@ -97,6 +100,7 @@ __all__ = [
     "Float32x2",
     "Float64",
     "Index",
+    "Int4",
     "Int8",
     "Int16",
     "Int32",
@@ -119,6 +123,7 @@ __all__ = [
     "TmemGuard",
     "TunedKernel",
     "Tuning",
+    "Uint4",
     "Uint8",
     "Uint16",
     "Uint32",
@@ -147,6 +152,7 @@ __all__ = [
     "launch_with",
     "lazy",
     "load",
+    "lop3",
     "math",
     "multiprocessors",
     "numpy_functions",
@@ -154,6 +160,7 @@ __all__ = [
     "placement",
     "pointer_to",
     "prebuild",
+    "prmt",
     "replayed",
     "require",
     "require_tensor",

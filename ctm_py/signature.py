@@ -19,7 +19,7 @@ from cute_ir.ir.core import Parameter, builder
 from cute_ir.ir.memory import Origin, Pointer, Space
 from cute_ir.ir.views import make_view
 from cute_ir.source import SourceLine
-from cute_ir.types.dtypes import DTYPES, Float4E2M1, Int32, Int64, Scalar
+from cute_ir.types.dtypes import DTYPES, Float4E2M1, Int4, Int32, Int64, Scalar, Uint4
 from cute_layout import Layout
 
 from .errors import LaunchError
@@ -109,6 +109,8 @@ def _declare(name: str, annotation: Any, source: SourceLine, is_part: bool = Fal
         return _Declared(name, None)
     if kinds == [Float4E2M1]:
         raise KernelError(f"`{name}` would be half a byte", source, "Annotate it as ctm.Float4E2M1Unpacked.")
+    if kinds in ([Int4], [Uint4]):
+        raise KernelError(f"`{name}` would be half a byte", source, "Annotate it as ctm.Int8 or ctm.Uint8.")
     if len(kinds) == 1 and (hasattr(kinds[0], "__from_view__") or kinds[0] in DTYPES.values()):
         return _Declared(name, kinds[0], len(options) > 1)
     kind, optional = kinds[0] if len(kinds) == 1 else None, len(options) > 1

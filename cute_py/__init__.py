@@ -33,6 +33,7 @@ from .copies.tma import Multicast, bulk_load, bulk_prefetch, bulk_store, tma_loa
 from .mma.choice import MmaKind, make_mma, mma_kind
 from .mma.interface import Mma, PaddedTile, Piece, Subtile
 from .mma.operands import contiguous_mode, operand_layout, staged_layout, vector_size
+from .mma.packed import Packing, load_packed
 from .mma.scales import scale_layout, scale_matrix, scale_tile
 from .mma.tcgen05 import Tcgen05Mma
 from .mma.tiled import TiledMma, gemm
@@ -51,6 +52,7 @@ from .pipeline.tmem import AccumulatorPipeline, OperandPipeline, TmaMmaPipeline
 from .pipeline.turns import Turn
 from .tensor.allocation import in_registers, make_tensor, register_tensor, shared_tensor
 from .tensor.coordinates import CoordTensor, elem_less, identity_tensor
+from .tensor.dequantizing import dequantize
 from .tensor.fragment import Fragment, apply, full, where
 from .tensor.peeling import PeeledRow, peel
 from .tensor.realigning import load_unaligned
@@ -79,6 +81,7 @@ __all__ = [
     "Multicast",
     "OperandPipeline",
     "OperandPlace",
+    "Packing",
     "PaddedTile",
     "PeeledRow",
     "PersistentTiles",
@@ -123,6 +126,7 @@ __all__ = [
     "cp_async_commit_group",
     "cp_async_wait_group",
     "default_tile",
+    "dequantize",
     "elem_less",
     "follow_previous_kernel",
     "full",
@@ -134,6 +138,7 @@ __all__ = [
     "jobs",
     "library",
     "load_matrix",
+    "load_packed",
     "load_streaming",
     "load_unaligned",
     "make_mma",

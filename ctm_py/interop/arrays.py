@@ -132,9 +132,12 @@ def _element_type(dtype: Any) -> DType:
     if isinstance(dtype, np.dtype) and not dtype.isnative:
         raise LaunchError(f"its dtype {dtype} is not in this machine's byte order")
     try:
-        return as_dtype(dtype)
+        element = as_dtype(dtype)
     except KernelError as error:
         raise LaunchError(f"{error.cause}. {error.remedy}") from None
+    if element.bits == 4:
+        raise LaunchError(f"its dtype {dtype} takes a byte for each value. Pack two in each uint8, and recast that.")
+    return element
 
 
 def _from_torch(tensor: Any) -> ArrayView:

@@ -12,7 +12,7 @@ import numpy as np
 
 from cute_ir import KernelError
 from cute_ir.types import arithmetic
-from cute_ir.types.dtypes import DTYPES, Bool, Float4E2M1, Scalar
+from cute_ir.types.dtypes import DTYPES, Bool, Scalar
 from cute_ir.types.numeric import to_integer
 
 from ..tracing.calls import stands_in_for
@@ -90,7 +90,7 @@ _OF_SCALARS: dict[Any, Callable[..., Any]] = {
     math.log: _logarithm,
     **dict.fromkeys((math.degrees, np.degrees, np.rad2deg), lambda x: x * (180 / math.pi)),
     **dict.fromkeys((math.radians, np.radians, np.deg2rad), lambda x: x * (math.pi / 180)),
-    **{dtype.numpy.type: dtype for dtype in DTYPES.values() if dtype is not Float4E2M1},
+    **{dtype.numpy.type: dtype for dtype in DTYPES.values() if dtype.bits != 4},
 }
 
 

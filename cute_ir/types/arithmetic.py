@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import KernelError
 from ..ir.core import builder, define, emit
-from .dtypes import NUMBERS, Bool, DType, Float32, Float64, PythonFloat, Scalar, Uint64, integer_type
+from .dtypes import NUMBERS, Bool, DType, Float32, Float64, Int32, PythonFloat, Scalar, Uint64, integer_type
 from .hints import NumberLike, ScalarT
 from .promotion import common_type as common_type
 from .promotion import computed_type as computed_type
@@ -26,7 +26,7 @@ def wrap(value: int, dtype: DType) -> int:
 
 def constant(number: Any, dtype: type[ScalarT]) -> ScalarT:
     if dtype.is_narrow:
-        return convert(constant(number, Float32), dtype)
+        return convert(constant(number, Float32) if dtype.is_float else constant(number, Int32), dtype)
     if dtype.is_float:
         value = dtype.unknown()
         with np.errstate(over="ignore"):
@@ -74,17 +74,19 @@ def convert(number: Any, dtype: type[ScalarT]) -> ScalarT:
 
 
 def convert_all(numbers: Iterable[Any], dtype: type[ScalarT]) -> list[ScalarT]:
-    """`convert` of each number. Narrow floats go two to an instruction."""
-    from . import narrow_floats
+    """`convert` of each number. Narrow types go two to an instruction."""
+    from . import narrow_floats, narrow_integers, unpacking
 
     values = list(numbers)
     kinds = set(map(type, values))
     if kinds <= {dtype}:
         return values
     if len(kinds) == 1 and getattr(values[0], "is_narrow", False):
-        values = narrow_floats.decode(values)
+        if unpacking.suits(values, dtype):
+            return unpacking.unpack(values, dtype)  # type: ignore[return-value]
+        values = (narrow_floats if values[0].is_float else narrow_integers).decode(values)
     if dtype.is_narrow:
-        return narrow_floats.encode(values, dtype)  # type: ignore[return-value]
+        return (narrow_floats if dtype.is_float else narrow_integers).encode(values, dtype)  # type: ignore[no-any-return]
     return [convert(value, dtype) for value in values]
 
 

@@ -88,7 +88,7 @@ class Scalar(_Number, metaclass=_ScalarType):
             return
         cls.short_name, cls.numpy = short_name, np.dtype(numpy)
         cls.bits = bits or cls.numpy.itemsize * 8
-        cls.is_signed = cls.numpy.kind == "i"
+        cls.is_signed = cls.numpy.name.startswith("int")
         if not cls.is_float:
             cls.min = -(1 << cls.bits - 1) if cls.is_signed else 0
             cls.max = cls.min + (1 << cls.bits) - 1
@@ -252,6 +252,13 @@ class NarrowFloat(Floating):
     is_narrow = True
 
 
+class NarrowInteger(Scalar):
+    """A type for storage, two to a byte with the first in the low half. Arithmetic on it is done in Int32."""
+
+    __slots__ = ()
+    is_narrow = True
+
+
 DType: TypeAlias = type[Scalar]
 
 
@@ -323,9 +330,17 @@ class Float4E2M1(NarrowFloat, short_name="e2m1", numpy=ml_dtypes.float4_e2m1fn, 
     """Two to a byte, the first in the low half. Reach it by recasting Uint8 memory."""
 
 
+class Int4(NarrowInteger, short_name="i4", numpy=ml_dtypes.int4, bits=4):
+    """From -8 to 7. Reach it by recasting memory of a wider type."""
+
+
+class Uint4(NarrowInteger, short_name="u4", numpy=ml_dtypes.uint4, bits=4):
+    """From 0 to 15. Reach it by recasting memory of a wider type."""
+
+
 NUMBERS: Any = (
     *(Scalar, int, float, np.bool_, np.integer, np.floating),
-    *(dtype.numpy.type for dtype in DTYPES.values() if dtype.is_narrow or dtype is BFloat16),
+    *(dtype.numpy.type for dtype in DTYPES.values() if (dtype.is_narrow and dtype.is_float) or dtype is BFloat16),
 )
 
 

@@ -34,6 +34,8 @@ def promote_types(a: DType, b: DType) -> DType:
         return b
     if a.is_float != b.is_float:
         return a if a.is_float else b
+    if not a.is_float and (a.is_narrow or b.is_narrow):
+        return promote_types(*(Int32 if dtype.is_narrow else dtype for dtype in (a, b)))
     if a.is_narrow or b.is_narrow:
         return Float64 if Float64 in (a, b) else Float32
     if a.is_float or a.is_signed == b.is_signed:
@@ -76,8 +78,10 @@ def merged_type(*numbers: Any) -> DType:
 
 
 def computed_type(*numbers: Any) -> DType:
-    """The type of arithmetic on these numbers: Bool counts as Int32, and a narrow float as Float32."""
+    """The type of arithmetic on these numbers: Bool and 4-bit integers count as Int32, a narrow float as Float32."""
     dtype = common_type(*numbers)
     if dtype is Float32 and PythonFloat in map(type, numbers) and _are_python_numbers(numbers):
         return PythonFloat
-    return Int32 if dtype is Bool else Float32 if dtype.is_narrow else dtype
+    if dtype.is_narrow or dtype is Bool:
+        return Float32 if dtype.is_float else Int32
+    return dtype

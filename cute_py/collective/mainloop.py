@@ -23,6 +23,7 @@ from ..copies.tma import Multicast, tma_prefetch
 from ..mma.choice import WGMMA_COLUMN_STEP, WGMMA_ROWS, MmaKind, mma_kind
 from ..mma.interface import Mma, TileSpec
 from ..mma.operands import contiguous_mode
+from ..mma.packed import RUN, Packing
 from ..pipeline.rings import Stage, publish_barriers
 from ..tensor.tensor import Tensor, TensorMut
 from .accumulator import Accumulator
@@ -77,6 +78,15 @@ def _check_operands(a: Tensor, bs: Sequence[Tensor]) -> None:
         raise ctm.KernelError(f"a mainloop's Bs hold one type, not {' and '.join(str(b.dtype) for b in bs)}")
 
 
+def _check_packing(packing: Packing, transformed: Sequence[Tensor], depth: int) -> None:
+    if not isinstance(packing, Packing) or not transformed:
+        raise ctm.KernelError("`packing` is a cute.Packing, for the operand that the mainloop transforms")
+    if any(tensor.dtype is not ctm.Uint8 or contiguous_mode(tensor) != 1 for tensor in transformed):
+        raise ctm.KernelError(f"`{transformed[0].name}` is packed, so it must be Uint8 and contiguous along K")
+    if depth % RUN:
+        raise ctm.KernelError(f"with a `packing`, the tile's K counts values and is a multiple of {RUN}, not {depth}")
+
+
 @ctm.traced
 def _in_steps(extent: Index, most: int) -> ctm.Scalar:
     """Rounded up to an N that a wgmma can have, and at most the tile's."""
@@ -108,6 +118,7 @@ class Mainloop:
         mma: MmaKind | None = None,
         transform_a: Transform | None = None,
         transform_b: Transform | None = None,
+        packing: Packing | None = None,
         extra_tiles: Mapping[str, TileSpec] | None = None,
         scaling: BlockScaling | None = None,
         promote: bool = False,
@@ -115,6 +126,7 @@ class Mainloop:
         tma: bool | None = None,
         extra_roles: Mapping[str, Role | int] | None = None,
         cluster_k: int = 1,
+        ctas_per_sm: int = 1,
         height: Index | None = None,
         width: Index | None = None,
         stream_b: Condition = False,
@@ -141,6 +153,12 @@ class Mainloop:
             raise ctm.KernelError("a mainloop with `k_tile_scales` needs a `tile`, whose K is what one scale covers")
         m, n, k = _extents(tile or default_tile(target, bits, len(bs) << promote, kind), 3, "tile")
         self.tile: tuple[int, int, int] = m, n, k
+        if packing is not None:
+            _check_packing(packing, [a] if transform_a else bs if transform_b else [], k)
+        if _extents((ctas_per_sm,), 1, "ctas_per_sm") != (1,):
+            if kind == "tcgen05":
+                raise ctm.KernelError("a tcgen05 mainloop takes all tensor memory, so `ctas_per_sm` must be 1")
+            ctm.launch_with(min_resident_blocks=ctas_per_sm)
         self._multicasts = by_tma and target.supports("multicast")
         rows, columns = (1 + self._multicasts, 1) if cluster == "auto" else _extents(cluster, 2, "cluster")
         self.cluster: tuple[int, int] = rows, columns
@@ -157,8 +175,8 @@ class Mainloop:
 
         # Only an MMA's A can come from registers or tensor memory, and a wgmma's M is 64 while its N is nearly any.
         swapped = kind != "mma.sync" and bool(transform_b or (kind == "wgmma" and m % WGMMA_ROWS and not transform_a))
-        if kind != "wgmma" or transform_a or transform_b:
-            height = width = None
+        height = height if kind == "wgmma" and not transform_a else None
+        width = width if kind == "wgmma" and not (transform_a or transform_b) else None
         spans = (
             _in_steps(height, m) if height is not None and contiguous_mode(a) == 1 else None,
             _in_steps(width, n) if width is not None and all(contiguous_mode(b) == 1 for b in bs) else None,
@@ -168,11 +186,12 @@ class Mainloop:
             raise ctm.KernelError(f"the tile's M must be a multiple of 8, not {m}")
         self.height: Index = m if spans[0] is None else spans[0]
         self.width: Index = n if spans[1] is None else spans[1]
+        a_packing, b_packing = (packing, None) if transform_a else (None, packing)
         self._product = Product(
-            Operand("a", 0, (m, k), contiguous_mode(a), a.dtype, dtypes[0], transform_a),
+            Operand("a", 0, (m, k), contiguous_mode(a), a.dtype, dtypes[0], transform_a, a_packing),
             tuple(
-                Operand(f"b{index or ''}", 1, (n, k), contiguous_mode(b), b.dtype, dtypes[1], transform_b)
-                for index, b in enumerate(bs)
+                Operand(f"b{at or ''}", 1, (n, k), contiguous_mode(b), b.dtype, dtypes[1], transform_b, b_packing, at)
+                for at, b in enumerate(bs)
             ),
             self.cluster,
             swapped,
@@ -184,6 +203,7 @@ class Mainloop:
             two_cta,
             by_tma,
             spans,
+            ctas_per_sm,
         )
         self._stages, self._scales_k_tiles = stages, k_tile_scales is not None
         self._loop = (
@@ -211,11 +231,11 @@ class Mainloop:
 
     def tile_of_a(self, a: Tensor, m: Index, k_tile: Index) -> Tensor:
         """For `fetch`: a k-tile of the m-th tile of rows, where those lie `height` apart."""
-        return a.domain_offset((m * self.height, 0)).local_tile(self._product.a.shape, (0, k_tile))
+        return a.domain_offset((m * self.height, 0)).local_tile(self._product.a.stored_shape, (0, k_tile))
 
     def tile_of_b(self, b: Tensor, n: Index, k_tile: Index) -> Tensor:
         """Likewise of an (N, K) matrix, whose tiles lie `width` apart."""
-        return b.domain_offset((n * self.width, 0)).local_tile(self._product.bs[0].shape, (0, k_tile))
+        return b.domain_offset((n * self.width, 0)).local_tile(self._product.bs[0].stored_shape, (0, k_tile))
 
     def _persistent_tiles(self, shape: Sequence[Index], band: int, batches: Index | None) -> PersistentTiles:
         return PersistentTiles(shape, (self.height, self.width), self.cluster, band, batches)

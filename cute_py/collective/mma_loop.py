@@ -79,7 +79,7 @@ class RegisterLoop(MmaLoop):
 
     def allocate(self, stages: int | None) -> None:
         tiles: dict[str, TileSpec] = self.product.stage_tiles()
-        count = stages or stages_that_fit(*tiles.values())
+        count = stages or stages_that_fit(*tiles.values(), blocks=self.product.ctas_per_sm)
         if self.product.by_tma:
             kind = LocalTmaPipeline if self.product.cluster == (1, 1) else TmaPipeline
             self.loads: TmaPipeline | CpAsyncPipeline = kind(count, self.mma, **self.product.padded(tiles))

@@ -11,6 +11,7 @@ import ctm_py as ctm
 from ..copies.matrices import load_matrix
 from ..copies.threads import copy
 from ..mma.choice import mma_sync_for
+from ..mma.packed import RUN
 from ..mma.tiled import gemm
 from ..pipeline.rings import Stage
 from ..tensor.tensor import TensorMut
@@ -33,12 +34,16 @@ class MmaSyncLoop(RegisterLoop):
         if rest:
             raise ctm.KernelError(f"a tile's K must be a multiple of {unit}, not {a.shape[1]}")
 
-    def _load(self, operand: Operand, stage: Stage, work: object, k_tile: Index, k_block: int) -> TensorMut:
+    def _transform(self, operand: Operand, stage: Stage, work: object, k_tile: Index, k_block: int) -> list[TensorMut]:
+        """The k-blocks from this one on that are transformed together. A word of packed values spans two."""
+        count = max(RUN // self.depth, 1) if operand.packing else 1
+        subtile_of = self.mma.b_subtile if operand.mode else self.mma.a_subtile
+        subtile = subtile_of((operand.shape[0], count * self.depth), (0, k_block // count))
+        operand.transform_into(subtile, stage, work, k_tile)
+        return [self.mma.step_along_k(subtile.registers, step) for step in ctm.static_range(count)]
+
+    def _load(self, operand: Operand, stage: Stage, k_block: int) -> TensorMut:
         shape = operand.shape[0], self.depth
-        if operand.transform:
-            subtile = (self.mma.b_subtile if operand.mode else self.mma.a_subtile)(shape, (0, k_block))
-            operand.transform_into(subtile, stage, work, k_tile)
-            return subtile.registers
         tile = stage[operand.name].recast(operand.multiplied) if self.product.scaling else stage[operand.name]
         if bits := self.product.padded_bits.get(operand.name):
             subtile = (self.mma.b_subtile if operand.mode else self.mma.a_subtile)(shape, (0, k_block))
@@ -67,8 +72,15 @@ class MmaSyncLoop(RegisterLoop):
             self.padding.clear(stage, mma.threads)
             mma.sync()
         scales = [mma.load_a_scales(stage.a_scales), mma.load_b_scales(stage.b_scales)] if self.product.scaling else []
+        transformed: dict[str, list[TensorMut]] = {operand.name: [] for operand in self.product.transformed}
         for k_block in ctm.static_range(self.k_blocks):
-            loaded = [self._load(operand, stage, work, k_tile, k_block) for operand in self.product.operands]
+            for operand in self.product.transformed:
+                if k_block == len(transformed[operand.name]):
+                    transformed[operand.name] += self._transform(operand, stage, work, k_tile, k_block)
+            loaded = [
+                transformed[operand.name][k_block] if operand.transform else self._load(operand, stage, k_block)
+                for operand in self.product.operands
+            ]
             if pending:
                 self._multiply_block(accs, pending)
             pending = [*loaded, *(mma.step_along_k(factors, k_block) for factors in scales)]

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import ctm_py as ctm
+import cute_layout as cl
 from ctm_py import Index as Index
 from cute_ir.atoms.tcgen05 import Scaling
+from cute_ir.lowering.accesses import element_offsets
 from cute_ir.types.dtypes import DType
 
 from ..mma.interface import PaddedTile, Subtile, TileSpec
 from ..mma.operands import operand_layout
+from ..mma.packed import Packing, load_packed
 from ..mma.scales import scale_layout
 from ..pipeline.rings import Stage
 from ..tensor.coordinates import identity_tensor
@@ -33,19 +36,37 @@ def check_hook(function: Callable[..., object], what: str, *arguments: str) -> N
         raise ctm.KernelError(f"{what} must take ({', '.join(arguments)}): {error}") from None
 
 
+def _load_each_once(part: Tensor) -> Fragment:
+    """In the order of memory, so that `cute.dequantize` converts a scale once, with its neighbour in the same word."""
+    extents, strides, steps = map(cl.leaves, (part.shape, part.stride, cl.Layout(part.shape).stride))
+    if not all(type(stride) is int for stride in strides):
+        return part.load()
+    moving = sorted(leaf for leaf in zip(strides, extents, steps, strict=True) if leaf[0]) or [(0, 1, 0)]
+    distinct = part.compose(cl.Layout(tuple(leaf[1] for leaf in moving), tuple(leaf[2] for leaf in moving)))
+    by_offset = dict(zip(element_offsets(distinct.layout), distinct.load(), strict=True))
+    return Fragment(by_offset[offset] for offset in element_offsets(part.layout))
+
+
 @dataclass(frozen=True, eq=False)
 class OperandPlace:
-    """Where the values that a transform gets lie: in the `k_tile` of this `work`, whose tiles are those of `stage`."""
+    """Where the values that a transform gets lie: in the `k_tile` of this `work`, whose tiles are those of `stage`.
+
+    `product` says which of the mainloop's Bs they are from, and is 0 for A.
+    """
 
     work: Any
     k_tile: Index
     stage: Stage
     _shape: tuple[int, int]
     _subtile: Subtile
+    product: int = 0
 
     def read(self, tile: Tensor) -> Fragment:
         """The values at the same places of a tile that broadcasts to the operand's, such as one of scales."""
-        return self._subtile.load(self._subtile.of(tile.broadcast_to(self._shape)))
+        rectangle = self._subtile.of(tile.broadcast_to(self._shape))
+        if tile.space != "shared" or 0 not in cl.leaves((part := self._subtile.partition(rectangle)).stride):
+            return self._subtile.load(rectangle)
+        return _load_each_once(part).reshape(self._subtile.value_shape)
 
     def coordinates(self) -> tuple[Fragment, ...]:
         """Each value's row and column within the operand's tile."""
@@ -90,7 +111,10 @@ class BlockScaling(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """One (rows, K) tile of a stage. Its rows run along `mode` of the result: 0 for A, and 1 for a B."""
+    """One (rows, K) tile of a stage. Its rows run along `mode` of the result: 0 for A, and 1 for a B.
+
+    With a `packing`, K counts values and the stage holds their bytes.
+    """
 
     name: str
     mode: int
@@ -99,17 +123,30 @@ class Operand(NamedTuple):
     stored: DType
     multiplied: DType
     transform: Transform | None
+    packing: Packing | None = None
+    product: int = 0
+
+    @property
+    def stored_shape(self) -> tuple[int, int]:
+        return (self.shape[0], self.shape[1] // 2) if self.packing else self.shape
 
     def tile(self) -> TileSpec:
-        return self.stored, operand_layout(self.stored, self.shape, self.contiguous)
+        return self.stored, operand_layout(self.stored, self.stored_shape, self.contiguous)
+
+    def load(self, subtile: Subtile, stage: Stage) -> Fragment:
+        """This thread's values of a subtile, as they are stored."""
+        tile = stage[self.name]
+        return load_packed(subtile, tile, self.packing) if self.packing else subtile.load(subtile.of(tile))
 
     @ctm.traced
-    def transform_into(self, subtile: Subtile, stage: Stage, work: object, k_tile: Index) -> None:
-        """Takes a subtile from shared memory, through the transform, to where the MMA reads it."""
+    def transform_into(
+        self, subtile: Subtile, stage: Stage, work: object, k_tile: Index, values: Fragment | None = None
+    ) -> None:
+        """Takes a subtile's values, from the stage unless given, through the transform to where the MMA reads them."""
         assert self.transform is not None
         check_hook(self.transform, "a transform", "values", "place")
-        values = subtile.load(subtile.of(stage[self.name]))
-        transformed: Fragment | None = self.transform(values, OperandPlace(work, k_tile, stage, self.shape, subtile))
+        place = OperandPlace(work, k_tile, stage, self.shape, subtile, self.product)
+        transformed: Fragment | None = self.transform(self.load(subtile, stage) if values is None else values, place)
         if transformed is None:
             raise ctm.KernelError("a transform must return the new values, but this one returns None")
         subtile.registers.store(transformed)
@@ -131,6 +168,7 @@ class Product:
     two_cta: bool
     by_tma: bool
     spans: Spans = (None, None)
+    ctas_per_sm: int = 1
 
     @property
     def operands(self) -> tuple[Operand, ...]:

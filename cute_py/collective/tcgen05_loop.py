@@ -6,6 +6,8 @@ own, from which a further warpgroup takes it to tensor memory.
 
 from __future__ import annotations
 
+import math
+
 import ctm_py as ctm
 from cute_ir.types.dtypes import DType
 from cute_layout import Layout
@@ -25,6 +27,7 @@ from .scale_padding import ScalePadding
 
 _WARPGROUP = Role(ctm.warpgroup.SIZE // ctm.warp.SIZE)
 _TRANSFORMED_STAGES, _FEWEST_SCALED_STAGES = 2, 4
+_TRANSFORMED_COLUMNS = 64  # at a time, which a thread holds in its registers
 
 
 @ctm.traced
@@ -93,7 +96,8 @@ class Tcgen05Loop(MmaLoop):
             with self.transformed.fill() as side_by_side:
                 tiles = self._transformed_tiles(side_by_side)
                 for operand in self.product.transformed:
-                    for subtile in self.mma.subtiles(tiles[operand.name], operand.shape[1], pattern):
+                    columns = math.gcd(operand.shape[1], _TRANSFORMED_COLUMNS)
+                    for subtile in self.mma.subtiles(tiles[operand.name], columns, pattern):
                         operand.transform_into(subtile, stage, work, first + k_tile)
             raw.release()
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import cast
 
 import ctm_py as ctm
 import cute_layout as cl
 
 from ..mma.choice import WGMMA_COLUMN_STEP, wgmma_for
+from ..mma.interface import Subtile
 from ..mma.operands import vector_size
+from ..mma.packed import RUN
 from ..mma.tiled import gemm
 from ..pipeline.rings import Stage, TmaPipeline
+from ..tensor.fragment import Fragment
 from ..tensor.tensor import Tensor, TensorMut
 from .accumulator import Accumulator
 from .mma_loop import RegisterLoop
@@ -60,30 +65,68 @@ class WgmmaLoop(RegisterLoop):
             ctm.fence.async_shared()
             self.mma.sync()
 
-    def _a_operands(self, stage: Stage, work: object, k_tile: Index) -> dict[str, Tensor]:
-        """As wgmma takes them: in registers once transformed, and otherwise in the stage."""
+    def _start_mmas(
+        self, accs: list[TensorMut], operands: Sequence[tuple[Tensor, Tensor]], accumulate: bool | ctm.Scalar
+    ) -> None:
+        """`operands` has each product's A, in a stage or in registers, and its B."""
+        if (span := self.product.mma_span) is not None:
+            for acc, (a, b) in zip(accs, operands, strict=True):
+                self.mma.multiply(acc, a, b, accumulate, columns=span)
+            return
+        ctm.warpgroup.mma_fence()
+        for acc, (a, b) in zip(accs, operands, strict=True):
+            gemm(
+                self.mma,
+                acc,
+                a if a.space == "register" else self.mma.partition_a(a),
+                self.mma.partition_b(b),
+                accumulate,
+            )
+        ctm.warpgroup.mma_commit()
 
-        def prepared(operand: Operand) -> Tensor:
-            if not operand.transform:
-                return stage[operand.name]
-            subtile = self.mma.a_subtile(operand.shape)
-            operand.transform_into(subtile, stage, work, k_tile)
-            return subtile.registers
-
-        return {left.name: prepared(left) for left in dict.fromkeys(left for left, _ in self.product.pairs)}
+    def _wait_for_all_but_last(self, accs: list[TensorMut]) -> None:
+        self.mma.wait(pending=1 if self.product.mma_span is None else len(accs))
 
     def _issue(self, accs: list[TensorMut], work: object, k_tile: Index, accumulate: bool | ctm.Scalar) -> None:
         stage = self.loads.wait()
-        lefts = self._a_operands(stage, work, k_tile)
-        if (span := self.product.mma_span) is not None:
-            for acc, (left, right) in zip(accs, self.product.pairs, strict=True):
-                self.mma.multiply(acc, lefts[left.name], stage[right.name], accumulate, columns=span)
-            return
-        ctm.warpgroup.mma_fence()
-        for acc, (left, right) in zip(accs, self.product.pairs, strict=True):
-            a = lefts[left.name] if left.transform else self.mma.partition_a(lefts[left.name])
-            gemm(self.mma, acc, a, self.mma.partition_b(stage[right.name]), accumulate)
-        ctm.warpgroup.mma_commit()
+        self._start_mmas(accs, [(stage[a.name], stage[b.name]) for a, b in self.product.pairs], accumulate)
+
+    def _slice_depth(self) -> int:
+        """How much of K is transformed at a time: up to four instructions' worth, and if possible at most half."""
+        left, step = self.product.pairs[0][0], self.mma.atom.shape_mnk[2]
+        least, depth = max(step, RUN if left.packing else 0), left.shape[1]
+        fitting = (count * step for count in (4, 2, 1))
+        return next((own for own in fitting if own >= least and depth % own == 0 and own < depth), depth)
+
+    def _issue_transformed(
+        self, accs: list[TensorMut], work: object, k_tile: Index, accumulate: bool | ctm.Scalar, frees: bool
+    ) -> None:
+        """Each slice of K is transformed while the one before it is multiplied, and loaded before that starts.
+
+        If it `frees`, the last slice of the k-tile before is still under way, and holds that stage.
+        """
+        stage, lefts, depth = self.loads.wait(), self.product.transformed, self._slice_depth()
+        count = lefts[0].shape[1] // depth
+
+        def loaded(index: int) -> list[tuple[Subtile, Fragment]]:
+            subtiles = [self.mma.a_subtile((left.shape[0], depth), (0, index)) for left in lefts]
+            return [(subtile, left.load(subtile, stage)) for left, subtile in zip(lefts, subtiles, strict=True)]
+
+        upcoming = loaded(0)
+        for index in ctm.static_range(count):
+            current, upcoming = upcoming, loaded(index + 1) if index + 1 < count else []
+            registers = {}
+            for left, (subtile, values) in zip(lefts, current, strict=True):
+                left.transform_into(subtile, stage, work, k_tile, values)
+                registers[left.name] = subtile.registers
+            operands = [
+                (registers[a.name], stage[b.name].local_tile((b.shape[0], depth), (0, index)))
+                for a, b in self.product.pairs
+            ]
+            self._start_mmas(accs, operands, True if index else accumulate)
+            self._wait_for_all_but_last(accs)
+            if frees and index == 0:
+                cast(TmaPipeline, self.loads).release_if(accumulate)
 
     def _retire(self) -> None:
         self.mma.wait()
@@ -96,17 +139,26 @@ class WgmmaLoop(RegisterLoop):
         promote, span = self.product.promote, self.product.mma_span
         initial = None if span is None else 0  # of what lies beyond the span
         accs = self._accumulators(0 if promote else initial)
-        if promote or self.product.transformed:  # the registers of a k-tile are needed again for the next
+        transformed = bool(self.product.transformed)
+        # With one slice, a k-tile's registers are needed again for the next.
+        if promote or (transformed and self._slice_depth() == self.product.a.shape[1]):
             partial = self._accumulators(initial) if promote else accs
+            issue = functools.partial(self._issue_transformed, frees=False) if transformed else self._issue
             for k_tile in ctm.runtime_range(k_tiles, unroll=1):
-                self._issue(partial, work, first + k_tile, accumulate=False if promote else k_tile > 0)
+                issue(partial, work, first + k_tile, accumulate=False if promote else k_tile > 0)
                 self._retire()
                 for acc, part in zip(accs, partial, strict=True) if promote else ():
                     acc.store(acc.load() + part.load())
             return Accumulator(self.mma, accs, self.product.swapped, span=span)
         for k_tile in ctm.runtime_range(k_tiles, unroll=1):
-            self._issue(accs, work, first + k_tile, accumulate=k_tile > 0)
-            self.mma.wait(pending=1 if span is None else len(accs))
-            if k_tile > 0:
-                self.loads.release()
+            if transformed:
+                self._issue_transformed(accs, work, first + k_tile, accumulate=k_tile > 0, frees=True)
+            else:
+                self._issue(accs, work, first + k_tile, accumulate=k_tile > 0)
+                self._wait_for_all_but_last(accs)
+                if k_tile > 0:
+                    self.loads.release()
+        if transformed:  # nothing could keep the last slice's registers until the epilogue's wait
+            self._retire()
+            return Accumulator(self.mma, accs, self.product.swapped, span=span)
         return Accumulator(self.mma, accs, self.product.swapped, on_wait=self._retire, span=span)

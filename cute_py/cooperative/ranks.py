@@ -65,7 +65,7 @@ class Ranking:
 
     def __init__(self, dtype: DType, descending: bool, indices: range = range(0), index_type: DType = Uint32) -> None:
         self.dtype, self.descending, self.indices, self.index_type = dtype, descending, indices, index_type
-        bits = ml_dtypes.finfo(dtype.numpy).bits if dtype.is_narrow else dtype.bits  # type: ignore[no-untyped-call]
+        bits = ml_dtypes.finfo(dtype.numpy).bits if dtype.is_narrow and dtype.is_float else dtype.bits  # type: ignore[no-untyped-call]
         self.word = _word_type(bits)
         self.sign, self.ones = self.word(1 << bits - 1), self.word((1 << bits) - 1)
         self.has_sign_bit = dtype.is_float and dtype is not Float8E8M0

@@ -5,6 +5,7 @@ from .block_scaled import BLOCK_FORMATS, BlockFormat, BlockScaled, block_format,
 from .caching import cached
 from .copying import copy_into, fill
 from .gradients import store_gradients
+from .int4 import Int4Weights, int4_groups
 from .staging import loadable, padded_matrices, scratch, written_safely
 from .tf32 import as_tf32
 from .views import columns, has_vectors, is_same_view, misalignment, transposed, with_fewest_axes, with_tidy_strides
@@ -13,6 +14,7 @@ __all__ = [
     "BLOCK_FORMATS",
     "BlockFormat",
     "BlockScaled",
+    "Int4Weights",
     "as_tf32",
     "block_format",
     "broadcast_view",
@@ -23,6 +25,7 @@ __all__ = [
     "fill",
     "float_view",
     "has_vectors",
+    "int4_groups",
     "is_same_view",
     "loadable",
     "misalignment",

@@ -18,7 +18,7 @@ from .tiled import TiledMma
 MmaKind: TypeAlias = Literal["wgmma", "tcgen05", "mma.sync"]  # the fastest first
 
 WGMMA_ROWS, WGMMA_COLUMN_STEP = 64, 8
-_WIDEST_ATOM, _MOST_WARPGROUPS = 256, 3
+_WIDEST_ATOM, _MOST_WARPGROUPS, _NARROW_TILE = 256, 3, 64
 _WARP_GRIDS = ((4, 2), (2, 4), (8, 1), (1, 8))
 _SCALED_WARP_GRID = (2, 4)  # a thread's rows are then 32 apart in both operands, so its scales are one 16-byte load
 
@@ -38,12 +38,16 @@ def _atom_width(columns: int) -> int:
 
 
 def wgmma_for(dtype: DType, b_dtype: DType, shape: tuple[int, int], a_in_registers: bool = False) -> TiledMma:
-    """A warpgroup for each 64 rows. Four would have too few registers, so two take 256 rows."""
+    """A warpgroup for each 64 rows. Four would have too few registers, so two take 256 rows.
+
+    The exception is a narrow tile whose A passes through registers, where more warps hide more of that work.
+    """
     groups, rest = divmod(shape[0], WGMMA_ROWS)
     if rest or groups > _MOST_WARPGROUPS + 1:
         raise ctm.KernelError(f"wgmma takes tiles of 64, 128, 192 or 256 rows, not {shape[0]}")
     atom = WgmmaAtom(dtype, _atom_width(shape[1]), a_in_registers=a_in_registers, b_dtype=b_dtype)
-    return TiledMma(atom, groups=(groups if groups <= _MOST_WARPGROUPS else 2, 1))
+    has_registers = groups <= _MOST_WARPGROUPS or (a_in_registers and shape[1] <= _NARROW_TILE)
+    return TiledMma(atom, groups=(groups if has_registers else 2, 1))
 
 
 def mma_sync_for(

@@ -63,6 +63,11 @@ class Subtile:
         transposed = cl.composition(Layout(self.shape, (columns, 1)), self.holders)
         return replace(self, shape=(columns, rows), index=self.index[::-1], holders=transposed)
 
+    @property
+    def value_shape(self) -> cl.IntTuple:
+        """Of the fragments that `load` gives."""
+        return self.registers.shape if self.registers.space == "register" else self.holders.shape[1]
+
     def values(self) -> Fragment:
         """This thread's. The whole team calls it."""
         return self.registers.load()
@@ -78,8 +83,7 @@ class Subtile:
 
     def load(self, rectangle: Tensor) -> Fragment:
         """This thread's values of a rectangle. What lies outside a global tensor reads as zeros."""
-        shape = self.registers.shape if self.registers.space == "register" else self.holders.shape[1]
-        registers = register_tensor(rectangle.dtype, shape, name=rectangle.name)
+        registers = register_tensor(rectangle.dtype, self.value_shape, name=rectangle.name)
         load_held(rectangle, self.holders, self.thread, registers)
         return registers.load()
 

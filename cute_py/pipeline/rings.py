@@ -14,7 +14,7 @@ from cute_ir.ir.memory import Origin, shared_bytes
 from cute_ir.ir.tensor_ops import PipelineInfo, pipeline_step
 from cute_ir.types.arithmetic import natural_divmod
 from cute_ir.types.dtypes import storage_bits
-from cute_ir.types.hints import DTypeLike, Index
+from cute_ir.types.hints import Condition, DTypeLike, Index
 from cute_layout import ComposedLayout, Layout
 
 from ..cooperative.teams import sync_threads
@@ -30,6 +30,7 @@ from ..tensor.tiling import mode_sizes
 _MOST_STAGES = 12
 _STAGE_BARRIER_BYTES = 32  # a full and an empty one, in up to two pipelines
 _SPARE_BYTES = 64  # for padding
+_RESERVED_BYTES, _SHARED_UNIT = 1024, 128  # what the driver keeps of each block, and the unit of what it gives
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,11 +55,15 @@ def _check_stages(stages: int) -> None:
         raise ctm.KernelError(f"a pipeline has a compile-time number of stages, at least 1, not {stages!r}")
 
 
-def stages_that_fit(*tiles: TileSpec, most: int = _MOST_STAGES) -> int:
-    """How many stages of these tiles, with their barriers, fit the shared memory that the kernel has not taken yet."""
+def stages_that_fit(*tiles: TileSpec, most: int = _MOST_STAGES, blocks: int = 1) -> int:
+    """How many stages of these tiles, with their barriers, fit the shared memory that the kernel has not taken yet.
+
+    With `blocks`, so many blocks must fit one SM.
+    """
     rings = ((staged_layout(layout, 1, 1, dtype=dtype), storage_bits(ctm.as_dtype(dtype))) for dtype, layout in tiles)
     each = sum(_plain(ring).stride[-1] * bits // 8 for ring, bits in rings) + _STAGE_BARRIER_BYTES
-    free = ctm.target().max_shared_bytes - shared_bytes(builder().module) - _SPARE_BYTES
+    own = (ctm.target().max_shared_bytes + _RESERVED_BYTES) // blocks // _SHARED_UNIT * _SHARED_UNIT - _RESERVED_BYTES
+    free = own - shared_bytes(builder().module) - _SPARE_BYTES
     if each > free:
         raise ctm.KernelError(
             f"no stage of {each} bytes fits the shared memory of {ctm.target()}, of which {max(free, 0)} are left",
@@ -209,11 +214,14 @@ class LoadPipeline:
         return Stage(self.rings, index)
 
     def _on_release(self) -> None:
+        self._signal_empty(self.blocks)
+
+    def _signal_empty(self, blocks: Index) -> None:
         if not self.read_by_wgmma:
             self._after_reads()
             ctm.warp.sync()
         member = ctm.thread.index() % self.team
-        if member < self.blocks:
+        if member < blocks:
             if self.blocks == 1:
                 self.empty[self.releasing.index].arrive()
             else:
@@ -269,6 +277,15 @@ class TmaPipeline(LoadPipeline):
     def load_bulk(self, source: Tensor, destination: TensorMut) -> None:
         """Likewise with no tensor map, for whole tiles made of contiguous runs."""
         bulk_load(source, destination, self.full[self.filling.index])
+
+    def release_if(self, condition: Condition) -> None:
+        """As `if condition: release()`, with no branch: ptxas serialises wgmmas with A in registers around one."""
+        if condition:
+            pipeline_step(self.info, "release")
+        self._signal_empty(ctm.where(condition, self.blocks, 0))
+        here, after = self.releasing, self.releasing.next()
+        index, phase = ctm.where(condition, after.index, here.index), ctm.where(condition, after.phase, here.phase)
+        self.releasing = Cursor(here.stages, index, phase)
 
     def _stage_bytes(self) -> Index:
         total: Index = self.info.stage_bytes
