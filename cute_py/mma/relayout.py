@@ -45,7 +45,7 @@ def _row_of_words(row: Sequence[Any]) -> list[Any]:
 _ROW_EXCHANGES: dict[int, Callable[[Sequence[Any]], list[Any]]] = {8: _row_of_bytes, 16: list, 32: _row_of_words}
 
 
-def accumulator_as_a(values: Fragment, atom: MmaAtom) -> Fragment:
+def accumulator_as_a(values: Fragment, atom: MmaAtom, permuted: bool = False) -> Fragment:
     shape, depth = values.shape, atom.shape_mnk[2]
     if cl.rank(shape) != 3 or cl.leaves(shape[0])[:2] != (2, 2) or atom.dtype.bits not in _ROW_EXCHANGES:
         raise ctm.KernelError(f"{values} does not have the shape of an accumulator", remedy="Pass sums.load().")
@@ -53,11 +53,8 @@ def accumulator_as_a(values: Fragment, atom: MmaAtom) -> Fragment:
     if 8 * blocks * steps_n % depth:
         raise ctm.KernelError(f"{8 * blocks * steps_n} columns are no multiple of this MMA's K, which is {depth}")
     by_row = values.to(atom.dtype).reshape((2, 2, blocks, steps_m, steps_n))
-    rows = {
-        (m, half): _ROW_EXCHANGES[atom.dtype.bits](by_row[None, half, None, m, None].values)
-        for m in range(steps_m)
-        for half in (0, 1)
-    }
+    exchange = list if permuted else _ROW_EXCHANGES[atom.dtype.bits]
+    rows = {(m, half): exchange(by_row[None, half, None, m, None].values) for m in range(steps_m) for half in (0, 1)}
     word, each, steps_k = 32 // atom.dtype.bits, depth // QUAD, 8 * blocks * steps_n // depth
     ordered = (
         value

@@ -47,6 +47,8 @@ def _tv_layout(
 class TiledMma(Mma):
     """`groups` copies of the atom along M and N, run by the block's threads from `first_thread` on."""
 
+    PERMUTED_K = (0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15)  # see `as_a`
+
     def __init__(self, atom: MmaAtom, groups: tuple[int, int] = (1, 1), first_thread: int = 0) -> None:
         if first_thread % atom.threads:
             raise ctm.KernelError(
@@ -212,14 +214,20 @@ class TiledMma(Mma):
                 remedy="Pass the tile itself, or for A make the atom with a_in_registers=True.",
             )
 
-    def as_a(self, values: Fragment) -> TensorMut:
-        """The (M, N) result of an MMA with the same groups, converted, as this one's (M, K) operand."""
+    def as_a(self, values: Fragment, permuted: bool = False) -> TensorMut:
+        """The (M, N) result of an MMA with the same groups, converted, as this one's (M, K) operand.
+
+        For 8-bit types that takes shuffles, unless it is `permuted`: each 16 of K are then in the order `PERMUTED_K`,
+        which B must have too.
+        """
+        if permuted and self.atom.dtype.bits != 8:
+            raise ctm.KernelError(f"only an A of 8 bits can be permuted, not one of {self.atom.dtype}")
         self._check_in_registers("A", self.atom.a_in_registers)
         if self.groups[1] != 1:
             raise ctm.KernelError(
                 "an accumulator becomes A only if each warp holds whole rows", remedy="Use groups=(n, 1)."
             )
-        return in_registers(accumulator_as_a(values, self.atom))
+        return in_registers(accumulator_as_a(values, self.atom, permuted))
 
     def _check_extents(self, c: Tensor, a: Tensor, b: Tensor) -> None:
         """Each is a tile or a thread's partition of one. Anything else is left to the checks that follow."""
