@@ -11,6 +11,7 @@ from .matmul import GemmConfig, gemm
 from .pointwise import elementwise, gelu, silu, swiglu, swiglu_backward, transpose
 from .projection import ProjectionConfig, decode_linear, decode_qkv
 from .rows import layernorm, layernorm_backward, reduce, rmsnorm, rmsnorm_backward, rope, softmax, softmax_backward
+from .weight_only import Int4Weights, WeightOnlyConfig, from_awq, from_gptq, weight_only_gemm
 
 __all__ = [
     "AttentionConfig",
@@ -18,8 +19,10 @@ __all__ = [
     "DecodeConfig",
     "GemmConfig",
     "GroupedConfig",
+    "Int4Weights",
     "MoeConfig",
     "ProjectionConfig",
+    "WeightOnlyConfig",
     "append_to_cache",
     "attention",
     "attention_backward",
@@ -32,6 +35,8 @@ __all__ = [
     "decode_qkv",
     "dequantize",
     "elementwise",
+    "from_awq",
+    "from_gptq",
     "from_row_scales",
     "gelu",
     "gemm",
@@ -58,4 +63,5 @@ __all__ = [
     "swiglu_backward",
     "topk",
     "transpose",
+    "weight_only_gemm",
 ]

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
+from int4_formats import INTERLEAVED
 
 import ctm_py as ctm
 import cute_py as cute
 from cute_py.jobs import aligned
-
-INTERLEAVED = [2 * lane + pair + 8 * step for lane in range(4) for pair in range(2) for step in range(4)]
 
 
 @ctm.kernel

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple, Unpack
+from typing import NamedTuple, Unpack, cast
 
 import ctm_py as ctm
 from cute_py import StreamK, ceil_div, host, library
@@ -14,6 +14,7 @@ from cute_py.host import BlockFormat, BlockScaled
 
 from ..matmul.config import SPAN_STEP, Choice, GemmConfig, GemmShape, epilogue_inputs, fusion_of, store_empty_products
 from ..pointwise.call import ScalarFunction, identity
+from ..weight_only import Int4Weights, WeightOnlyConfig, weight_only_gemm
 from .blockwise import BLOCK, persistent_blockwise_gemm
 from .choice import choose_blockscaled_gemm, choose_blockwise_gemm
 from .kernel import is_dense_fp4, persistent_blockscaled_gemm
@@ -185,14 +186,14 @@ def _multiply_chunked(call: _Call, depth: int, config: GemmConfig | None, option
 
 @library.function(needs=["tma"])
 def blockscaled_gemm(
-    a: BlockScaled,
-    b: BlockScaled,
+    a: BlockScaled | ctm.ArrayT,
+    b: BlockScaled | Int4Weights,
     epilogue: ScalarFunction | None = None,
     *inputs: ctm.Array,
-    gate: BlockScaled | None = None,
+    gate: BlockScaled | Int4Weights | None = None,
     out: ctm.ArrayT | None = None,
     out_dtype: ctm.DTypeLike | None = None,
-    config: GemmConfig | None = None,
+    config: GemmConfig | WeightOnlyConfig | None = None,
     **options: Unpack[ctm.LaunchOptions],
 ) -> ctm.ArrayT:
     """`epilogue(a @ b.T, *inputs)` for a of ([batch,] M, K) and b of ([batch,] N, K), accumulated in f32.
@@ -200,7 +201,16 @@ def blockscaled_gemm(
     The inputs broadcast to the result. With `gate`, it is `epilogue(a @ b.T, a @ gate.T, *inputs)`. The result has the
     type of `out`, else `out_dtype`, else bf16. The K of `config.tile` counts bytes of shared memory. `options` are
     those of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
+
+    With a plain 16-bit `a`, it is `weight_only_gemm`.
     """
+    if not isinstance(a, BlockScaled | Int4Weights):
+        own = cast("WeightOnlyConfig | None", config)
+        return weight_only_gemm(a, b, epilogue, *inputs, gate=gate, out=out, out_dtype=out_dtype, config=own, **options)
+    if isinstance(a, Int4Weights) or isinstance(b, Int4Weights) or isinstance(gate, Int4Weights):
+        raise ctm.LaunchError("int4 weights go with 16-bit activations: give them as `b`, and a plain matrix as `a`")
+    if not isinstance(config, GemmConfig | None):
+        raise ctm.LaunchError(f"for two block-scaled matrices, `config` must be a GemmConfig, not {config!r}")
     shape = _result_shape(a, b, gate)
     operands = [a, b] if gate is None else [a, b, gate]
     function, extras = with_tensor_scales(operands, epilogue, inputs, shape)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Unpack, cast
+from typing import Literal, Unpack, cast, overload
 
 import ctm_py as ctm
 import cute_py as cute
 from cute_py import host, library
-from cute_py.host import BlockScaled
+from cute_py.host import BlockScaled, Int4Weights
 
+from ..weight_only.convert import dequantize_int4, quantize_int4
 from .convert_blockwise import SMALLEST_NORMAL, dequantize_blockwise, is_ragged, quantize_blockwise
 from .convert_chunked import (
     dequantize_blocks,
@@ -66,22 +67,49 @@ def _with_new_scales(
     return BlockScaled(data, scales, name, _as_array(tensor_scale, view, options))
 
 
+@overload
+def quantize(  # type: ignore[overload-overlap]
+    x: ctm.Array,
+    format: Literal["int4"],
+    *,
+    group_size: int | None = ...,
+    zero_points: bool = ...,
+    **options: Unpack[ctm.LaunchOptions],
+) -> Int4Weights: ...
+@overload
+def quantize(
+    x: ctm.Array, format: str, *, tensor_scale: ctm.Array | float | None = ..., **options: Unpack[ctm.LaunchOptions]
+) -> BlockScaled: ...
 @library.function()
 def quantize(
-    x: ctm.Array, format: str, *, tensor_scale: ctm.Array | float | None = None, **options: Unpack[ctm.LaunchOptions]
-) -> BlockScaled:
-    """A (rows, K) matrix or a batch of them, in one of the formats of `cute_py.host.BLOCK_FORMATS`.
+    x: ctm.Array,
+    format: str,
+    *,
+    tensor_scale: ctm.Array | float | None = None,
+    group_size: int | None = None,
+    zero_points: bool = False,
+    **options: Unpack[ctm.LaunchOptions],
+) -> BlockScaled | Int4Weights:
+    """A (rows, K) matrix or a batch of them, in "int4" or one of the formats of `cute_py.host.BLOCK_FORMATS`.
 
     A block's scale is its largest magnitude over the element type's: as an f32 in "fp8_1x128" and "fp8_128x128",
     rounded up to a power of two in the MX formats, and to the nearest e4m3 in "nvfp4". A block with an infinity or a
     NaN gets a NaN scale. NVFP4's `tensor_scale` defaults to the one that makes a matrix's largest scale 448.
-    `options` are those of a launch.
+    "int4" takes `zero_points`, and a `group_size` of 128 by default or of -1 for whole rows. `options` are those of a
+    launch.
     """
-    form, source = host.block_format(format), ctm.as_array_view(x, "x")
+    source = ctm.as_array_view(x, "x")
     if len(source.shape) not in (2, 3) or not source.dtype.is_float:
         raise ctm.LaunchError(
             f"quantize takes a matrix of floats or a batch of them, but `x` is {source.shape} of {source.dtype}"
         )
+    if format == Int4Weights.format:
+        if tensor_scale is not None:
+            raise ctm.LaunchError("int4 weights have no `tensor_scale`")
+        return quantize_int4(source, 128 if group_size is None else group_size, bool(zero_points), options)
+    form = host.block_format(format)
+    if group_size is not None or zero_points:
+        raise ctm.LaunchError(f'`group_size` and `zero_points` are for "int4", and the blocks of {format} are fixed')
     host.scale_shape(source.shape, form)
     if tensor_scale is None and form.scaling.dtype is ctm.Float8E4M3:
         tensor_scale = ctm.empty(source.shape[:-2] or (1,), ctm.Float32, like=source)
@@ -100,15 +128,17 @@ def quantize(
 
 @library.function()
 def dequantize(
-    x: BlockScaled,
+    x: BlockScaled | Int4Weights,
     dtype: ctm.DTypeLike = ctm.Float32,
     *,
     out: ctm.ArrayT | None = None,
     **options: Unpack[ctm.LaunchOptions],
 ) -> ctm.ArrayT:
     """The values that `x` stands for, in the type of `out` or else in `dtype`."""
+    if isinstance(x, Int4Weights):
+        return dequantize_int4(x, dtype, out, options)
     if not isinstance(x, BlockScaled):
-        raise ctm.LaunchError(f"dequantize takes a BlockScaled, not {type(x).__name__}")
+        raise ctm.LaunchError(f"dequantize takes a BlockScaled or Int4Weights, not {type(x).__name__}")
     read = _batched(x.data_view()), _batched_scales(x), _tensor_scales(x)
     out = ctm.empty(x.shape, dtype, like=read[0]) if out is None else out
     result = ctm.as_array_view(out, "out")

@@ -1,0 +1,121 @@
+"""`weight_only_gemm`: checks the operands, brings them into a form that TMA takes, and launches the chosen kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Unpack
+
+import ctm_py as ctm
+from cute_py import StreamK, ceil_div, host, library
+from cute_py.host import Int4Weights
+
+from ..matmul.config import epilogue_inputs, fusion_of, store_empty_products
+from ..pointwise.call import ScalarFunction
+from .config import ROW_STEP, Choice, Problem, WeightOnlyConfig, choose
+from .formats import Quantized, weight_format, weight_views, with_tensor_scales
+from .kernel import mixed_input_gemm, reorder_columns
+
+
+def _result_shape(a: ctm.ArrayView, b: Quantized) -> tuple[int, ...]:
+    if a.dtype not in (ctm.Float16, ctm.BFloat16):
+        raise ctm.LaunchError(f"activations for quantised weights hold f16 or bf16, and `a` holds {a.dtype.short_name}")
+    batches = {a.shape[:-2], b.shape[:-2]}
+    if len(a.shape) not in (2, 3) or a.shape[-1] != b.shape[-1] or len(batches - {(), (1,)}) > 1:
+        raise ctm.LaunchError(
+            f"activations of ([batch,] M, K) go with weights of ([batch,] N, K), "
+            f"but `a` is {a.shape} and `b` is {b.shape}"
+        )
+    return *ctm.broadcast_shapes(*batches), a.shape[-2], b.shape[-2]
+
+
+def _rows_merge(view: ctm.ArrayView) -> bool:
+    return len(view.shape) == 2 or 1 in view.shape[:2] or view.strides[0] == view.strides[1] * view.shape[1]
+
+
+def _as_rows(view: ctm.ArrayView) -> ctm.ArrayView:
+    if len(view.shape) == 2:
+        return view
+    batches, rows, columns = view.shape
+    return view.with_layout((batches * rows, columns), (view.strides[rows != 1], view.strides[2]))
+
+
+def _in_order(a: ctm.ArrayView, matrices: Sequence[Quantized], options: ctm.LaunchOptions) -> ctm.ArrayView:
+    """With its columns in the order of the weights'."""
+    order, *gates = (weights.order_view() if isinstance(weights, Int4Weights) else None for weights in matrices)
+    if any((order is None) != (other is None) for other in gates):
+        raise ctm.LaunchError("`b` and `gate` must have the same `order`, but only one has any")
+    if order is None:
+        return host.loadable(a, options, rows_only=True)
+    ordered = host.scratch(a.shape, a.dtype, like=a)
+    source, result = (view if len(a.shape) == 3 else view.broadcast_to((1, *a.shape)) for view in (a, ordered))
+    reorder_columns.launch(source, order, gates[0] if gates else None, result._replace(writable=True), **options)
+    return ordered
+
+
+def _workspace(choice: Choice, products: int, c: ctm.ArrayView) -> ctm.ArrayView:
+    if not choice.workers:  # the same kernel, with nothing to allocate
+        return c._replace(dtype=ctm.Float32).with_layout((0,), (1,))
+    size = StreamK.workspace_size(choice.config.tile, choice.workers * math.prod(choice.config.cluster), products)
+    return host.scratch((size,), ctm.Float32, like=c)
+
+
+@library.function(needs=["mma.sync"])
+def weight_only_gemm(
+    a: ctm.ArrayT,
+    b: Quantized,
+    epilogue: ScalarFunction | None = None,
+    *inputs: ctm.Array,
+    gate: Quantized | None = None,
+    out: ctm.ArrayT | None = None,
+    out_dtype: ctm.DTypeLike | None = None,
+    split_k: bool = True,
+    config: WeightOnlyConfig | None = None,
+    **options: Unpack[ctm.LaunchOptions],
+) -> ctm.ArrayT:
+    """`epilogue(a @ b.T, *inputs)` for f16 or bf16 `a` of ([batch,] M, K) and quantised weights of ([batch,] N, K).
+
+    The weights are rounded to a's type, and the products accumulated in f32. With `gate`, it is
+    `epilogue(a @ b.T, a @ gate.T, *inputs)`. The result has the type of `out`, else `out_dtype`, else that of `a`.
+    Without `split_k`, one CTA takes all of a tile's K. `options` are those of a launch.
+    """
+    left, form = ctm.as_array_view(a, "a"), weight_format(b, "b")
+    matrices, shape = [b] if gate is None else [b, gate], _result_shape(left, b)
+    if gate is not None and (weight_format(gate, "gate"), gate.format, gate.shape) != (form, b.format, b.shape):
+        raise ctm.LaunchError(
+            f"`gate` must have the format, groups and shape of `b`, {b.shape} in {b.format}, "
+            f"but is {gate.shape} in {gate.format}"
+        )
+    if not isinstance(config, WeightOnlyConfig | None):
+        raise ctm.LaunchError(f"for 16-bit activations, `config` must be a WeightOnlyConfig, not {config!r}")
+    function, extras = with_tensor_scales(matrices, form, epilogue, shape)
+    extras += epilogue_inputs(epilogue, inputs, shape, gated=gate is not None)
+    out, c = host.output(out, "out", shape, left, out_dtype)
+    target, sms = ctm.placement(left, *(weights.data_view() for weights in matrices), c, *extras, **options)
+    library.require_target(weight_only_gemm, target)
+    if not c.size or not left.shape[-1]:
+        store_empty_products(c, function, len(matrices), extras, options)
+        return out
+
+    left, views = _in_order(left, matrices, options), [weight_views(weights, options) for weights in matrices]
+    views = [own.at(0) for own in views] if b.shape[:-2] == (1,) else views
+    if len(views[0].data.shape) < len(shape) and all(map(_rows_merge, (left, c, *extras))):  # weights are read once
+        left, c, *extras = map(_as_rows, (left, c, *extras))
+    left = host.with_tidy_strides(left.at(0) if left.shape[:-2] == (1,) else left)
+    rows, bits = ceil_div(c.shape[-2], ROW_STEP) * ROW_STEP, 4 if form.packing else 8
+    problem = Problem(rows, shape[-1], left.shape[-1], math.prod(c.shape[:-2]), len(views), bits, sms, bool(split_k))
+    choice = choose(target, problem, config)
+    read = [left, *(view for own in views for view in own)]
+    with host.written_safely(c, options, in_place=extras, apart=read, tma=True) as written:
+        mixed_input_gemm.launch(
+            *(left, views[0].argument(), views[1].argument() if views[1:] else None, written, *extras),
+            height=choice.height if choice.config.elastic else None,
+            workspace=_workspace(choice, len(views), written) if split_k else None,
+            split_tiles=choice.split_tiles,
+            workers=choice.workers,
+            form=form,
+            fusion=fusion_of(function, extras, written),
+            config=choice.config,
+            **options,
+        )
+    return out
