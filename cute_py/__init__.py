@@ -27,6 +27,8 @@ from .cooperative.scan import block_scan, warp_scan
 from .cooperative.sort import block_sort, warp_sort
 from .cooperative.topk import block_topk, warp_topk
 from .copies.cache_hints import load_streaming
+from .copies.gather import GatheredRows, gather_async, tma_gather
+from .copies.map_slots import TensorMapSlot
 from .copies.matrices import load_matrix, store_matrix
 from .copies.threads import TiledCopy, cooperative_copy, copy, copy_async, cp_async_commit_group, cp_async_wait_group
 from .copies.tma import Multicast, bulk_load, bulk_prefetch, bulk_store, tma_load, tma_prefetch, tma_store
@@ -69,6 +71,7 @@ __all__ = [
     "CpAsyncPipeline",
     "Epilogue",
     "Fragment",
+    "GatheredRows",
     "GroupTile",
     "GroupedTiles",
     "HandoffPipeline",
@@ -96,6 +99,7 @@ __all__ = [
     "Tcgen05Atom",
     "Tcgen05Mma",
     "Tensor",
+    "TensorMapSlot",
     "TensorMut",
     "ThreadPipeline",
     "TiledCopy",
@@ -130,6 +134,7 @@ __all__ = [
     "elem_less",
     "follow_previous_kernel",
     "full",
+    "gather_async",
     "gemm",
     "host",
     "identity_tensor",
@@ -156,6 +161,7 @@ __all__ = [
     "staged_layout",
     "stages_that_fit",
     "store_matrix",
+    "tma_gather",
     "tma_load",
     "tma_prefetch",
     "tma_store",

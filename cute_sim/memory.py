@@ -196,7 +196,7 @@ class Memory:
         first = _FIRST_ARRAY_WINDOW + len(self.windows)
         for low, high, members in spans:
             start = low - low % 256
-            data = np.ctypeslib.as_array((ctypes.c_uint8 * round_up(high - start, 32)).from_address(start))
+            data = np.ctypeslib.as_array((ctypes.c_uint8 * round_up(high - start, 64)).from_address(start))
             numbers = [first + position for position in members]
             writable = any(arrays[position][1].flags.writeable for position in members)
             region = Region("global", data, functools.partial(self._describe_global, numbers), writable)

@@ -41,7 +41,7 @@ class AtomPrinter(ViewPrinter):
         # A tensor map's parameter has the type of one atom: that of its first copy.
         self.map_types: dict[int, str] = {}
         for op in walk(module.body if cute_ops else []):
-            if isinstance(op.attrs.get("atom"), TmaAtom) and is_expressible(op.operands[0]):
+            if isinstance(op.attrs.get("atom"), TmaAtom) and is_expressible(op.operands[0]) and not op.operands[1].op:
                 self.map_types.setdefault(op.operands[1].id, _tensor_map_type(op))
         super().__init__(lower(module, self._keeps))
 
@@ -126,7 +126,7 @@ def _tensor_map_type(op: Op) -> str:
 
 
 def _accepts_tma(printer: AtomPrinter, op: Op) -> bool:
-    return printer.map_types[op.operands[1].id] == _tensor_map_type(op)
+    return printer.map_types.get(op.operands[1].id) == _tensor_map_type(op)
 
 
 def _box_coordinates(printer: AtomPrinter, tensor_map: TensorMap, start: list[Any], steps: tuple[int, ...]) -> Typed:

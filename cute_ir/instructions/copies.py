@@ -6,11 +6,12 @@ from typing import Any
 
 from ..ir.core import builder
 from ..ir.memory import Space
-from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90, SPECIFIC_SINCE_SM100
+from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90, SPECIFIC_SINCE_SM100, Availability
 from ..types.dtypes import DType, Int32, Uint16, Uint32, Uint64
 from .declaration import Collective, Effects, Instruction, placeholders, ptx_type
 from .roles import Action, Signal
 
+GATHER_TARGETS = Availability(100)
 PREFETCH_TENSOR_MAP = Instruction("prefetch.tensormap", "prefetch.tensormap [$0];", (), (Uint64,), SINCE_SM90)
 BULK_PREFETCH = Instruction(
     "cp.async.bulk.prefetch", "cp.async.bulk.prefetch.L2.global [$0], $1;", (), (Space.GLOBAL, Uint32), SINCE_SM90
@@ -49,6 +50,16 @@ def tma_load(rank: int, multicast: bool, pair: bool = False, hinted: bool = Fals
     ptx = f"{{ {_FIRST_OF_PAIR} {ptx} }}" if pair else ptx
     operands: tuple[Any, ...] = (Space.SHARED, Uint64, Space.SHARED, *[Int32] * rank, *extras)
     return Instruction("cp.async.bulk.tensor", ptx, (), operands, SINCE_SM90)
+
+
+def tma_gather(pair: bool) -> Instruction:
+    """Operands: destination, tensor map, mbarrier, the column, and four rows."""
+    opcode = f"cp.async.bulk.tensor.2d.shared::{'cluster' if pair else 'cta'}.global.tile::gather4"
+    opcode += ".mbarrier::complete_tx::bytes" + ".cta_group::2" * pair
+    ptx = f"{opcode} [$0], [$1, {placeholders(3, 5)}], [{'first' if pair else '$2'}];"
+    operands: tuple[Any, ...] = (Space.SHARED, Uint64, Space.SHARED, *[Int32] * 5)
+    ptx = f"{{ {_FIRST_OF_PAIR} {ptx} }}" if pair else ptx
+    return Instruction("cp.async.bulk.tensor.gather4", ptx, (), operands, GATHER_TARGETS)
 
 
 def tma_prefetch(rank: int) -> Instruction:

@@ -17,17 +17,19 @@ from cute_layout import Layout
 
 from ..atoms.descriptors import swizzle_bytes
 from ..errors import KernelError
+from ..instructions.copies import GATHER_TARGETS
 from ..source import current_source
 from ..targets import SINCE_SM90, SPECIFIC_SINCE_SM100, TCGEN05, Availability
 from ..types.arithmetic import check, convert, natural_divmod, select
-from ..types.dtypes import Bool, DType, Float32, Int32, Scalar, Uint16, storage_bits
-from .core import Requirement, Value, builder, emit
+from ..types.dtypes import Bool, DType, Float32, Int32, Int64, Scalar, Uint16, storage_bits
+from .core import Requirement, Value, builder, define, emit
 from .host import hidden_parameter, to_expression
 from .memory import Origin, Pointer, Space
 from .ragged import MOST_ROWS, Ragged, as_ragged
 from .views import View, make_view, swizzle_period
 
 MAX_BOX_EXTENT = 256
+GATHERED_ROWS = 4  # by one instruction
 _MOST_AXES = 5
 _PADDED_ROW, _PADDED_ALIGNMENT = 128, 32  # the values in a row of a box that TMA pads, and its global bytes
 _CORE_ROWS = 8  # of a swizzle's pattern
@@ -39,7 +41,7 @@ REDUCTIONS = {
 
 
 class TensorMap(Value):
-    """A kernel parameter that describes a global tensor to TMA.
+    """What describes a global tensor to TMA: a kernel parameter, or the result of a `write_map` op.
 
     `box` lists the innermost axis first. Where the launcher works out its rows, it has the most that there can be.
     """
@@ -50,6 +52,13 @@ class TensorMap(Value):
     dtype: DType
     box: tuple[int, ...]
     swizzle_bytes: int
+
+    @classmethod
+    def of(cls, whole: View, box: tuple[int, ...], shared: View) -> TensorMap:
+        value = cls.fresh()
+        value.origin, value.dtype, value.box = whole.pointer.origin, whole.dtype, box
+        value.swizzle_bytes = swizzle_bytes(shared.swizzle)
+        return value
 
 
 class _Run(NamedTuple):
@@ -72,17 +81,21 @@ class TmaAtom:
     pair: bool = False
     evict_first: bool = False
     padded_bits: int | None = None
+    gathered_rows: int | None = None  # of the tile. Each lane has four of each 128 for operands
 
     name = "TMA"
 
     @property
     def targets(self) -> Availability:
+        if self.gathered_rows and not self.pair:
+            return GATHER_TARGETS
         return TCGEN05 if self.pair else SPECIFIC_SINCE_SM100 if self.padded_bits else SINCE_SM90
 
     def __str__(self) -> str:
         flags = ", multicast" * self.multicast + ", pair" * self.pair + ", evict first" * self.evict_first
         flags += f", {self.reduce}" if self.reduce else ""
         flags += f", padded from {self.padded_bits} bits" if self.padded_bits else ""
+        flags += f", {self.gathered_rows} rows gathered" if self.gathered_rows else ""
         return f"tma<{len(self.boxes)} boxes, {self.total_bytes or '?'} bytes{flags}>"
 
 
@@ -202,10 +215,8 @@ def _padded_recipe(name: str, recipe: dict[str, Any], bits: int) -> dict[str, An
     return recipe | {"extents": [values, *recipe["extents"][1:]], "padded_bits": bits}
 
 
-def _tensor_map(
-    whole: View, box: list[_Run], shared: View, rows: Any, ragged: Ragged | None, padded_bits: int | None, tf32: bool
-) -> tuple[TensorMap, list[int]]:
-    """The map, and the tensor's axes in its order. `rows`, unless None, replaces the box's second extent."""
+def _map_axes(whole: View, box: list[_Run], shared: View, ragged: Ragged | None = None) -> list[int]:
+    """The tensor's axes in the order of its map, if TMA can copy such a box."""
     name, bits = whole.pointer.origin.name, storage_bits(whole.dtype)
     extents, strides = cl.leaves(whole.layout.shape), cl.leaves(whole.layout.stride)
     if len(extents) > _MOST_AXES:
@@ -227,11 +238,38 @@ def _tensor_map(
     if row % 16 or (width > 16 and row != width):
         wanted = f"{width} bytes, the swizzle's width" if width > 16 else "a multiple of 16 bytes"
         raise KernelError(f"a row of this TMA box has {row} bytes, but must have {wanted}")
+    return axes
+
+
+def _box_extents(box: list[_Run], axes: list[int]) -> tuple[int, ...]:
+    return *(run.extent for run in box), *[1] * (len(axes) - len(box))
+
+
+def _tensor_map(
+    whole: View, box: list[_Run], shared: View, rows: Any, ragged: Ragged | None, padded_bits: int | None, tf32: bool
+) -> tuple[TensorMap, list[int]]:
+    """The map, and the tensor's axes in its order. `rows`, unless None, replaces the box's second extent."""
+    name, axes = whole.pointer.origin.name, _map_axes(whole, box, shared, ragged)
+    extents, strides, width = (
+        cl.leaves(whole.layout.shape),
+        cl.leaves(whole.layout.stride),
+        swizzle_bytes(shared.swizzle),
+    )
+    if whole.described:
+        written, its_axes = whole.described
+        if (written.box, written.swizzle_bytes, its_axes) != (_box_extents(box, axes), width, axes):
+            raise KernelError(
+                f"the map of `{name}` was written for a box of {written.box[::-1]}, which this copy does not have",
+                remedy="Give `describe` a buffer with the layout of this one, or with multicast that of one share.",
+            )
+        if rows is not None or padded_bits or tf32:
+            raise KernelError("a map that the kernel writes neither shortens, gathers, pads nor rounds its tiles")
+        return written, axes
 
     def host(number: Any) -> Any:
         return to_expression(number, "a tensor map", builder().module)
 
-    most = [run.extent for run in box] + [1] * (len(axes) - len(box))
+    most = list(_box_extents(box, axes))
     recipe: dict[str, Any] = {
         "dtype": whole.dtype.short_name,
         "address": _base_recipe(whole.pointer),
@@ -247,13 +285,42 @@ def _tensor_map(
     if ragged:
         recipe, most = ragged.widen(recipe, axes.index(ragged.axis)), [*most, 1, 1]
 
-    def make() -> TensorMap:
-        value = TensorMap.fresh()
-        value.origin, value.dtype, value.swizzle_bytes = whole.pointer.origin, whole.dtype, width
-        value.box = tuple(most)
-        return value
+    return hidden_parameter(f"{name}.map", recipe, lambda: TensorMap.of(whole, tuple(most), shared)), axes
 
-    return hidden_parameter(f"{name}.map", recipe, make), axes
+
+def _boxes_of(runs: list[_Run], shared: View) -> tuple[list[_Run], list[_Run], int]:
+    """One box, its repeats, and the bytes to which each must be aligned."""
+    needed = swizzle_period(shared.swizzle) if shared.swizzle else 128
+    return *_take_box(runs, needed * 8 // storage_bits(shared.dtype)), needed
+
+
+def describe(whole: View, coordinates: Layout, shared: View, slot: Pointer, staging: Pointer) -> View:
+    """Writes the map for such tiles of `whole` to `slot`. The result is a view whose copies go by it."""
+    _check_sides(whole, shared)
+    box = _boxes_of(_runs(coordinates, shared.layout), shared)[0]
+    axes, name = _map_axes(whole, box, shared), whole.pointer.origin.name
+    if storage_bits(whole.dtype) < 8:
+        raise KernelError(f"a map that the kernel writes takes whole bytes, not {whole.dtype}", remedy="Recast it.")
+    extents, strides = (
+        [convert(cl.leaves(part)[axis], Int64) for axis in axes] for part in (whole.layout.shape, whole.layout.stride)
+    )
+    for extent in extents:
+        check((extent > 0) & (extent < 1 << 31), f"TMA needs each extent of `{name}` to be from 1 to 2^31 - 1")
+    for stride in strides[1:]:
+        is_valid = (stride >= 0) & (stride < (8 << 40) // storage_bits(whole.dtype))
+        check(is_valid, f"TMA needs each stride of `{name}` to be from 0 to 2^40 bytes")
+    written = TensorMap.of(whole, _box_extents(box, axes), shared)
+    define(written, "write_map", slot, staging, whole.pointer, *extents, *strides[1:], has_effects=True)
+    view = make_view(whole.pointer, whole.layout)
+    view.described = written, axes
+    return view
+
+
+def _check_sides(whole: View, shared: View) -> None:
+    if (whole.space, shared.space) != (Space.GLOBAL, Space.SHARED):
+        raise KernelError(f"TMA copies between global and shared memory, not {whole.space} and {shared.space}")
+    if whole.dtype is not shared.dtype:
+        raise KernelError(f"TMA cannot convert between {whole.dtype} and {shared.dtype}")
 
 
 def _first_rows(rows: Any, coordinates: Layout, box: list[_Run], cuts: list[_Run]) -> tuple[Any, list[_Run]]:
@@ -290,6 +357,20 @@ def _place_in_ragged(ragged: Ragged, start: list[Any], axes: list[int], repeats:
     return ragged.further_coordinates()
 
 
+def _each_box(repeats: list[_Run], axes: list[int]) -> tuple[tuple[int, tuple[int, ...]], ...]:
+    """Its offset in shared memory, and its steps along the axes."""
+    boxes = []
+    for digits in itertools.product(*(range(run.extent) for run in repeats)):
+        steps = list(zip(digits, repeats, strict=True))
+        moved = tuple(sum(digit * run.step for digit, run in steps if run.axis == axis) for axis in axes)
+        boxes.append((sum(digit * run.offset for digit, run in steps), moved))
+    return tuple(boxes)
+
+
+def _is_rounded(whole: View) -> bool:
+    return whole.dtype is Float32 and whole.pointer.origin in builder().module.loaded_as_tf32
+
+
 def _plan(
     whole: View,
     first: tuple[Any, ...],
@@ -301,10 +382,7 @@ def _plan(
     stores: bool = False,
     padded_bits: int | None = None,
 ) -> tuple[TmaAtom, View, TensorMap, list[Scalar]]:
-    if (whole.space, shared.space) != (Space.GLOBAL, Space.SHARED):
-        raise KernelError(f"TMA copies between global and shared memory, not {whole.space} and {shared.space}")
-    if whole.dtype is not shared.dtype:
-        raise KernelError(f"TMA cannot convert between {whole.dtype} and {shared.dtype}")
+    _check_sides(whole, shared)
     if padded_bits is not None:
         first, coordinates = _in_values(first, coordinates, padded_bits)
     if type(cl.size(coordinates)) is not int or cl.size(coordinates) != shared.static_size:
@@ -312,12 +390,11 @@ def _plan(
         raise KernelError(f"the tiles of a TMA copy differ in shape: {shapes}")
     runs, cuts = _take_shares(_runs(coordinates, shared.layout), shares)
     bits = storage_bits(shared.dtype)
-    needed = swizzle_period(shared.swizzle) if shared.swizzle else 128
-    box, repeats = _take_box(runs, needed * 8 // bits)
+    box, repeats, needed = _boxes_of(runs, shared)
     if rows is not None:
         rows, cuts = _first_rows(rows, coordinates, box, cuts)
     ragged = as_ragged(whole)
-    tf32 = not stores and whole.dtype is Float32 and whole.pointer.origin in builder().module.loaded_as_tf32
+    tf32 = not stores and _is_rounded(whole)
     tensor_map, axes = _tensor_map(ragged.outer if ragged else whole, box, shared, rows, ragged, padded_bits, tf32)
 
     start, offset = list(first), shared.offset
@@ -334,11 +411,7 @@ def _plan(
 
     further = _place_in_ragged(ragged, start, axes, repeats, stores) if ragged else []
 
-    boxes = []
-    for digits in itertools.product(*(range(run.extent) for run in repeats)):
-        steps = list(zip(digits, repeats, strict=True))
-        moved = tuple(sum(digit * run.step for digit, run in steps if run.axis == axis) for axis in axes)
-        boxes.append((sum(digit * run.offset for digit, run in steps), moved + (0,) * len(further)))
+    boxes = [(at, steps + (0,) * len(further)) for at, steps in _each_box(repeats, axes)]
     total = shared.static_size * (padded_bits or bits) // 8  # padding is not counted
     atom = TmaAtom(tuple(boxes), total if rows is None else None, padded_bits=padded_bits)
     first_box = make_view(pointer, Layout(math.prod(tensor_map.box), 1), shared.swizzle)
@@ -371,6 +444,27 @@ def tma_load(
     emit("tma_load", (box, tensor_map, barrier, *start, *mask), atom=atom)
 
 
+def tma_gather(shared: View, whole: View, column: Any, rows: list[Any], barrier: Pointer, pair: bool = False) -> None:
+    """Loads rows of the matrix `whole` from `column` on. Each lane names four of them for each 128 of the tile."""
+    _check_sides(whole, shared)
+    (height, width), bits = map(cl.size, shared.layout.shape), storage_bits(shared.dtype)
+    tile = Layout((height, width), cl.make_identity_layout((2, 2)).stride)
+    box, repeats, _ = _boxes_of(_runs(tile, shared.layout), shared)
+    is_whole = [run.axis for run in box] == [1, 0] and box[1].extent == height and not height % GATHERED_ROWS
+    if not is_whole or GATHERED_ROWS * box[0].extent * bits % 1024 or shared.alignment % 128:
+        raise KernelError(
+            f"TMA gathers up to {MAX_BOX_EXTENT} contiguous rows, four at a time to a multiple of 128 bytes, "
+            f"and the tile {shared.layout} does not allow that"
+        )
+    tensor_map, _ = _tensor_map(whole, box[:1], shared, None, None, None, _is_rounded(whole))
+    if cl.known_divisor(column) * bits % 128:
+        aligned = convert(column % (128 // bits) == 0, Bool)
+        check(aligned, f"a TMA tile must start at a multiple of 16 bytes along the rows of `{tensor_map.origin}`")
+    atom = TmaAtom(_each_box(repeats, [1]), shared.static_size * bits // 8, pair=pair, gathered_rows=height)
+    first_row = make_view(shared.pointer + shared.offset, Layout(box[0].extent, 1), shared.swizzle)
+    emit("tma_load", (first_row, tensor_map, barrier, *(convert(at, Int32) for at in (column, *rows))), atom=atom)
+
+
 def tma_prefetch(
     shared: View,
     whole: View,
@@ -400,9 +494,12 @@ def tma_store(
     atom, box, tensor_map, start = _plan(whole, first, coordinates, shared, stores=True)
     if any(value.high < 0 for value in start):
         raise KernelError(f"a TMA store cannot start before `{tensor_map.origin}`, though a load can")
-    module = builder().module
     # The hardware clips a row only at a multiple of 16 bytes, so any other length would overwrite its neighbours.
-    row = next(parameter.recipe for parameter in module.parameters if parameter.value is tensor_map)["extents"][0]
-    whole_units = ["eq", "bool", ["urem", "i64", row, 128 // storage_bits(whole.dtype)], 0]
-    _require(whole_units, f"a TMA store needs the rows of `{tensor_map.origin}` to be a multiple of 16 bytes long")
+    message = f"a TMA store needs the rows of `{tensor_map.origin}` to be a multiple of 16 bytes long"
+    unit = 128 // storage_bits(whole.dtype)
+    if whole.described:
+        check(convert(cl.leaves(whole.layout.shape)[whole.described[1][0]] % unit == 0, Bool), message)
+    else:
+        recipe = next(parameter.recipe for parameter in builder().module.parameters if parameter.value is tensor_map)
+        _require(["eq", "bool", ["urem", "i64", recipe["extents"][0], unit], 0], message)
     emit("tma_store", (box, tensor_map, *start), atom=replace(atom, reduce=reduce))

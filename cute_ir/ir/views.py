@@ -31,13 +31,14 @@ class View(Value):
     `offset` is 0, except in tensor memory, whose pointers do not move.
     """
 
-    __slots__ = ("layout", "narrowed", "offset", "pointer", "swizzle")
+    __slots__ = ("described", "layout", "narrowed", "offset", "pointer", "swizzle")
 
     pointer: Pointer
     offset: Any
     layout: Layout
     swizzle: Swizzle | None
     narrowed: tuple[View, tuple[Any, ...]] | None  # the view that this is a box of, and where along each axis
+    described: tuple[Any, list[int]] | None  # the tensor map that the kernel wrote of it, and that one's axes
 
     @property
     def dtype(self) -> DType:
@@ -102,7 +103,7 @@ def plain_view(pointer: Pointer, layout: Layout, swizzle: Swizzle | None = None,
     """A view that no op defines, for a lowering rule's own use."""
     view = View.fresh()
     view.pointer, view.offset, view.layout, view.swizzle = pointer, offset, layout, swizzle
-    view.narrowed = None
+    view.narrowed = view.described = None
     return view
 
 

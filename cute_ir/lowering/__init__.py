@@ -10,7 +10,7 @@ from ..dead_code import without_dead_code
 from ..errors import KernelError
 from ..instructions.threads import TRAP_UNLESS
 from ..ir.core import Block, Builder, Module, Op
-from . import accesses, copies, mma_sync, scopes, tcgen05, unset, wgmma
+from . import accesses, copies, mma_sync, scopes, tcgen05, tensor_maps, unset, wgmma
 
 GEMM_RULES: dict[str, Callable[[Op], None]] = {"wgmma": wgmma.lower_gemm, "mma.sync": mma_sync.lower_gemm}
 
@@ -27,6 +27,7 @@ RULES: dict[str, Callable[[Op], Any]] = {
     "tma_load": copies.lower_tma_load,
     "tma_prefetch": copies.lower_tma_prefetch,
     "tma_store": copies.lower_tma_store,
+    "write_map": tensor_maps.lower_write_map,
     "gemm": lambda op: GEMM_RULES[op.attrs["atom"].name](op),
     "wgmma_fence": wgmma.lower_fence,
     "wgmma_wait": wgmma.lower_wait,

@@ -10,10 +10,12 @@ import cute_layout as cl
 from ..instructions import copies, threads
 from ..ir.core import Module, Op, define, when
 from ..ir.memory import Pointer, reinterpret
-from ..ir.tma import TensorMap
+from ..ir.tma import GATHERED_ROWS, TensorMap
 from ..ir.views import View
 from ..types.dtypes import Scalar, Uint32, Uint64
 from .accesses import element_address, element_offsets, read_view, write_view
+
+_WARP = 32
 
 
 def lower_copy(op: Op) -> None:
@@ -59,6 +61,9 @@ def lower_bulk_copy(op: Op) -> None:
 
 
 def _address(tensor_map: TensorMap) -> Scalar:
+    if tensor_map.op:  # the kernel wrote it to a slot
+        slot: Pointer = tensor_map.op.operands[0]
+        return slot.address()
     return define(Uint64.unknown(), "address", tensor_map)
 
 
@@ -67,7 +72,21 @@ def _boxes(op: Op, start: Sequence[Scalar]) -> Iterator[tuple[Pointer, list[Any]
         yield op.operands[0].pointer + offset, [first + step for first, step in zip(start, steps, strict=True)]
 
 
+def _lower_tma_gather(op: Op) -> None:
+    (first_row, tensor_map, barrier, column, *rows), atom = op.operands, op.attrs["atom"]
+    lane = threads.special_register("laneid")()
+    for turn in range(0, len(rows), GATHERED_ROWS):
+        row = turn * _WARP + lane * GATHERED_ROWS
+        with when(row < atom.gathered_rows):
+            for offset, (step,) in atom.boxes:
+                destination = first_row.pointer + (offset + row * tensor_map.box[0])
+                operands = _address(tensor_map), barrier, column + step, *rows[turn : turn + GATHERED_ROWS]
+                copies.tma_gather(atom.pair)(destination, *operands)
+
+
 def lower_tma_load(op: Op) -> None:
+    if op.attrs["atom"].gathered_rows:
+        return _lower_tma_gather(op)
     _, tensor_map, barrier, *rest = op.operands
     rank, atom = len(tensor_map.box), op.attrs["atom"]
     instruction = copies.tma_load(rank, atom.multicast, atom.pair, atom.evict_first)

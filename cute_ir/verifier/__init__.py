@@ -16,6 +16,7 @@ from .outline import Outline
 from .registers import check_register_budget, warn_of_register_indices
 from .resources import check_limits, check_target, check_writes
 from .scopes import check_scopes
+from .tensor_maps import check_written_maps
 from .tmem import check_tmem
 from .tmem_operands import check_tmem_columns, check_tmem_is_set
 from .unset import check_unset_registers
@@ -28,6 +29,7 @@ _RULES = (
     check_scopes,
     check_limits,
     check_writes,
+    check_written_maps,
     check_tmem,
     check_tmem_columns,
     teams.check_copy_layouts,

@@ -25,6 +25,7 @@ _OPS = {
     "bulk_store": ("a bulk store", Collective.WARP),
     "tcgen05_mma": ("tcgen05.mma", Collective.WARP),
     "tmem_fill": ("tcgen05.cp", Collective.WARP),
+    "write_map": ("the write of a tensor map", Collective.WARP),
     "tma_store": ("a TMA store", Collective.WARP),
 }
 _GROUP_OF_SIZE = {WARP: Collective.WARP, WARPGROUP: Collective.WARPGROUP}

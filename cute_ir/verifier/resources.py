@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from ..errors import KernelError
-from ..instructions import wgmma
+from ..instructions import tensor_maps, wgmma
 from ..ir.core import Module, walk
 from ..ir.memory import Space, shared_bytes, shared_offsets
 from ..ir.views import written_views
 from ..targets import MAX_BLOCKS_PER_CLUSTER, MAX_THREADS_PER_BLOCK, SINCE_SM90
 
-_INSTRUCTION_OF_OP = {"wgmma_fence": wgmma.FENCE, "wgmma_wait": wgmma.wait(0)}
+_INSTRUCTION_OF_OP = {"wgmma_fence": wgmma.FENCE, "wgmma_wait": wgmma.wait(0), "write_map": tensor_maps.replace("rank")}
 
 
 def check_target(module: Module) -> None:

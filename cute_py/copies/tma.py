@@ -68,8 +68,8 @@ def tma_load(
     """
     sharing = (multicast.share, multicast.count, multicast.mask) if multicast and multicast.count > 1 else None
     destination._check_writable()
-    options = sharing, pair, rows, evict_first, padded_bits
-    tma.tma_load(destination._accessed(), *_tile_in_whole(source), barrier.pointer, *options)
+    shared, (whole, first, coordinates) = destination._accessed(), _tile_in_whole(source)
+    tma.tma_load(shared, whole, first, coordinates, barrier.pointer, sharing, pair, rows, evict_first, padded_bits)
 
 
 def tma_prefetch(

@@ -258,3 +258,104 @@ def test_a_mainloop_and_its_epilogue_take_a_slice_of_rows(run_llvm, arch):
     expected = np.zeros_like(c)
     expected[11:50] = (np.float32(a) @ np.float32(b.T) * scales[:, None] + bias[1])[11:50]
     np.testing.assert_array_equal(c, expected)
+
+
+# Gathered rows
+
+
+@ctm.kernel(block=32)
+def gather_tile(x: cute.Tensor, indices: cute.Tensor, seen: cute.TensorMut, shape: ctm.Const, by_tma: ctm.Const):
+    rows, layout = (
+        cute.GatheredRows(x, indices).domain_offset((2, 0)).local_tile(shape, (0, 1)),
+        cute.operand_layout(x.dtype, shape),
+    )
+    if by_tma:
+        tile = loaded(x.dtype, layout, lambda tile, barrier: cute.tma_gather(rows, tile, barrier))
+    else:
+        cute.gather_async(rows, tile := cute.shared_tensor(x.dtype, layout), 32)
+        cute.cp_async_commit_group()
+        cute.cp_async_wait_group()
+        ctm.block.sync()
+    cute.cooperative_copy(tile, seen.local_tile(shape, (0, 0)))
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape"),
+    [("sm_90a", (16, 64)), ("sm_100a", (16, 128)), pytest.param("sm_120a", (136, 32), marks=pytest.mark.slow)],
+)
+def test_gathered_rows_are_zeros_outside_the_indices_and_the_matrix(run, arch, shape):
+    x, seen = numbered((9, 2 * shape[1] - 8), np.float16), np.ones(shape, np.float16)
+    indices = np.random.default_rng(0).integers(0, 9, shape[0] - 1)
+    indices[[3, 4, 5]] = -1, 9, (1 << 32) + 1
+    run(gather_tile, x, indices, seen, shape, arch != "sm_90a", grid=1, arch=arch)
+    rows = np.pad(x, ((0, 1), (0, 8)))[np.clip(indices[2:], -1, 9), shape[1] :]
+    np.testing.assert_array_equal(seen, np.pad(rows, ((0, 3), (0, 0))))
+
+
+def test_hopper_has_no_tma_gather():
+    x = np.ones((16, 64), np.float16)
+    with pytest.raises(ctm.KernelError, match="Build this for sm_100 or newer"):
+        gather_tile.trace(x, np.int32([0]), x, x.shape, True, arch="sm_90a")
+
+
+# Maps that the kernel writes
+
+
+def matrix_at(memory, row):
+    """`row` has the start, the extents and the stride, in vectors of 8 along a row."""
+    return cute.make_tensor(memory.pointer + row[0] * 8, cute.Layout((row[1], row[2] * 8), (row[3] * 8, 1)))
+
+
+@ctm.kernel(block=32)
+def move_matrices(
+    x: cute.Tensor, y: cute.TensorMut, table: cute.Tensor, maps: cute.TensorMut, mistake: ctm.Const = None
+):
+    slots = [cute.TensorMapSlot(maps, 0 if mistake == "one index" else 2 * ctm.block.index() + side) for side in (0, 1)]
+    loads = cute.TmaPipeline(1, 32, x=(x.dtype, cute.operand_layout(x.dtype, TILE)))
+    ctm.block.sync()
+    buffer = loads.rings["x"][:, :, 0]
+    source = slots[0].describe(matrix_at(x, table[0, :]), buffer)
+    for matrix in range(ctm.block.index(), table.shape[0], ctm.grid.size()):
+        described = slots[0].describe(matrix_at(x, table[matrix, :]), buffer)
+        destination = slots[mistake != "one slot"].describe(matrix_at(y, table[matrix, :]), buffer)
+        with loads.fill() as stage:
+            shape, part = ((8, 32), stage.x.local_tile((8, 32), (0, 0))) if mistake == "box" else (TILE, stage.x)
+            loads.load((source if mistake == "stale" else described).local_tile(shape, (0, 0)), part)
+        cute.tma_store(loads.wait().x, destination.local_tile(TILE, (0, 0)))
+        finish_stores()
+        loads.release()
+
+
+def move_by_table(launch, table, mistake=None, slots=4):
+    x, y = numbered((2000,), np.float16), np.zeros(2000, np.float16)
+    maps = np.empty(cute.TensorMapSlot.workspace_size(slots), np.uint8)
+    launch(move_matrices, x, y, np.int32(table), maps, mistake)
+    return x, y
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_120a"])
+def test_a_kernel_writes_maps_of_any_address_extents_and_strides(run, arch):
+    table = [(0, 3, 2, 5), (20, 8, 8, 8), (100, 1, 1, 1), (101, 5, 7, 20), (240, 2, 3, 4)]
+    x, y = move_by_table(lambda *args: run(*args, grid=2, arch=arch), table)
+    expected = np.zeros_like(y)
+    for start, rows, vectors, stride in table:
+        for first in 8 * (start + stride * np.arange(rows)):
+            expected[first : first + 8 * vectors] = x[first : first + 8 * vectors]
+    np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("row", "mistake", "slots", "error", "message"),
+    [
+        ((9, 2, 2, 2), "stale", 4, ctm.KernelError, "its slot may hold that of"),
+        ((9, 2, 2, 2), "one slot", 4, ctm.KernelError, "its slot may hold that of"),
+        ((9, 2, 2, 2), "box", 4, ctm.KernelError, "was written for a box of|must have 128 bytes"),
+        ((9, 2, 2, 2), "one index", 4, SimulationError, "race"),
+        ((9, 2, 2, 2), None, 2, SimulationError, "trap"),
+        ((9, 0, 2, 2), None, 4, SimulationError, "trap"),
+        ((240, 8, 2, 2), None, 4, SimulationError, "out-of-bounds"),
+    ],
+)
+def test_misuse_of_a_slot_is_found(row, mistake, slots, error, message):
+    with pytest.raises(error, match=message):
+        move_by_table(lambda kernel, *args: kernel.launch(*args, grid=2), [(0, 1, 1, 1), row], mistake, slots)
