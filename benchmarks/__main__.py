@@ -15,6 +15,7 @@ SUITES = (
     "elementwise",
     "gemm",
     "blockscaled",
+    "blockwise",
     "rows",
     "attention",
     "decode",

@@ -137,8 +137,8 @@ class Mainloop:
         by_tma = target.supports("tma") if tma is None else tma
         if transform_a and transform_b:
             raise ctm.KernelError("only one operand can be transformed, since the MMA reads the other from a stage")
-        if scaling and (transform_a or transform_b or len(bs) > 1):
-            raise ctm.KernelError("a mainloop with block scales takes one B, and no transform")
+        if scaling and (transform_a or transform_b):
+            raise ctm.KernelError("a mainloop with block scales takes no transform")
         if extra_tiles and not (transform_a or transform_b):
             raise ctm.KernelError("`extra_tiles` are for a transform to read, and this mainloop has none")
         if not by_tma and kind != "mma.sync":
@@ -147,7 +147,7 @@ class Mainloop:
             ctm.warn("`promote` is ignored, since tcgen05 keeps its accumulator in tensor memory")
 
         plain = (bs[0] if transform_a else a).dtype, (a if transform_b else bs[0]).dtype
-        dtypes, padded = (scaling.multiplied, scaling.padded_bits) if scaling else (plain, ())
+        dtypes, padded = (scaling.multiplied, scaling.padded_bits) if scaling else (plain, (None, None))
         bits = max(a.dtype.bits, bs[0].dtype.bits)
         if k_tile_scales is not None and tile is None:
             raise ctm.KernelError("a mainloop with `k_tile_scales` needs a `tile`, whose K is what one scale covers")
@@ -197,7 +197,7 @@ class Mainloop:
             swapped,
             scaling.scales if scaling else None,
             scaling.columns if scaling else None,
-            {name: bits for name, bits in zip("ab", padded, strict=False) if bits},
+            padded,
             dict(extra_tiles or {}),
             promote,
             two_cta,

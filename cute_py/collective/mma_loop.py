@@ -33,8 +33,8 @@ class MmaLoop(abc.ABC):
 
     def __init__(self, product: Product) -> None:
         self.product = product
-        columns = product.scale_columns
-        self.padding = None if columns is None else ScalePadding(columns, product.scales_per_row)
+        columns, names = product.scale_columns, [operand.name for operand in product.operands]
+        self.padding = None if columns is None else ScalePadding(columns, product.scales_per_row, names)
 
     @abc.abstractmethod
     def roles(self) -> dict[str, Role]:

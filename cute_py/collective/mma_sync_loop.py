@@ -54,8 +54,9 @@ class MmaSyncLoop(RegisterLoop):
 
     def _multiply_block(self, accs: list[TensorMut], registers: list[TensorMut]) -> None:
         """`registers` has A, each B, and then any scales."""
-        a, scales = registers[0], registers[1 + len(accs) :]
-        for acc, b in zip(accs, registers[1:], strict=False):
+        a, factors = registers[0], registers[1 + len(accs) :]
+        for index, (acc, b) in enumerate(zip(accs, registers[1:], strict=False)):
+            scales = factors and [factors[0], factors[1 + index]]
             if self.product.promote:
                 partial = self.mma.accumulator(self.product.mma_shape, "partial")
                 gemm(self.mma, partial, a, b, accumulate=False, scales=scales)
@@ -71,7 +72,8 @@ class MmaSyncLoop(RegisterLoop):
         if self.padding and k_tile == self.padding.k_tile:
             self.padding.clear(stage, mma.threads)
             mma.sync()
-        scales = [mma.load_a_scales(stage.a_scales), mma.load_b_scales(stage.b_scales)] if self.product.scaling else []
+        scaled = self.product.operands if self.product.scaling else ()
+        scales = [(mma.load_b_scales if o.mode else mma.load_a_scales)(stage[f"{o.name}_scales"]) for o in scaled]
         transformed: dict[str, list[TensorMut]] = {operand.name: [] for operand in self.product.transformed}
         for k_block in ctm.static_range(self.k_blocks):
             for operand in self.product.transformed:

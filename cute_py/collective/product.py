@@ -162,7 +162,7 @@ class Product:
     swapped: bool
     scaling: Scaling | None
     scale_columns: Index | None
-    padded_bits: dict[str, int]  # by the name of an operand that TMA pads
+    padding: tuple[int | None, ...]  # the bits of A's values and of the Bs', if TMA pads them
     extra_tiles: dict[str, TileSpec]
     promote: bool
     two_cta: bool
@@ -198,6 +198,11 @@ class Product:
         """Of a k-tile, whose extent counts bytes where the operands are packed."""
         per_byte = self.a.stored.bits // self.a.multiplied.bits
         return self.a.shape[1] * per_byte // self.scaling.block if self.scaling else 0
+
+    @property
+    def padded_bits(self) -> dict[str, int]:
+        """By the name of an operand that TMA pads."""
+        return {operand.name: bits for operand in self.operands if (bits := self.padding[operand.mode])}
 
     def padded(self, tiles: dict[str, TileSpec]) -> dict[str, TileSpec]:
         """As a pipeline takes them."""

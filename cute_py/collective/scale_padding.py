@@ -18,14 +18,15 @@ from ..pipeline.rings import Stage
 class ScalePadding:
     """For rows of so many `scales`, in k-tiles of `count`. `k_tile` is the one with padding, or else -1."""
 
-    def __init__(self, scales: int | ctm.Scalar, count: int) -> None:
+    def __init__(self, scales: int | ctm.Scalar, count: int, operands: Sequence[str]) -> None:
+        self.operands = operands
         self.k_tile = ctm.on_host(ctm.Int32(ctm.where(scales % CHUNK[1] == 0, -1, scales // count)))
         self.first_column = ctm.on_host(ctm.Int32(scales % count))
 
     def clear(self, stage: Stage, threads: int, ranks: Sequence[ctm.Scalar] = ()) -> None:
         """Of that k-tile, in this block or in the blocks `ranks`. The caller orders the writes before the reads."""
         for column in ctm.runtime_range(self.first_column, self.first_column + -self.first_column % CHUNK[1], unroll=1):
-            for tile in (stage.a_scales, stage.b_scales):
+            for tile in [stage[f"{name}_scales"] for name in self.operands]:
                 zero = ctm.Uint8(0).bitcast(tile.dtype)
                 for row in ctm.runtime_range(ctm.thread.index() % threads, tile[:, 0].size, threads, unroll=1):
                     if not ranks:

@@ -121,9 +121,9 @@ class Tcgen05Loop(MmaLoop):
         for operand, destination in zip(self.product.operands, scales, strict=False):
             self.mma.copy(stage[f"{operand.name}_scales"], destination)
         in_tmem = self._transformed_tiles(self.transformed.wait()) if self.product.transformed else {}
-        for acc, (left, right) in zip(accs, self.product.pairs, strict=True):
+        for index, (acc, (left, right)) in enumerate(zip(accs, self.product.pairs, strict=True)):
             a = in_tmem[left.name] if in_tmem else stage[left.name]
-            self.mma.multiply(acc, a, stage[right.name], accumulate, scales=scales)
+            self.mma.multiply(acc, a, stage[right.name], accumulate, scales=scales and [scales[0], scales[1 + index]])
         self.loads.release()
         if in_tmem:
             self.transformed.release()

@@ -38,9 +38,9 @@ def views_of(x: BlockScaled) -> ScaledViews:
     )
 
 
-def check_formats(name: str, a: BlockScaled, b: BlockScaled) -> None:
-    if a.form.scaling != b.form.scaling:
-        raise ctm.LaunchError(f"{name} cannot multiply {a.format} by {b.format}, whose blocks or types of scale differ")
+def check_formats(name: str, a: str, b: str) -> None:
+    if host.block_format(a).scaling != host.block_format(b).scaling:
+        raise ctm.LaunchError(f"{name} cannot multiply {a} by {b}, whose blocks or types of scale differ")
 
 
 def require_instructions(name: str, target: ctm.Target, format: str) -> None:
@@ -58,7 +58,7 @@ def _result_shape(a: BlockScaled, b: BlockScaled, gate: BlockScaled | None) -> t
     if not isinstance(a, BlockScaled) or not isinstance(b, BlockScaled):
         kinds = f"{type(a).__name__} and {type(b).__name__}"
         raise ctm.LaunchError(f"blockscaled_gemm takes two BlockScaled matrices, such as `quantize` makes, not {kinds}")
-    check_formats("blockscaled_gemm", a, b)
+    check_formats("blockscaled_gemm", a.format, b.format)
     if a.shape[-1] != b.shape[-1]:
         raise ctm.LaunchError(
             f"blockscaled_gemm multiplies (M, K) by (N, K), but `a` is {a.shape} and `b` is {b.shape}"
@@ -105,6 +105,21 @@ def loadable_views(x: ScaledViews, other: BlockFormat, options: ctm.LaunchOption
     return ScaledViews(data, _aligned(x.scales, options) if x.form.is_chunked else x.scales, x.form)
 
 
+def scaled_first(scales: Sequence[ctm.ArrayView | None], epilogue: ScalarFunction | None) -> ScalarFunction | None:
+    """The epilogue, after the products by those tensor scales of A and each B that exist. They are its first inputs."""
+    owners = tuple(at for at, view in enumerate(scales) if view is not None)
+    products, then = len(scales) - 1, epilogue or identity
+
+    def scaled(*values: ctm.Scalar) -> ctm.Number:
+        accs, rest = list(values[:products]), values[products:]
+        for at in ctm.static_range(products):
+            if own := [factor for factor, owner in zip(rest, owners, strict=False) if owner in (0, at + 1)]:
+                accs[at] *= functools.reduce(operator.mul, own)
+        return then(*accs, *rest[len(owners) :])
+
+    return scaled if owners else epilogue
+
+
 def with_tensor_scales(
     operands: Sequence[object], epilogue: ScalarFunction | None, inputs: Sequence[ctm.Array], shape: tuple[int, ...]
 ) -> tuple[ScalarFunction | None, list[ctm.ArrayView]]:
@@ -115,17 +130,7 @@ def with_tensor_scales(
         for view in scales
         if view is not None
     ]
-    owners = tuple(at for at, view in enumerate(scales) if view is not None)
-    products, then = len(operands) - 1, epilogue or identity
-
-    def scaled(*values: ctm.Scalar) -> ctm.Number:
-        accs, rest = list(values[:products]), values[products:]
-        for at in ctm.static_range(products):
-            if own := [factor for factor, owner in zip(rest, owners, strict=False) if owner in (0, at + 1)]:
-                accs[at] *= functools.reduce(operator.mul, own)
-        return then(*accs, *rest[len(owners) :])
-
-    return scaled if owners else epilogue, [*factors, *epilogue_inputs(epilogue, inputs, shape, gated=products > 1)]
+    return scaled_first(scales, epilogue), [*factors, *epilogue_inputs(epilogue, inputs, shape, len(operands) > 2)]
 
 
 class _Call(NamedTuple):
@@ -168,18 +173,16 @@ def _multiply_blockwise(call: _Call, config: GemmConfig | None, options: ctm.Lau
 
 
 def _multiply_chunked(call: _Call, depth: int, config: GemmConfig | None, options: ctm.LaunchOptions) -> None:
-    """The gate's product is a launch of its own, and then the first input of the other."""
     a, (b, *gates), c, inputs, function = call
-    if gates:
-        product = host.padded_matrices((*c.shape[:-1], b.data.shape[-2]), ctm.Float32, like=c)
-        _multiply_chunked(_Call(a, gates, product, [], None), depth, config, options)
-        inputs = [host.columns(product, 0, b.data.shape[-2]), *inputs]
+    target, forms = ctm.placement(a.data, **options)[0], (a.form, b.form)
     persistent_blockscaled_gemm.launch(
         *(a.data, b.data, a.scales, b.scales, c, *inputs),
         depth=depth,
-        forms=(a.form, b.form),
+        gate=gates[0].data if gates else None,
+        gate_scales=gates[0].scales if gates else None,
+        forms=forms,
         fusion=fusion_of(function, inputs, c),
-        config=config or choose_blockscaled_gemm(ctm.placement(a.data, **options)[0], *c.shape[-2:]),
+        config=config or choose_blockscaled_gemm(target, c.shape[-2], c.shape[-1], len(call.bs), is_dense_fp4(forms)),
         **options,
     )
 

@@ -36,10 +36,13 @@ HOPPER_KERNELS = {1: _PLAIN, 2: _GATED}  # by the number of products
 _COSTS = Costs(stage=150, cluster_stage=0)
 
 
-def choose_blockscaled_gemm(target: ctm.Target, rows: int, columns: int) -> GemmConfig:
+def choose_blockscaled_gemm(
+    target: ctm.Target, rows: int, columns: int, products: int = 1, dense_fp4: bool = False
+) -> GemmConfig:
     if target.supports("tcgen05"):
-        return GemmConfig((128, 256 if columns > 128 else 128, 128), (2 if rows > 128 else 1, 1))
-    return GemmConfig((128, 128, 128), (1, 1))  # scales come in chunks of 128 rows, and wider tiles leave one stage
+        return GemmConfig((128, 256 if columns > 128 and products == 1 else 128, 128), (2 if rows > 128 else 1, 1))
+    # Scales come in chunks of 128 rows by 4, and larger tiles leave one stage. So does a gate, unless K can be halved.
+    return GemmConfig((128, 128, 64 if dense_fp4 and products > 1 else 128), (1, 1))
 
 
 @host.cached

@@ -10,9 +10,11 @@ import ctm_py as ctm
 from cute_py import host, vector_size
 
 from .config import GroupedConfig
-from .formats import HALVES, Plain, format_of
+from .formats import HALVES, Plain
 from .matrices import as_rows
+from .registry import format_of
 from .routing import check_choice
+from .scaled import Scaled
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,17 @@ class Layer(NamedTuple):
     down_format: type[Plain]
     experts: int
     width: int
+    activation_format: str | None  # to which each GEMM's rows are quantised
 
 
 def checked_layer(
-    x: ctm.ArrayView, indices: ctm.Array, weights: ctm.Array, gate_up: object, down: object, options: ctm.LaunchOptions
+    x: ctm.ArrayView,
+    indices: ctm.Array,
+    weights: ctm.Array,
+    gate_up: object,
+    down: object,
+    options: ctm.LaunchOptions,
+    activation_format: str | None = None,
 ) -> Layer:
     if x.dtype not in HALVES or not x.shape:
         raise ctm.LaunchError(f"`x` must be (..., hidden) of f16 or bf16, not {x.shape} of {x.dtype.short_name}")
@@ -52,7 +61,9 @@ def checked_layer(
     shares = host.float_view(weights, "weights", chosen.shape)
     host.require_one_device(x=x, indices=chosen, weights=shares)
 
-    kinds = format_of(x, gate_up), format_of(x, down)
+    if activation_format is not None:
+        host.block_format(activation_format)
+    kinds = (Scaled, Scaled) if activation_format else (format_of(x, gate_up), format_of(x, down))
     gate_and_up, (lower,) = kinds[0].of_experts(gate_up, "gate_up", 2), kinds[1].of_experts(down, "down")
     first, second = (
         tuple(getattr(array, "shape", None) or ctm.as_array_view(array).shape) for array in (gate_up, down)
@@ -72,4 +83,4 @@ def checked_layer(
         )
     check_choice(1, experts)
     rows = [as_rows(view, options) for view in (x, chosen, shares)]
-    return Layer(rows[0], rows[1], rows[2], gate_and_up, lower, *kinds, experts, width)
+    return Layer(rows[0], rows[1], rows[2], gate_and_up, lower, *kinds, experts, width, activation_format)

@@ -11,9 +11,10 @@ from cute_py import host, library
 from ..pointwise.call import ScalarFunction
 from .autograd import FUSED_OP, PLAIN_OP, gradients, has_backward
 from .config import GroupedConfig
-from .formats import format_of, require_halves
+from .formats import require_halves
 from .kernel import check_offsets_kernel
 from .launch import multiply_along_k, multiply_groups, offsets_view
+from .registry import format_of
 
 
 def _gradients(gradient: object, arguments: Mapping[str, object], needed: Collection[str]) -> dict[str, object]:
@@ -27,7 +28,7 @@ def _gradients(gradient: object, arguments: Mapping[str, object], needed: Collec
     autocasts=["a", "b", "gate"],
 )
 def grouped_gemm(
-    a: ctm.ArrayT,
+    a: ctm.ArrayT | host.BlockScaled,
     b: ctm.Array,
     offsets: ctm.Array,
     epilogue: ScalarFunction | None = None,
@@ -42,12 +43,13 @@ def grouped_gemm(
 
     `a` is (rows, K) and `b` is (groups, K, N). `epilogue`, `inputs` and `gate` are as in `gemm`, and an input of
     (groups, 1, N) or (groups, 1, 1) differs by group. With `a` of (M, rows) and `b` of (rows, N) the groups lie along
-    K, and the result is (groups, M, N). `options` are those of a launch.
+    K, and the result is (groups, M, N). Block-scaled operands are (rows, K) and (groups, N, K), and give bf16.
+    `options` are those of a launch.
     """
     if not callable(epilogue) and (epilogue is not None or inputs or gate is not None):
         taken = "the product" if gate is None else "the product, the gate's product"
         raise ctm.LaunchError(f"`epilogue` must be a function of {taken} and then the inputs, if any")
-    if len(getattr(b, "shape", ())) == 2:
+    if len(getattr(b, "shape", ())) == 2 and not isinstance(b, host.BlockScaled):
         left, right, ends = ctm.as_array_view(a, "a"), ctm.as_array_view(b, "b"), offsets_view(offsets)
         if len(left.shape) != 2 or left.shape[1] != right.shape[0] or epilogue is not None:
             raise ctm.LaunchError(

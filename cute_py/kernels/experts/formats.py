@@ -52,7 +52,7 @@ class Plain:
     def choose(self, target: ctm.Target, multiprocessors: int) -> GroupedConfig:
         return choose_grouped(target, multiprocessors, self.shape)
 
-    def operands(self, options: ctm.LaunchOptions) -> GroupedOperands:
+    def operands(self, offsets: ctm.ArrayView, options: ctm.LaunchOptions) -> GroupedOperands:
         """The kernel's argument, with array views for its tensors. What TMA cannot load is copied."""
         a, *bs = self.views
         staged: list[Any] = [host.loadable(a, options, rows_only=True)]
@@ -70,10 +70,3 @@ def require_halves(views: Sequence[ctm.ArrayView]) -> None:
     if views[0].dtype not in HALVES or any(view.dtype is not views[0].dtype for view in views):
         types = " and ".join(view.dtype.short_name for view in views)
         raise ctm.LaunchError(f"grouped_gemm needs plain operands that are all f16 or all bf16, not {types}")
-
-
-FORMATS: tuple[type[Plain], ...] = (Plain,)  # the first that accepts the operands takes them
-
-
-def format_of(a: object, b: object) -> type[Plain]:
-    return next(kind for kind in FORMATS if kind.accepts(a, b))

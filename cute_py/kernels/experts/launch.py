@@ -64,7 +64,7 @@ def multiply_groups(
         return
     if not shape.k:
         raise ctm.LaunchError("a grouped GEMM needs a K of at least 1")
-    operands, config = given.operands(options), config or given.choose(target, multiprocessors)
+    operands, config = given.operands(offsets, options), config or given.choose(target, multiprocessors)
     apart = [*given.views, offsets, *(view for view in own if len(view.shape) == 3)]
     same = [view for view in own if len(view.shape) == 2]
     with host.written_safely(result, options, in_place=same, apart=apart, tma=True) as written:

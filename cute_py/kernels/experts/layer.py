@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import ctm_py as ctm
 from cute_py import host, library
 
+from ..blockscaled.convert import quantize
 from ..matmul.call import gemm
 from ..pointwise.activations import silu
 from .arguments import Layer, MoeConfig, checked_layer
@@ -21,6 +22,10 @@ from .routing import check_choice, moe_route, moe_route_backward
 
 def _swiglu(gate: ctm.Scalar, up: ctm.Scalar) -> ctm.Scalar:
     return silu(gate) * up
+
+
+def _as_operand(rows: ctm.ArrayView, layer: Layer, options: ctm.LaunchOptions) -> object:
+    return quantize(rows, layer.activation_format, **options) if layer.activation_format else rows
 
 
 def _run_experts(
@@ -39,9 +44,9 @@ def _run_experts(
         return out
     order = sort_by_expert(layer.indices, layer.experts, [x], options)
     hidden, rows = (host.scratch((pairs, width), x.dtype, like=x) for width in (layer.width, x.shape[1]))
-    up = layer.up_format(order.copies[0], layer.gate_and_up)
+    up = layer.up_format(_as_operand(order.copies[0], layer, options), layer.gate_and_up)
     multiply_groups(up, order.offsets, hidden, options, _swiglu, config=config.up, trusted=True)
-    down = layer.down_format(hidden, [layer.down])
+    down = layer.down_format(_as_operand(hidden, layer, options), [layer.down])
     multiply_groups(down, order.offsets, rows, options, config=config.down, trusted=True)
     with (
         host.written_safely(result, options, in_place=[added], apart=[layer.weights]) as safe,
@@ -86,6 +91,7 @@ def moe_experts(
     down: Any,
     *,
     residual: ctm.Array | None = None,
+    activation_format: str | None = None,
     out: ctm.ArrayT | None = None,
     config: MoeConfig | None = None,
     **options: Unpack[ctm.LaunchOptions],
@@ -93,10 +99,11 @@ def moe_experts(
     """Each token's sum over its slots of `weights` times the SwiGLU expert that `indices` names, plus `residual`.
 
     `x` is (..., hidden), and `indices` and `weights` are (..., k). `gate_up` is (experts, 2 · width, hidden), with the
-    gate's rows first, and `down` is (experts, hidden, width). `options` are those of a launch.
+    gate's rows first, and `down` is (experts, hidden, width). With block-scaled experts, an `activation_format` such
+    as "fp8_1x128" quantises the rows of both products too. `options` are those of a launch.
     """
     tokens = ctm.as_array_view(x, "x")
-    layer = checked_layer(tokens, indices, weights, gate_up, down, options)
+    layer = checked_layer(tokens, indices, weights, gate_up, down, options, activation_format)
     return _run_experts(tokens.shape, layer, residual, out, config or MoeConfig(), options)
 
 
@@ -142,6 +149,7 @@ def moe(
     *,
     renormalize: bool = False,
     residual: ctm.Array | None = None,
+    activation_format: str | None = None,
     out: ctm.ArrayT | None = None,
     config: MoeConfig | None = None,
     **options: Unpack[ctm.LaunchOptions],
@@ -161,7 +169,7 @@ def moe(
     rows = as_rows(tokens, options)
     logits = gemm(rows, host.transposed(gating), out_dtype=ctm.Float32, **options)
     weights, indices = moe_route(logits, k, renormalize=renormalize, **options)
-    layer = checked_layer(rows, indices, weights, gate_up, down, options)
+    layer = checked_layer(rows, indices, weights, gate_up, down, options, activation_format)
     if layer.experts != gating.shape[0]:
         raise ctm.LaunchError(f"`router` has {gating.shape[0]} experts, but `gate_up` has {layer.experts}")
     return _run_experts(tokens.shape, layer, residual, out, config or MoeConfig(), options)
