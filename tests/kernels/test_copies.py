@@ -56,7 +56,8 @@ def test_a_copy_is_whole_and_uses_only_public_names(name, folder):
     files = list((folder / package.__name__).glob("*.py"))
     # Attention has three kernels each way, and the linear loss holds all of gemm and of cross_entropy.
     most = {"attention": 18, "attention_varlen": 18, "linear_cross_entropy": 20}.get(name.removesuffix("_backward"), 12)
-    most = {"grouped_gemm": 14, "moe_experts": 17, "moe": 23}.get(name, most)  # moe's router is a whole gemm
+    # These hold a kernel for each kind of quantised operand, and moe's router is a whole gemm.
+    most = {"blockscaled_gemm": 19, "grouped_gemm": 20, "moe_experts": 28, "moe": 34}.get(name, most)
     assert len(files) <= most and list(recipes_of(package)) == [name]
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
         if isinstance(node, ast.ImportFrom) and not node.level and node.module.startswith(("cute_", "ctm_")):
