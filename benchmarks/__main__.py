@@ -20,6 +20,7 @@ SUITES = (
     "attention",
     "decode",
     "mla",
+    "paged",
     "latency",
     "attention_backward",
     "row_gradients",

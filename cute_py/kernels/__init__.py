@@ -8,6 +8,7 @@ from .experts import GroupedConfig, MoeConfig, grouped_gemm, moe, moe_experts, m
 from .flash_attention import AttentionConfig, attention, attention_backward, attention_varlen
 from .losses import cross_entropy, cross_entropy_backward, linear_cross_entropy, linear_cross_entropy_backward
 from .matmul import GemmConfig, gemm
+from .mla import MlaConfig, mla_decode
 from .pointwise import elementwise, gelu, silu, swiglu, swiglu_backward, transpose
 from .projection import ProjectionConfig, decode_linear, decode_qkv
 from .rows import layernorm, layernorm_backward, reduce, rmsnorm, rmsnorm_backward, rope, softmax, softmax_backward
@@ -20,6 +21,7 @@ __all__ = [
     "GemmConfig",
     "GroupedConfig",
     "Int4Weights",
+    "MlaConfig",
     "MoeConfig",
     "ProjectionConfig",
     "WeightOnlyConfig",
@@ -46,6 +48,7 @@ __all__ = [
     "layernorm_backward",
     "linear_cross_entropy",
     "linear_cross_entropy_backward",
+    "mla_decode",
     "moe",
     "moe_experts",
     "moe_route",

@@ -116,7 +116,7 @@ def test_appending_beyond_the_table_stops_the_kernel():
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("q", np.zeros((1, 4, 1, 64), BF16), "`q` must be"),
+        ("q", np.zeros((1, 1, 4, 1, 64), BF16), "`q` must be"),
         ("q", np.zeros((1, 3, 64), BF16), "must divide"),
         ("q", np.zeros((1, 4, 32), BF16), "head sizes"),
         ("q", np.zeros((1, 4, 64), np.float16), "`q` holds f16"),
@@ -128,6 +128,8 @@ def test_appending_beyond_the_table_stops_the_kernel():
         ("out", np.zeros((1, 4, 64), np.float32), "`out` must hold"),
         ("lse", np.zeros(4, np.float32), "`lse` has the shape"),
         ("splits", 0, "`splits`"),
+        ("sinks", np.zeros(3, np.float32), "`sinks` has the shape"),
+        ("k_scale", 2.0, "for a cache of e4m3"),
         ("window", 0, "`window`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -5,8 +5,7 @@ from arrays import BF16, aligned, assert_same, poisoned
 
 import ctm_py as ctm
 from cute_py.jobs import RandomInput
-from cute_py.kernels import append_to_cache
-from cute_py.kernels.mla import MlaConfig, mla_decode
+from cute_py.kernels import MlaConfig, append_to_cache, mla_decode
 from cute_py.kernels.mla.recipes import exact_mla, random_latent_cache
 from cute_sim import SimulationError
 

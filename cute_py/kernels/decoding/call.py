@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import math
 import numbers
+from dataclasses import replace
 from typing import Any, Unpack
 
 import ctm_py as ctm
 from cute_py import ceil_div, host, library
 
-from ..flash_attention.arguments import HEAD_DIMS, checked_scoring, results_of, tile_head_dim
+from ..flash_attention.arguments import checked_scoring, results_of
 from ..flash_attention.softmax import ScoreMod
-from .cache import cache_views, index_view, without_idle_strides
-from .kernel import ROWS, STATE, DecodeConfig, decode_kernel, merge_kernel
+from .cache import ScaleLike, cache_views, check_queries, checked_scales, index_view, with_queries
+from .kernel import DecodeConfig, decode_kernel
+from .parts import STATE, Parts, merge_parts, merging_lanes
+from .splits import merge_kernel
+from .warp import ROWS
 
+_HEAD_DIMS = (64, 128, 256)  # a head is padded with zeros to one of these, as it is loaded
 _RESIDENT_WARPS = 4  # of each SM, which fill its shared memory
 _WARPS_IN_ONE_ROUND = 3  # of each SM: between a model's other kernels, a round that needs every place is slower
 _ROUNDS = 3  # of resident warps, so that unequal lengths even out
 _CHEAP_SPLITS, _MOST_SPLITS = 64, 128
 _INVARIANT_SPLIT_KEYS = 256  # at least, since a large batch gets as many splits as a small one
 _LARGE_SHARED_BYTES = 128 << 10
+_RESERVED_SHARED_BYTES = 1 << 10  # of each CTA
+_MOST_WARPS = 8  # of each SM, which fill its registers
+_FEWEST_EVEN_TILES = 8  # that the table must be able to hold for each worker, or finding its stretch would not pay
+_MOST_QUERIES = 65535  # a grid's second axis
 
 
 def choose_splits(teams: int, keys: int, sms: int, config: DecodeConfig) -> int:
@@ -37,26 +46,28 @@ def _invariant_splits(keys: int, config: DecodeConfig) -> int:
     return min(max(ceil_div(tiles, config.fewest_tiles), 2), _CHEAP_SPLITS)  # one split would skip the merge's rounding
 
 
-def _check_query(q: ctm.ArrayView, keys: ctm.ArrayView) -> None:
-    def shapes() -> str:
-        return f"`q` is {q.shape} and `k_cache` is {keys.shape}"
-
-    if len(q.shape) != 3:
-        raise ctm.LaunchError(f"`q` must be (batch, heads, head size), but it is {q.shape}")
-    if q.dtype is not keys.dtype:
-        raise ctm.LaunchError(f"`q` holds {q.dtype.short_name}, but `k_cache` holds {keys.dtype.short_name}")
-    if q.shape[2] != keys.shape[3] or q.shape[2] > HEAD_DIMS[-1]:
-        raise ctm.LaunchError(f"the head sizes must agree and be at most {HEAD_DIMS[-1]}, but {shapes()}")
-    if q.shape[1] % keys.shape[2]:
-        raise ctm.LaunchError(f"the heads of `k_cache`, its axis 2, must divide those of `q`, but {shapes()}")
+def _default_config(target: ctm.Target, key_bytes: int, batch_invariant: bool) -> DecodeConfig:
+    is_large, is_wide = target.max_shared_bytes > _LARGE_SHARED_BYTES, key_bytes > 256
+    config = DecodeConfig(32 if is_large and not is_wide else 16, 2 if is_wide and not is_large else 3)
+    return replace(config, fewest_tiles=_INVARIANT_SPLIT_KEYS // config.keys) if batch_invariant else config
 
 
-def _grouped(view: ctm.ArrayView, axis: int, kv_heads: int) -> ctm.ArrayView:
-    """With the axis of the heads as (KV heads, group)."""
-    shape, strides, group = list(view.shape), list(view.strides), view.shape[axis] // kv_heads
-    shape[axis : axis + 1] = kv_heads, group
-    strides.insert(axis, strides[axis] * group)
-    return without_idle_strides(view.with_layout(tuple(shape), tuple(strides)))
+def _resident_warps(target: ctm.Target, head_dim: int, itemsize: int, config: DecodeConfig) -> int:
+    """Of each SM. A CTA has its queries, their factors if the cache is fp8, and the stages."""
+    own = ROWS * (2 * head_dim + 4 * (itemsize == 1)) + config.stages * 2 * config.keys * head_dim * itemsize
+    fitting = (target.max_shared_bytes + _RESERVED_SHARED_BYTES) // (own + _RESERVED_SHARED_BYTES)
+    return config.warps or max(min(fitting, _MOST_WARPS), 1)
+
+
+def _check_division(splits: int | None, config: DecodeConfig | None, batch_invariant: bool) -> None:
+    if splits is not None and not (isinstance(splits, numbers.Integral) and 1 <= splits <= _MOST_SPLITS):
+        raise ctm.LaunchError(f"`splits` is a whole number from 1 to {_MOST_SPLITS}, not {splits!r}")
+    if not isinstance(config, DecodeConfig | None):
+        raise ctm.LaunchError(f"`config` must be a {__package__}.DecodeConfig, not {config!r}")
+    if config and config.even and (splits is not None or batch_invariant):
+        raise ctm.LaunchError(
+            "an even division depends on the batch, so it takes neither `splits` nor `batch_invariant`"
+        )
 
 
 @library.function(writes=["out", "lse"], needs=["mma.sync"])
@@ -71,6 +82,9 @@ def decode_attention(
     window: int | None = None,
     score_mod: ScoreMod | None = None,
     score_inputs: tuple[ctm.Array, ...] = (),
+    sinks: ctm.Array | None = None,
+    k_scale: ScaleLike = None,
+    v_scale: ScaleLike = None,
     return_lse: bool = False,
     out: ctm.Array | None = None,
     lse: ctm.Array | None = None,
@@ -79,62 +93,75 @@ def decode_attention(
     batch_invariant: bool = False,
     **options: Unpack[ctm.LaunchOptions],
 ) -> Any:
-    """Attention of one query per sequence and head, `q` of (batch, heads, head size), over a paged cache.
+    """Attention of `q`, which is (batch, heads, head size) or (batch, queries, heads, head size), over a paged cache.
 
-    The caches are (pages, page size, KV heads, head size). Sequence b has `lengths[b]` keys, in the pages that
-    `page_table[b]` lists, and one with none gives zeros. `scale`, `window`, `score_mod` and the log-sum-exp are as in
-    `attention`. Up to `splits` warps share a sequence's keys. With `batch_invariant`, a sequence's bits do not depend
-    on the rest of the batch or on the table's width. `options` are those of a launch.
+    The caches are (pages, page size, KV heads, head size), and those of e4m3 are multiplied by `k_scale` and `v_scale`.
+    Sequence b has `lengths[b]` keys, in the pages that `page_table[b]` lists. Its last query sees them all, and each
+    before it one fewer. A query that sees none gives zeros. `scale`, `window`, `score_mod`, `sinks` and the log-sum-exp
+    are as in `attention`. Up to `splits` warps share a sequence's keys. With `batch_invariant`, a sequence's bits do
+    not depend on the rest of the batch or on the table's width. `options` are those of a launch.
     """
-    query, (keys, values) = ctm.as_array_view(q, "q"), cache_views(k_cache, v_cache)
-    _check_query(query, keys)
-    (batches, heads, head_dim), (_, page_size, kv_heads, _) = query.shape, keys.shape
+    given, (keys, values) = ctm.as_array_view(q, "q"), cache_views(k_cache, v_cache)
+    if len(given.shape) not in (3, 4) or (len(given.shape) == 4 and given.shape[1] > _MOST_QUERIES):
+        raise ctm.LaunchError(
+            f"`q` must be (batch, heads, head size) or (batch, up to {_MOST_QUERIES} queries, heads, head size), "
+            f"but it is {given.shape}"
+        )
+    check_queries(given, keys)
+    has_queries = len(given.shape) == 4
+    query = with_queries(given, has_queries)
+    (batches, queries, heads, head_dim), (_, page_size, kv_heads, _) = query.shape, keys.shape
     table = index_view(page_table, "page_table", (batches, None), "batch, pages of a sequence")
     counts = index_view(lengths, "lengths", (batches,), "batch")
-    scoring, inputs = checked_scoring(head_dim, False, scale, window, score_mod, score_inputs)
-    if splits is not None and not (isinstance(splits, numbers.Integral) and 1 <= splits <= _MOST_SPLITS):
-        raise ctm.LaunchError(f"`splits` is a whole number from 1 to {_MOST_SPLITS}, not {splits!r}")
-    if not isinstance(config, DecodeConfig | None):
-        raise ctm.LaunchError(f"`config` must be a {__package__}.DecodeConfig, not {config!r}")
-    returned, result, log_sums = results_of(query, out, lse, return_lse)
-    host.require_one_device(
-        q=query, k_cache=keys, v_cache=values, page_table=table, lengths=counts, out=result, lse=log_sums
-    )
+    scoring, inputs = checked_scoring(head_dim, True, scale, window, score_mod, score_inputs, sinks, heads)
+    scoring = scoring if queries > 1 else replace(scoring, ahead=None)
+    scales, scale_arrays = checked_scales(keys, k_scale, v_scale)
+    _check_division(splits, config, batch_invariant)
+    returned, result, log_sums = results_of(given, out, lse, return_lse)
+    read = {"q": query, "k_cache": keys, "v_cache": values, "page_table": table, "lengths": counts, **scale_arrays}
+    host.require_one_device(**read, out=result, lse=log_sums)
     target, sms = ctm.placement(query, **options)
     library.require_target(decode_attention, target)
+    if not result.size:
+        return returned
 
-    if config is None:
-        tile = 32 if target.max_shared_bytes > _LARGE_SHARED_BYTES else 16
-        config = (
-            DecodeConfig(tile, fewest_tiles=_INVARIANT_SPLIT_KEYS // tile) if batch_invariant else DecodeConfig(tile)
-        )
-    teams, capacity = batches * kv_heads * ceil_div(heads // kv_heads, ROWS), table.shape[1] * page_size
-    visible = capacity if scoring.behind is None else min(capacity, int(scoring.behind) + 1)
-    if splits is None:
-        splits = _invariant_splits(visible, config) if batch_invariant else choose_splits(teams, visible, sms, config)
-    else:
-        splits = int(splits)
-    tile_size, read = tile_head_dim(head_dim), [query, keys, values, table, counts, *inputs]
-    with (
-        host.written_safely(result, options, apart=read) as written,
-        host.written_safely(log_sums, options, apart=read) as written_lse,
-    ):
-        finals = written, written_lse
-        if splits == 1:
-            parts = [view and view.broadcast_to((1, *view.shape)) for view in finals]
-        else:
-            shapes = (splits, batches, heads, head_dim), (splits, batches, heads, STATE)
-            parts = [host.scratch(shape, ctm.Float32, like=query) for shape in shapes]
+    tile_size = next(size for size in _HEAD_DIMS if head_dim <= size)
+    config = config or _default_config(target, tile_size * keys.itemsize, batch_invariant)
+    teams, capacity = kv_heads * ceil_div(queries * (heads // kv_heads), ROWS), table.shape[1] * page_size
+    visible = capacity if scoring.behind is None else min(capacity, int(scoring.behind) + queries)
+    workers, even = max(_resident_warps(target, tile_size, keys.itemsize, config) * sms // teams, 1), config.even
+    if even is None and splits is None and not batch_invariant and batches > 1:
+        even = batches * visible >= _FEWEST_EVEN_TILES * workers * config.keys
+
+    def attend(out: ctm.ArrayView, lse: ctm.ArrayView | None, parts: Parts | None = None) -> None:
+        constants = tile_size, math.gcd(page_size, 16), replace(config, even=None, warps=None)
         decode_kernel.launch(
-            _grouped(query, 1, kv_heads),
-            *(keys, values, table, counts),
-            *(view and _grouped(view, 2, kv_heads) for view in parts),
-            scoring,
-            head_dim=tile_size,
-            page_multiple=math.gcd(page_size, 16),
-            config=config,
-            **options,
+            query, keys, values, table, counts, out, lse, scoring, scales, parts, *constants, **options
         )
-        if splits > 1:
-            merge_kernel.launch(*parts, counts, *finals, scoring, tile_size, config, **options)
+
+    apart = [*read.values(), *inputs]
+    with (
+        host.written_safely(result, options, apart=apart) as written,
+        host.written_safely(log_sums, options, apart=apart) as written_lse,
+    ):
+        finals = with_queries(written, has_queries), written_lse and with_queries(written_lse, has_queries)
+        if even:
+            parts = Parts.scratch(workers, query.shape, like=query)
+            attend(*finals, parts)
+            merge_parts.launch(parts, *finals, merging_lanes(workers, batches), tile_size, **options)
+            return returned
+        if splits is None:
+            splits = (
+                _invariant_splits(visible, config)
+                if batch_invariant
+                else choose_splits(batches * teams, visible, sms, config)
+            )
+        if splits == 1:
+            attend(*finals)
+        else:
+            shapes = [(int(splits) * batches, queries, heads, last) for last in (head_dim, STATE)]
+            split_out, states = (host.scratch(shape, ctm.Float32, like=query) for shape in shapes)
+            attend(split_out, states)
+            constants = tile_size, config.keys, config.fewest_tiles
+            merge_kernel.launch(split_out, states, counts, *finals, scoring, *constants, **options)
     return returned

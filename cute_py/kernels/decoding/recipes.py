@@ -13,6 +13,7 @@ from cute_py.jobs import HostArray, Job, RandomInput, UsageError, aligned, wide
 
 from .cache import append_to_cache
 from .call import decode_attention
+from .kernel import DecodeConfig
 from .rotary import rope_and_append
 
 
@@ -32,6 +33,28 @@ def random_cache(
     return k_cache, v_cache, table, aligned(np.array(lengths, np.int32))
 
 
+def exact_attention(
+    q: HostArray, k: HostArray, v: HostArray, modify: Callable[..., HostArray] | None, sinks: HostArray | None
+) -> tuple[HostArray, HostArray]:
+    """Of one sequence, causal and in f64. All three are (tokens, heads, head size), and `lse` has no head size."""
+    out, lse = np.zeros(q.shape), np.zeros(q.shape[:2])
+    k, v = (wide(own).repeat(q.shape[1] // own.shape[1], axis=1) for own in (k, v))
+    for at, query in enumerate(wide(q)):
+        seen = max(len(k) - len(q) + at + 1, 0)
+        scores = np.einsum("hd,khd->hk", query, k[:seen]) * q.shape[2] ** -0.5
+        scores = modify(scores) if modify else scores
+        lse[at] = np.logaddexp(np.logaddexp.reduce(scores, axis=1), -np.inf if sinks is None else wide(sinks))
+        out[at] = np.einsum("hk,khd->hd", np.exp(scores - lse[at, :, None]), v[:seen])
+    return out, lse
+
+
+def gathered(cache: HostArray, pages: HostArray, length: int) -> HostArray:
+    """One sequence's keys or values."""
+    entries, slots = np.divmod(np.arange(length), cache.shape[1])
+    own: HostArray = cache[pages[entries], slots]
+    return own
+
+
 def exact_decode(
     q: HostArray,
     k_cache: HostArray,
@@ -39,19 +62,13 @@ def exact_decode(
     table: HostArray,
     lengths: HostArray,
     modify: Callable[..., HostArray] | None = None,
+    sinks: HostArray | None = None,
 ) -> tuple[HostArray, HostArray]:
-    """The result and the log-sum-exp in f64. `modify` takes one sequence's scaled scores, as (heads, keys)."""
-    out, lse = np.zeros(q.shape), np.zeros(q.shape[:2])
+    """The result and the log-sum-exp in f64. `modify` takes one query's scaled scores, as (heads, keys it sees)."""
+    out, lse = np.zeros(q.shape), np.zeros(q.shape[:-1])
     for batch, length in enumerate(lengths):
-        entries, slots = np.divmod(np.arange(length), k_cache.shape[1])
-        k, v = (
-            wide(cache[table[batch, entries], slots]).repeat(q.shape[1] // cache.shape[2], axis=1)
-            for cache in (k_cache, v_cache)
-        )
-        scores = np.einsum("hd,khd->hk", wide(q[batch]), k) * q.shape[2] ** -0.5
-        scores = modify(scores) if modify else scores
-        lse[batch] = np.logaddexp.reduce(scores, axis=1)
-        out[batch] = np.einsum("hk,khd->hd", np.exp(scores - lse[batch, :, None]), v)
+        k, v = (gathered(cache, table[batch], length) for cache in (k_cache, v_cache))
+        out[batch], lse[batch] = exact_attention(q[batch] if q.ndim == 4 else q[batch, None], k, v, modify, sinks)
     return out, lse
 
 
@@ -60,20 +77,24 @@ def decode_attention_recipe(
     *,
     dtype: str = "bf16",
     batch: int = 3,
+    queries: int = 1,
     heads: int = 8,
     kv_heads: int = 2,
     head_size: int = 128,
     keys: int = 150,
     page_size: int = 16,
     splits: int = 3,
+    fp8: bool = False,
+    even: bool = False,
 ) -> Job:
-    """one query per head over a paged cache, for sequences of unequal lengths up to keys; splits=1 needs no merge"""
+    """a few queries over a paged cache, for sequences of unequal lengths up to keys; splits=1 needs no merge"""
     if not page_size or not kv_heads:
         raise UsageError("-D page_size and -D kv_heads must be at least 1.")
     random, lengths = RandomInput(), [keys * (at + 1) // batch for at in range(batch)]
-    q = random((batch, heads, head_size), dtype)
-    cache = random_cache(random, lengths, page_size, kv_heads, head_size, dtype)
-    return Job.calling(decode_attention, q, *cache, splits=splits).expecting(lambda: exact_decode(q, *cache)[0])
+    q = random((batch, *[queries] * (queries != 1), heads, head_size), dtype)
+    cache = random_cache(random, lengths, page_size, kv_heads, head_size, ctm.Float8E4M3 if fp8 else dtype)
+    division = {"config": DecodeConfig(even=True)} if even else {"splits": splits}
+    return Job.calling(decode_attention, q, *cache, **division).expecting(lambda: exact_decode(q, *cache)[0])
 
 
 def append_to_cache_recipe(

@@ -9,7 +9,20 @@ import ctm_py as ctm
 import cute_py as cute
 from cute_py import host, library
 
-from .cache import VECTOR, PagedCache, TensorT, cache_views, index_view, require_apart, without_idle_strides
+from .cache import (
+    VECTOR,
+    CacheScales,
+    PagedCache,
+    ScaleLike,
+    TensorT,
+    cache_views,
+    checked_scales,
+    fits_cache,
+    fitting_types,
+    index_view,
+    require_apart,
+    without_idle_strides,
+)
 
 _THREADS = 128
 _PAIRS = VECTOR // 2  # of one thread
@@ -29,9 +42,10 @@ def rope_append_kernel(
     v_cache: cute.TensorMut,
     eps: ctm.Float32,
     head_dim: ctm.Const[int],
+    scales: CacheScales | None = None,
 ) -> None:
     """Neighbouring lanes share one head of one token, and each takes a few of its pairs."""
-    cache, (batches, tokens, all_heads, _) = PagedCache(k_cache, v_cache, page_table), qkv.shape
+    cache, (batches, tokens, all_heads, _) = PagedCache(k_cache, v_cache, page_table, scales), qkv.shape
     kv_heads, used = k_cache.shape[2], head_dim // 2 // _PAIRS
     heads, lanes = all_heads - 2 * kv_heads, 1 << (used - 1).bit_length()
     ctm.require(heads >= 0, "`qkv` must have two heads for each of the cache's")
@@ -69,11 +83,12 @@ def rope_append_kernel(
         a, b = (turned[None, half].reshape(c.shape) for half in (0, 1))
         turned = cute.Fragment([*(a * c - b * s), *(b * c + a * s)], values.shape)
         if head >= heads + kv_heads:
-            own_pairs(v_cache[page, slot, head - heads - kv_heads, :]).store(values)
+            kv_head = head - heads - kv_heads
+            own_pairs(v_cache[page, slot, kv_head, :]).store(cache.stored(v_cache, kv_head, values))
         else:
             mine.store(turned)
             if head >= heads:
-                own_pairs(k_cache[page, slot, head - heads, :]).store(turned)
+                own_pairs(k_cache[page, slot, head - heads, :]).store(cache.stored(k_cache, head - heads, turned))
 
 
 def table_views(cos: ctm.Array, sin: ctm.Array, head_dim: int) -> tuple[ctm.ArrayView, ctm.ArrayView]:
@@ -108,18 +123,21 @@ def rope_and_append(
     q_norm: ctm.Array | None = None,
     k_norm: ctm.Array | None = None,
     eps: float = 1e-6,
+    k_scale: ScaleLike = None,
+    v_scale: ScaleLike = None,
     **options: Unpack[ctm.LaunchOptions],
 ) -> ctm.ArrayT:
     """Applies `rope` to the queries and keys in place, appends the keys and values to the cache, and returns `qkv`.
 
     `qkv` is (batch, tokens, heads + 2 × KV heads, head size). With `q_norm` and `k_norm`, each query and key first goes
-    through `rmsnorm`. A token with a negative position is left alone. `options` are those of a launch.
+    through `rmsnorm`. A token with a negative position is left alone. The scales are as in `append_to_cache`, and
+    `options` are those of a launch.
     """
     source, (keys, values) = ctm.as_array_view(qkv, "qkv"), cache_views(k_cache, v_cache)
     head_dim = keys.shape[3]
-    if len(source.shape) != 4 or source.shape[3] != head_dim or source.dtype is not keys.dtype:
+    if len(source.shape) != 4 or source.shape[3] != head_dim or not fits_cache(source, keys):
         raise ctm.LaunchError(
-            f"`qkv` must be (batch, tokens, heads + 2 × KV heads, {head_dim}) of {keys.dtype.short_name} to fit the "
+            f"`qkv` must be (batch, tokens, heads + 2 × KV heads, {head_dim}) of {fitting_types(keys)} to fit the "
             f"cache, but it is {source.shape} of {source.dtype.short_name}"
         )
     if head_dim > _MOST_HEAD_DIM:
@@ -137,9 +155,12 @@ def rope_and_append(
         "k_norm": None if k_norm is None else host.float_view(k_norm, "k_norm", (head_dim,)),
     }
     host.output(qkv, "qkv", source.shape, source)
-    require_apart(keys, values, qkv=source, **read)
-    for name, view in read.items():
+    scales, arrays = checked_scales(keys, k_scale, v_scale)
+    require_apart(keys, values, qkv=source, **read, **arrays)
+    for name, view in (read | arrays).items():
         if view is not None and source.may_overlap(view):
             raise ctm.LaunchError(f"`{name}` overlaps `qkv`")
-    rope_append_kernel.launch(*read.values(), without_idle_strides(source), keys, values, eps, head_dim, **options)
+    rope_append_kernel.launch(
+        *read.values(), without_idle_strides(source), keys, values, eps, head_dim, scales, **options
+    )
     return qkv

@@ -11,12 +11,13 @@ from typing import Any, Unpack
 import ctm_py as ctm
 from cute_py import ceil_div, host, library
 
-from ..decoding.cache import index_view, require_vectors, without_idle_strides
+from ..decoding.cache import index_view, require_vectors, with_queries, without_idle_strides
 from ..decoding.pages import SHORTEST_RUN, tma_run
 from ..decoding.parts import Parts, UncheckedPages, merge_parts, merging_lanes
 from ..flash_attention.arguments import results_of
-from . import mma_sync, wgmma
+from .mma_sync import WARP_ROWS, mma_sync_mla
 from .problem import KEY_DIM, VALUE_DIM, MlaConfig, Operands
+from .wgmma import KEYS, ROWS, hopper_mla
 
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-37, 1e38  # so that it is a normal f32 in base 2 too
 
@@ -47,11 +48,6 @@ def _as_rows(view: ctm.ArrayView) -> ctm.ArrayView | None:
     return without_idle_strides(
         view.with_layout((batches, 1, queries * heads, *rest), (batch_step, 0, row_step, *steps))
     )
-
-
-def _with_queries(view: ctm.ArrayView, has_them: bool) -> ctm.ArrayView:
-    (batches, *rest), (batch_step, *steps) = view.shape, view.strides
-    return view if has_them else view.with_layout((batches, 1, *rest), (batch_step, 0, *steps))
 
 
 @contextlib.contextmanager
@@ -116,22 +112,22 @@ def mla_decode(
     if not result.size:
         return returned
 
-    heads, queries = query.shape[-2], _query_rows(_with_queries(query, has_queries), options)
+    heads, queries = query.shape[-2], _query_rows(with_queries(query, has_queries), options)
     rows, config = queries.shape[1], config or MlaConfig()
-    if target.supports("wgmma") and (run := tma_run(wgmma.KEYS, keys)):
-        kernel, constant, row_tiles = wgmma.hopper_mla, run, ceil_div(rows, wgmma.ROWS)
+    if target.supports("wgmma") and (run := tma_run(KEYS, keys)):
+        kernel, constant, row_tiles = hopper_mla, run, ceil_div(rows, ROWS)
         multicast = config.multicast is not False and row_tiles % 2 == 0 and run > SHORTEST_RUN
         config = replace(
             config, multicast=multicast, prefetch=row_tiles > 1 if config.prefetch is None else config.prefetch
         )
     else:
-        height = mma_sync.ROWS if rows <= mma_sync.ROWS else 2 * mma_sync.ROWS
-        kernel, constant, row_tiles = mma_sync.mma_sync_mla, height, ceil_div(rows, height)
+        height = WARP_ROWS if rows <= WARP_ROWS else 2 * WARP_ROWS
+        kernel, constant, row_tiles = mma_sync_mla, height, ceil_div(rows, height)
     workers, read = max(sms // row_tiles, 1), [queries, keys, table, counts]
     parts = Parts.scratch(workers, (batches, 1, rows, VALUE_DIM), like=query)
     with (
-        _written_as_rows(_with_queries(result, has_queries), read, options) as written,
-        _written_as_rows(log_sums and _with_queries(log_sums, has_queries), read, options) as written_lse,
+        _written_as_rows(with_queries(result, has_queries), read, options) as written,
+        _written_as_rows(log_sums and with_queries(log_sums, has_queries), read, options) as written_lse,
     ):
         operands: Any = queries, keys, table, counts, written, written_lse, parts, heads, float(scale)
         unchecked: Any = table, counts, *keys.shape[:2]

@@ -14,7 +14,7 @@ from ..decoding.division import Segment
 from ..flash_attention.softmax import correct
 from .problem import KEY_DIM, VALUE_DIM, MlaConfig, MlaProblem, Operands
 
-ROWS, KEYS = 16, 32  # of a warp
+WARP_ROWS, KEYS = 16, 32
 _WARPS = 4  # that share rows
 _DEPTH = 16  # of an MMA
 _LANES_OF_KEY = 8
@@ -28,12 +28,12 @@ def _vectors_of(key: TensorT, lane: ctm.Index) -> TensorT:
 @ctm.kernel
 def mma_sync_mla(operands: Operands, rows: ctm.Const[int], config: ctm.Const[MlaConfig]) -> None:
     """A CTA has 16 or 32 `rows`. Lengths and pages are clamped, and left to the merge to check."""
-    cache, dtype, teams, width = operands.cache, operands.q.dtype, rows // ROWS, VALUE_DIM // _WARPS
+    cache, dtype, teams, width = operands.cache, operands.q.dtype, rows // WARP_ROWS, VALUE_DIM // _WARPS
     threads = teams * _WARPS * ctm.warp.SIZE
     ctm.launch_with(block=threads, min_resident_blocks=1)
     mma = cute.TiledMma(cute.MmaSyncAtom(dtype), groups=(teams, 1))
     problem, quarter = MlaProblem(operands, (rows, KEYS), config), ctm.warp.index() // teams
-    vectors = ROWS * KEYS // ctm.warp.SIZE // 4  # of a thread's scores
+    vectors = WARP_ROWS * KEYS // ctm.warp.SIZE // 4  # of a thread's scores
     exchange = cute.shared_tensor(ctm.Float32, cute.Layout((4, mma.threads, vectors, _WARPS)))
     tile = mma.b_tile((KEYS, KEY_DIM))
     stages = cute.stages_that_fit(tile, most=_MOST_STAGES)

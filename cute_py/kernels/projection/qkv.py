@@ -8,7 +8,16 @@ import ctm_py as ctm
 import cute_py as cute
 from cute_py import host, library
 
-from ..decoding.cache import PagedCache, cache_views, index_view, require_apart
+from ..decoding.cache import (
+    CacheScales,
+    PagedCache,
+    ScaleLike,
+    cache_views,
+    checked_scales,
+    fits_cache,
+    index_view,
+    require_apart,
+)
 from ..decoding.rotary import query_heads, table_views
 from .operands import checked_config, optional_vector, token_view, weight_view
 from .product import VECTOR, ProjectionConfig, RowProducts
@@ -31,9 +40,14 @@ def qkv_kernel(
     tokens: ctm.Const[int],
     constant_weights: ctm.Const[bool],
     config: ctm.Const[ProjectionConfig],
+    scales: CacheScales | None = None,
 ) -> None:
     """A CTA takes neighbouring pairs of one head. RoPE's pair i is the elements i and i + head_dim / 2."""
-    cache, weight, each = PagedCache(k_cache, v_cache, page_table), weight.require_multiple(VECTOR), config.rows // 2
+    cache, weight, each = (
+        PagedCache(k_cache, v_cache, page_table, scales),
+        weight.require_multiple(VECTOR),
+        config.rows // 2,
+    )
     (_, heads, head_dim), kv_heads = q.shape, k_cache.shape[2]
     all_heads, pairs = ctm.on_host(heads + 2 * kv_heads), ctm.on_host(head_dim // 2)
     ctm.require_tensor(x, shape=(tokens, None))
@@ -72,10 +86,10 @@ def qkv_kernel(
             q[token, head, pair], q[token, head, pair + pairs] = turned
         elif position >= 0 and head < heads + kv_heads:
             key = k_cache[page, slot, head - heads, :]
-            key[pair], key[pair + pairs] = turned
+            key[pair], key[pair + pairs] = cache.stored(k_cache, head - heads, cute.Fragment(turned))
         elif position >= 0:
             value = v_cache[page, slot, head - heads - kv_heads, :]
-            value[pair], value[pair + pairs] = a, b
+            value[pair], value[pair + pairs] = cache.stored(v_cache, head - heads - kv_heads, cute.Fragment((a, b)))
 
 
 @library.function(writes=["k_cache", "v_cache", "out"], needs=["mma.sync"])
@@ -92,6 +106,8 @@ def decode_qkv(
     bias: ctm.Array | None = None,
     norm: ctm.Array | None = None,
     eps: float = 1e-6,
+    k_scale: ScaleLike = None,
+    v_scale: ScaleLike = None,
     constant_weights: bool = False,
     out: ctm.ArrayT | None = None,
     config: ProjectionConfig | None = None,
@@ -104,7 +120,7 @@ def decode_qkv(
     """
     source, (keys, values) = token_view(x), cache_views(k_cache, v_cache)
     (tokens, depth), head_dim, weights = source.shape, keys.shape[3], weight_view(weight, "weight", source)
-    if keys.dtype is not source.dtype:
+    if not fits_cache(source, keys):
         raise ctm.LaunchError(f"`x` holds {source.dtype.short_name}, but `k_cache` holds {keys.dtype.short_name}")
     if weights.shape[0] % head_dim:
         raise ctm.LaunchError(f"`weight` has {weights.shape[0]} rows, which are not whole heads of {head_dim}")
@@ -122,8 +138,9 @@ def decode_qkv(
     }
     config = checked_config(config, depth)
     out, result = host.output(out, "out", (tokens, heads, head_dim), source, source.dtype)
-    require_apart(keys, values, **read, out=result)
-    with host.written_safely(result, options, apart=read.values()) as written:
+    scales, arrays = checked_scales(keys, k_scale, v_scale)
+    require_apart(keys, values, **read, **arrays, out=result)
+    with host.written_safely(result, options, apart=(read | arrays).values()) as written:
         constants = tokens, bool(constant_weights), config
-        qkv_kernel.launch(*read.values(), written, keys, values, eps, *constants, **options)
+        qkv_kernel.launch(*read.values(), written, keys, values, eps, *constants, scales, **options)
     return out
