@@ -25,7 +25,7 @@ def cuda() -> Any:
     try:
         (status,) = driver.cuInit(0)
     except (RuntimeError, OSError):
-        raise LaunchError(f"no NVIDIA driver is installed. Install one for CUDA 13. {_SIMULATE_INSTEAD}") from None
+        raise LaunchError(f"no NVIDIA driver is installed, for CUDA 12 or 13. {_SIMULATE_INSTEAD}") from None
     if status:
         raise LaunchError(f"the NVIDIA driver found no usable GPU ({status.name}). {_SIMULATE_INSTEAD}")
     return driver

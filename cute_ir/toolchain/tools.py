@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import re
@@ -21,16 +22,38 @@ from . import linking
 from .backend import Binary, Resources
 
 _PACKAGES = {"ptxas": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
+CUDA_12_REMEDY = "Run `pip install 'nvidia-cuda-nvcc-cu12>=12.9' 'cuda-bindings<13'`, which is the extra `cuda12`."
 
 
-def _in_wheels(*parts: str) -> str | None:
-    """A file of CUDA 13's wheels. pathfinder looks there first too, but is slow to import, and older ones do not."""
-    paths = (os.path.join(entry, "nvidia", "cu13", *parts) for entry in sys.path if entry)
+def _in_wheels(*parts: str, package: str = "cu13") -> str | None:
+    """A file of CUDA's wheels. pathfinder looks there first too, but is slow to import, and older ones do not."""
+    paths = (os.path.join(entry, "nvidia", package, *parts) for entry in sys.path if entry)
     return next(filter(os.path.isfile, paths), None)
 
 
 @functools.cache
+def driver_version() -> int | None:
+    """Such as 12040 for CUDA 12.4, or None with no driver. It starts no context, so a process may still fork."""
+    version = ctypes.c_int()
+    try:
+        return None if ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version)) else version.value
+    except OSError:
+        return None
+
+
+def cuda_12_ptxas() -> str | None:
+    """A driver for CUDA 12 loads the cubins of any ptxas 12, and of no ptxas 13."""
+    return _in_wheels("bin", "ptxas", package="cuda_nvcc")
+
+
+@functools.cache
 def find_tool(name: str) -> str | None:
+    if name == "ptxas" and (chosen := os.environ.get("CUTE_PY_PTXAS")):
+        if not shutil.which(chosen):
+            raise KernelError(f"CUTE_PY_PTXAS is {chosen!r}, which is not a program")
+        return os.path.abspath(shutil.which(chosen) or chosen)
+    if name == "ptxas" and (found := cuda_12_ptxas()) and (driver_version() or 13000) < 13000:
+        return found
     if (found := _in_wheels("bin", name)) and os.access(found, os.X_OK):
         return found
     try:

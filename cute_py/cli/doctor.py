@@ -40,12 +40,17 @@ def _linker() -> str:
 
 
 def _driver() -> str:
-    version = driver.call("cuDriverGetVersion")
+    version = toolchain.driver_version() or driver.call("cuDriverGetVersion")
+    name = f"for CUDA {version // 1000}.{version % 1000 // 10}"
+    if version < 12000:
+        raise ctm.LaunchError(f"it is {name}, and the oldest that works is 12.0. Upgrade the driver.")
     if version < 13000:
-        raise ctm.LaunchError(
-            f"it supports CUDA {version // 1000}, and cubins from ptxas 13 need 13. Upgrade the driver."
-        )
-    return f"for CUDA {version // 1000}.{version % 1000 // 10}"
+        found = {"ptxas": _tool("ptxas"), "cuda-bindings": metadata.version("cuda-bindings")}
+        if newer := [part for part, its in found.items() if not its.startswith("12.")]:
+            raise ctm.LaunchError(
+                f"it is {name}, and needs version 12 of {' and '.join(newer)}. {toolchain.CUDA_12_REMEDY}"
+            )
+    return name
 
 
 def _gpu() -> str:

@@ -1,5 +1,6 @@
 """Cards that are not at hand, through a mock of the driver."""
 
+import importlib
 import re
 import subprocess
 
@@ -102,3 +103,32 @@ def test_an_older_ptxas_takes_the_familys_target_or_says_so(tmp_path, monkeypatc
     binary = toolchain.assemble(family, TARGETS["sm_107a"], {})
     assert binary.cubin and ".target sm_100f" in binary.ptx and "the cubin is for sm_100f" in binary.warnings[-1]
     assert "too old for sm_110a" in toolchain.assemble(thor, TARGETS["sm_110a"], {}).why_no_cubin
+
+
+@pytest.mark.parametrize(("version", "takes_12"), [(12040, True), (13000, False), (None, False)])
+def test_a_driver_for_cuda_12_gets_its_own_ptxas(tmp_path, monkeypatch, version, takes_12):
+    ptxas = tmp_path / "nvidia" / "cuda_nvcc" / "bin" / "ptxas"
+    ptxas.parent.mkdir(parents=True)
+    ptxas.touch(0o755)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv("CUTE_PY_PTXAS", raising=False)
+    monkeypatch.setattr(toolchain, "driver_version", lambda: version)
+    assert (toolchain.find_tool.__wrapped__("ptxas") == str(ptxas)) == takes_12
+    monkeypatch.setenv("CUTE_PY_PTXAS", str(ptxas))
+    assert toolchain.find_tool.__wrapped__("ptxas") == str(ptxas)
+    monkeypatch.setenv("CUTE_PY_PTXAS", str(tmp_path / "none"))
+    with pytest.raises(ctm.KernelError, match="CUTE_PY_PTXAS"):
+        toolchain.find_tool.__wrapped__("ptxas")
+
+
+def test_without_that_ptxas_the_doctor_and_a_launch_say_what_to_install(monkeypatch):
+    doctor = importlib.import_module("cute_py.cli.doctor")
+    mock, kernel = MockDriver(), reads_by_tma.compile(padded(64), arch="sm_90a")
+    device, status = mock.install(monkeypatch), mock.CUresult.CUDA_ERROR_INVALID_IMAGE
+    mock.cuDriverGetVersion, mock.cuModuleLoadData = lambda: (0, 12040), lambda _: (status,)
+    mock.cuGetErrorString = lambda _: (0, b"invalid image")
+    monkeypatch.setattr(toolchain, "driver_version", lambda: 12040)
+    monkeypatch.setattr(doctor, "_tool", lambda name: "13.0 at ptxas")
+    for attempt in (lambda: loaded(kernel, device), doctor._driver):
+        with pytest.raises(ctm.LaunchError, match=r"CUDA 12.*nvidia-cuda-nvcc-cu12"):
+            attempt()

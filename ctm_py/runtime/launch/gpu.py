@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cute_ir import Target
+from cute_ir.toolchain.tools import CUDA_12_REMEDY
 from cute_ir.types.dtypes import DTYPES
 
 from ...errors import LaunchError
@@ -89,6 +90,18 @@ class _Slot:
         self.launch = functools.partial(api.cuLaunchKernelEx, self.config, kernel.function, pointers, 0)
 
 
+def _load(cubin: bytes) -> Any:
+    try:
+        return call("cuModuleLoadData", cubin)
+    except LaunchError as error:
+        if (version := call("cuDriverGetVersion")) >= 13000:
+            raise
+        raise LaunchError(
+            f"{error}. This driver is for CUDA {version // 1000}, and loads no cubin of ptxas 13. "
+            f"{CUDA_12_REMEDY} A bundle must then be built again."
+        ) from None
+
+
 class LoadedKernel:
     """A kernel on one device. `enqueue(stream, *parameters, *grid)` launches it with no checks."""
 
@@ -100,7 +113,7 @@ class LoadedKernel:
             )
         self.manifest, self.device = manifest, device
         with device.current():
-            self.function = call("cuModuleGetFunction", call("cuModuleLoadData", cubin), manifest.entry.encode())
+            self.function = call("cuModuleGetFunction", _load(cubin), manifest.entry.encode())
             dynamic_limit = cuda().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuFuncSetAttribute", self.function, dynamic_limit, manifest.shared_bytes)
         self._plans: dict[Any, Plan] = {}
