@@ -23,6 +23,7 @@ from cute_ir.source import SourceLine
 from cute_ir.targets import MAX_THREADS_PER_BLOCK
 from cute_ir.toolchain import tools as toolchain
 from cute_ir.verifier import verify
+from cute_layout import Picture
 
 from .errors import LaunchError
 from .hints import Dimensions, Stream
@@ -185,8 +186,26 @@ class Kernel(Immutable):
         **kwargs: object,
     ) -> str:
         """The text of the verified IR, without compiling it."""
+        return module_text(self._module(args, kwargs, block, arch, debug))
+
+    def draw(
+        self, *args: object, block: Dimensions | None = None, arch: str | Target | None = None, **kwargs: object
+    ) -> Picture:
+        """A picture of its warp roles and its pipelines, without compiling it."""
+        from .pictures import draw_kernel
+
+        return draw_kernel(self._module(args, kwargs, block, arch, debug=False))
+
+    def _module(
+        self,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        block: Dimensions | None,
+        arch: str | Target | None,
+        debug: bool,
+    ) -> Module:
         try:
-            return module_text(self._trace(self.signature.bind(args, kwargs), block, choose_target(None, arch), debug))
+            return self._trace(self.signature.bind(args, kwargs), block, choose_target(None, arch), debug)
         except (KernelError, LaunchError) as error:
             note_default_target(error, (), arch, None)
             raise

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from cute_layout import Layout
+from cute_layout import Layout, draw_mma
 
 from ..errors import KernelError
 from ..targets import HOPPER_ONLY, SINCE_SM75, SINCE_SM80, SINCE_SM90, SM120_FAMILY, SPECIFIC_SINCE_SM100, Availability
@@ -121,6 +121,9 @@ class _TypedProduct:
     @property
     def ptx_types(self) -> tuple[str, str]:
         return self.kind.operands[self.dtype.short_name], self.kind.operands[self.b_dtype.short_name]
+
+    def _repr_svg_(self: Any) -> str:
+        return draw_mma(self).svg()
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,7 @@ class Module:
     requirements: list[Requirement] = field(default_factory=list)
     body: Block = field(default_factory=list)
     loaded_as_tf32: set[object] = field(default_factory=set)  # the origins whose values TMA rounds
+    roles: dict[str, tuple[range, int]] = field(default_factory=dict)  # for its picture: each one's warps and registers
 
     @property
     def block_shape(self) -> tuple[int, int, int]:

@@ -125,6 +125,8 @@ class WarpRoles:
             self._check(name)
         if missing := [name for name in self._roles if name not in functions]:
             raise ctm.KernelError(f"the role `{missing[0]}` has nothing to run", remedy=f"Add {missing[0]}=function.")
+        for name, first in self._first_warp.items():
+            builder().module.roles[name] = range(first, first + self._roles[name].warps), self.registers(name)
         self._run_bands(self._bands(), functions)
 
     @ctm.traced

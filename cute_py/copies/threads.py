@@ -202,6 +202,9 @@ class TiledCopy:
         self.tile, self.holders = cl.make_layout_tv(*layouts)
         self.threads: int = cl.size(layouts[0])
 
+    def _repr_svg_(self) -> str:
+        return cl.draw_tv(self.holders, self.tile).svg()
+
     def partition(self, tile: TiledT, thread: Index | None = None) -> TiledT:
         """A thread's elements, by default this one's, as (values, repeats along each mode)."""
         extents = mode_sizes(self.tile)

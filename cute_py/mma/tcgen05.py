@@ -70,6 +70,16 @@ class Tcgen05Mma(Mma):
         self._tmem: ctm.TmemGuard | None = None
         self.rows, self.b_rows = atom.m // atom.blocks, atom.n // atom.blocks
 
+    def _repr_svg_(self) -> str:
+        """No thread holds a value, so it says where the operands are."""
+        atom, k = self.atom, self.atom.shape_mnk[2]
+        notes = [
+            f"A, {self.rows} × {k} in each block's {'tensor' if atom.a_in_tmem else 'shared'} memory",
+            f"B, {self.b_rows} × {k} in each block's shared memory",
+            f"C, {self.rows} × {atom.n} in each block's tensor memory, as {atom.tmem_c_layout}",
+        ]
+        return cl.Picture(str(atom), notes=notes).svg()
+
     def __enter__(self) -> Self:
         if not self.threads == ctm.block.size() == ctm.warpgroup.SIZE:
             raise ctm.KernelError(

@@ -6,6 +6,7 @@ import functools
 import operator
 from collections.abc import Sequence
 from itertools import cycle
+from types import SimpleNamespace
 from typing import Any, cast
 
 import ctm_py as ctm
@@ -58,6 +59,15 @@ class TiledMma(Mma):
             raise ctm.KernelError(f"`groups` is two positive counts, along M and along N, not {groups!r}")
         self.atom, self.groups, self.first_thread = atom, groups, first_thread
         self.threads = atom.threads * cl.size(groups)
+
+    def _repr_svg_(self) -> str:
+        steps = {name: (self._step(modes), modes) for name, modes in zip("abc", (_A, _B, _C), strict=True)}
+        layouts = {f"{name}_layout": self._tv_layout(*step) for name, step in steps.items()}
+        shape, name = (
+            (*self._step(_C), self.atom.shape_mnk[2]),
+            f"{self.groups[0]} × {self.groups[1]} of {self.atom.name},",
+        )
+        return cl.draw_mma(cast(Any, SimpleNamespace(name=name, shape_mnk=shape, **layouts))).svg()
 
     def thread(self) -> Scalar:
         """This thread's position in its group."""
