@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EVIDENCE := build/evidence
 
-.PHONY: demo test test-all lint matrix gpu bench frameworks
+.PHONY: demo test test-all lint site matrix gpu bench frameworks
 
 demo: .venv/installed
 	$(BIN)/cute-build elementwise --arch sm_120a --run -o build/demo
@@ -19,6 +19,12 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+site: .venv/installed
+	$(BIN)/python -m pip install --quiet --editable '.[docs]'
+	rm -rf build/site-source
+	$(BIN)/python docs/site/gather.py build/site-source
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env -c docs/site build/site-source build/site
 
 matrix: frameworks
 	$(MAKE) test-all
