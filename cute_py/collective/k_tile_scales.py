@@ -188,7 +188,8 @@ class _ScaledRegisterLoop(_ScaledLoop, RegisterLoop):
         accs = [mma.accumulator(product.mma_shape, "acc", initial=0) for _ in product.bs]
         partial = mma.accumulator(self.part_shape, "partial", initial=None if span is None else 0)
         for _ in ctm.runtime_range(k_tiles, unroll=1):
-            stage, factors = self.loads.wait(), []
+            stage = self.loads.wait()
+            factors: list[Fragment] = []
             for number, (i, (m, n)) in enumerate(parts):
                 left, right = (stage[operand.name] for operand in product.pairs[i])
                 a, b = left.local_tile((rows, depth), (m, 0)), right.local_tile((columns, depth), (n, 0))
@@ -230,7 +231,8 @@ class _ScaledTcgen05Loop(_ScaledLoop, Tcgen05Loop):
                 self._issue_k_tile(self._products(side_by_side), first + k_tile, accumulate=False)
 
     def _add_k_tile(self, side_by_side: TensorMut, totals: list[Fragment]) -> list[Fragment]:
-        stage, added = self.ring.scales.wait(), []
+        stage = self.ring.scales.wait()
+        added: list[Fragment] = []
         for acc, pair in zip(self._products(side_by_side), self.product.pairs, strict=True):
             for subtile in self.mma.subtiles(acc, math.gcd(self.product.mma_shape[1], _TMEM_COLUMNS)):
                 factors = _factors(*(subtile.partition(subtile.of(tile)) for tile in self.ring.tiles(stage, pair)))

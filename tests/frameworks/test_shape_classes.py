@@ -65,6 +65,11 @@ def quantised(rows):
     return kernels.BlockScaled(new(rows, 128, dtype=torch.uint8), scales, "mxfp4")
 
 
+def blockwise(*shape, rows=1):
+    scales = new(*shape[:-1], shape[-1] // rows, 2, dtype=torch.float32)
+    return kernels.BlockScaled(new(*shape, 256, dtype=torch.uint8), scales, f"fp8_{rows}x128")
+
+
 def of(function, *args, **kwargs):
     return lambda: function(*args, **kwargs)
 
@@ -114,6 +119,11 @@ LIBRARY = {
     "decode_linear": lambda m: of(kernels.decode_linear, new(2, 8 * m), new(m, 8 * m), norm=new(8 * m)),
     "decode_qkv": lambda m: of(kernels.decode_qkv, new(2, 8 * m), new(512, 8 * m), *new(2, m, 32), *paged(2)),
     "quantize": lambda m: of(kernels.quantize, new(m, 256), "nvfp4"),
+    "quantize to blockwise fp8": lambda m: of(kernels.quantize, new(m, 256), "fp8_1x128"),
+    "blockscaled_gemm": lambda m: of(kernels.blockscaled_gemm, blockwise(m + 4000), blockwise(4096, rows=128)),
+    "blockwise grouped_gemm": lambda m: of(
+        kernels.grouped_gemm, blockwise(m), blockwise(2, 128, rows=128), new(2, dtype=torch.int32)
+    ),
     "dequantize": lambda m: of(kernels.dequantize, quantised(m)),
     "gemv": lambda m: of(kernels.gemv, quantised(m), new(256)),
 }

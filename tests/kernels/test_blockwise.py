@@ -32,7 +32,7 @@ def operands(m, n, k, names=("fp8_1x128", "fp8_128x128")):
 
 
 @pytest.mark.parametrize("name", BLOCK_ROWS)
-@pytest.mark.parametrize("shape", [(130, 200), pytest.param((2, 3, 133), marks=slow)])
+@pytest.mark.parametrize("shape", [(130, 208), pytest.param((2, 3, 133), marks=slow)])
 def test_quantize_divides_by_the_largest_magnitude_over_448(run, name, shape):
     x = aligned(normal(shape) * np.exp2(np.arange(shape[-2]) % 7)[:, None], BF16)
     x[..., 1, :128], x[..., 2, 5] = 0, -0.0

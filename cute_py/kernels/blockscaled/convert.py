@@ -122,7 +122,7 @@ def quantize(
     if form.is_chunked:
         quantize_blocks.launch(*views, form, **options)
     else:
-        quantize_blockwise.launch(*views, form, is_ragged(source.shape[-1], form), **options)
+        quantize_blockwise.launch(*views, form, is_ragged(source.shape[-1]), **options)
     return result
 
 
@@ -147,7 +147,7 @@ def dequantize(
     if x.form.is_chunked:
         dequantize_blocks.launch(*read, _batched(result), x.form, **options)
     else:
-        dequantize_blockwise.launch(*read, _batched(result), x.form, is_ragged(x.shape[-1], x.form), **options)
+        dequantize_blockwise.launch(*read, _batched(result), x.form, is_ragged(x.shape[-1]), **options)
     return out
 
 

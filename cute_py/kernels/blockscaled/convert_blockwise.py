@@ -1,4 +1,4 @@
-"""Conversions to and from blockwise fp8. A CTA takes 128 columns of some rows, and 16 lanes take one row of those."""
+"""Conversions to and from blockwise fp8. A CTA takes 128 columns of some rows, and a few lanes take one row."""
 
 from __future__ import annotations
 
@@ -12,24 +12,18 @@ from cute_py.host import BlockFormat
 
 TensorT = TypeVar("TensorT", bound=cute.Tensor)
 
-THREADS, LANES = 256, 16
-ROWS_AT_ONCE, FEWEST_ROWS = THREADS // LANES, 64  # of a CTA, which so has four loads in flight in each thread
+QUANTIZED_RUN, DEQUANTIZED_RUN = 16, 8  # the values of one 16-byte store
+RUNS, FEWEST_ROWS = 4, 64  # of a thread, and of a CTA
 SMALLEST_NORMAL = 2.0**-126
 
 
-def is_ragged(depth: int, form: BlockFormat) -> bool:
-    """Whether a row ends inside a thread's run."""
-    return bool(depth % (form.scaling.block // LANES))
+def is_ragged(depth: int) -> bool:
+    """Whether a row may end inside a thread's run."""
+    return bool(depth % QUANTIZED_RUN)
 
 
-def magnitude_bits(values: cute.Fragment) -> ctm.Scalar:
-    """Of the largest. As integers, NaN is above infinity and that above all numbers."""
-    return functools.reduce(max, [value.bitcast(ctm.Int32) & 0x7FFF_FFFF for value in values])
-
-
-def scale_for(peak_bits: ctm.Scalar, largest: float) -> ctm.Scalar:
+def scale_for(peak: ctm.Scalar, largest: float) -> ctm.Scalar:
     """Never 0, so that a block of zeros can be divided by it."""
-    peak = peak_bits.bitcast(ctm.Float32)
     return ctm.where(peak < math.inf, max(peak / largest, SMALLEST_NORMAL), math.nan)
 
 
@@ -46,17 +40,17 @@ class _Share:
     Unless `ragged`, a row is whole runs.
     """
 
-    def __init__(self, matrices: cute.Tensor, form: BlockFormat, ragged: bool) -> None:
+    def __init__(self, matrices: cute.Tensor, form: BlockFormat, length: int, ragged: bool) -> None:
         batches, self.height, depth = matrices.shape
-        cta_rows, self.length = max(form.block_rows, FEWEST_ROWS), form.scaling.block // LANES
+        cta_rows, self.length, self.lanes = max(form.block_rows, FEWEST_ROWS), length, form.scaling.block // length
         ctm.require(ragged or depth % self.length == 0, f"K must be a multiple of {self.length}, unless `ragged`")
         across, down = cute.ceil_div(depth, form.scaling.block), cute.ceil_div(self.height, cta_rows)
-        ctm.launch_with(block=THREADS, grid=ctm.Int64(across) * down * batches)
+        ctm.launch_with(block=cta_rows // RUNS * self.lanes, grid=ctm.Int64(across) * down * batches)
         rest, self.block = divmod(ctm.block.index(), max(ctm.on_host(across), 1))
         self.batch, band = divmod(rest, max(ctm.on_host(down), 1))
-        first, self.lane = divmod(ctm.thread.index(), LANES)
-        self.rows = [band * cta_rows + step + first for step in ctm.static_range(0, cta_rows, ROWS_AT_ONCE)]
-        self.ragged, self.place, self.runs = ragged, self.block * LANES + self.lane, depth // self.length
+        first, self.lane = divmod(ctm.thread.index(), self.lanes)
+        self.rows = [band * cta_rows + step + first for step in ctm.static_range(0, cta_rows, cta_rows // RUNS)]
+        self.ragged, self.place, self.runs = ragged, self.block * self.lanes + self.lane, depth // self.length
 
     def _run(self, matrices: TensorT, row: ctm.Index, place: ctm.Index) -> TensorT:
         return matrices[self.batch, :, :].local_tile((1, self.length), (row, place))
@@ -86,16 +80,17 @@ def quantize_blockwise(
     form: ctm.Const[BlockFormat],
     ragged: ctm.Const[bool] = False,
 ) -> None:
-    share = _Share(x, form, ragged)
+    share = _Share(x, form, QUANTIZED_RUN, ragged)
     cute.follow_previous_kernel()
     runs = [run.to(ctm.Float32) for run in share.load(x)]
     if tensor_scale is not None:
         runs = [divided(run, tensor_scale[share.batch]) for run in runs]
-    peaks = [magnitude_bits(run) for run in runs]
+    larger = ctm.math.maximum  # it keeps a NaN
+    peaks = [abs(run).reduce(larger) for run in runs]
     if form.block_rows > 1:
-        own = [scale_for(cute.block_reduce(functools.reduce(max, peaks), max), form.largest)] * len(runs)
+        own = [scale_for(cute.block_reduce(functools.reduce(larger, peaks), larger), form.largest)] * len(runs)
     else:
-        own = [scale_for(cute.warp_reduce(peak, max, LANES), form.largest) for peak in peaks]
+        own = [scale_for(cute.warp_reduce(peak, larger, share.lanes), form.largest) for peak in peaks]
     for row, run, scale in zip(share.rows, runs, own, strict=True):
         share.store(data, row, divided(run, scale))
         if share.lane == 0 and row % form.block_rows == 0 and row < share.height:
@@ -111,7 +106,7 @@ def dequantize_blockwise(
     form: ctm.Const[BlockFormat],
     ragged: ctm.Const[bool] = False,
 ) -> None:
-    share = _Share(data, form, ragged)
+    share = _Share(data, form, DEQUANTIZED_RUN, ragged)
     cute.follow_previous_kernel()
     own = [scales[share.batch, min(row, share.height - 1) // form.block_rows, share.block] for row in share.rows]
     common = None if tensor_scale is None else tensor_scale[share.batch]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TypeVar
@@ -9,8 +10,6 @@ from typing import TypeVar
 import ctm_py as ctm
 import cute_py as cute
 from cute_py.host import BlockFormat
-
-from .convert_blockwise import magnitude_bits
 
 TensorT = TypeVar("TensorT", bound=cute.Tensor)
 
@@ -36,11 +35,16 @@ class _Block:
         return cute.scale_matrix(chunks[self.batch, :, :, :, :])
 
 
+def _magnitude_bits(values: cute.Fragment) -> ctm.Scalar:
+    """Of the largest. As integers, NaN is above infinity and that above all numbers."""
+    return functools.reduce(max, [value.bitcast(ctm.Int32) & 0x7FFF_FFFF for value in values])
+
+
 def _unpacked_type(form: BlockFormat) -> ctm.DType:
     return ctm.Float4E2M1Unpacked if form.bits == 4 else form.element
 
 
-def _regrouped(codes: Sequence[ctm.Scalar], old: int, new: int) -> list[ctm.Scalar]:
+def _regrouped(codes: Sequence[ctm.Scalar], old: int, new: int) -> Sequence[ctm.Scalar]:
     """A stream of codes of `old` bits, lowest first, as codes of `new` bits."""
     span, regrouped = math.lcm(old, new), []
     for first in ctm.static_range(0, len(codes), span // old):
@@ -67,7 +71,7 @@ def raise_tensor_scale(x: cute.Tensor, cells: cute.TensorMut, form: ctm.Const[Bl
     """Raises the f32 whose bits a matrix's cell holds, until the scale of every finite block fits an e4m3."""
     block = _Block(x.shape[0], x.shape[1], x.shape[2] // form.scaling.block)
     if block.exists:
-        largest = magnitude_bits(block.run(x, form.scaling.block).load().to(ctm.Float32)).bitcast(ctm.Float32)
+        largest = _magnitude_bits(block.run(x, form.scaling.block).load().to(ctm.Float32)).bitcast(ctm.Float32)
         needed = (largest / (form.largest * LARGEST_E4M3)).bitcast(ctm.Int32)
         if largest < math.inf and needed > ctm.atomic.load(cells, block.batch, order="relaxed"):
             ctm.atomic.max(cells, block.batch, needed)
@@ -89,7 +93,7 @@ def quantize_blocks(
         scales[block.row, block.place] = ctm.Uint8(0).bitcast(scales.dtype)
         return
     values = block.run(x, length).load().to(ctm.Float32)
-    largest = magnitude_bits(values).bitcast(ctm.Float32)
+    largest = _magnitude_bits(values).bitcast(ctm.Float32)
     common = 1.0 if tensor_scale is None else tensor_scale[block.batch]
     scale = ctm.where(largest < math.inf, largest / form.largest / common, math.nan).to(scales.dtype)
     step = ctm.Float32(scale) * common
