@@ -82,6 +82,23 @@ def test_a_score_function(leaves, function, is_compiled):
     assert_gradients(leaves, torch.ones_like(leaves[0]))
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_padding_by_a_finite_mask_and_sinks(leaves, randn, wrap):
+    """The first queries see only padding. One head's sink takes all of theirs, and the other head has none."""
+    d_out, device = randn(*leaves[0].shape, dtype=torch.float16), leaves[0].device
+    sinks = torch.tensor([1.0, -np.inf], device=device, requires_grad=True)
+    mask = np.where(np.arange(24) < 5, np.finfo(np.float32).min, np.float32(0))
+
+    def padded(q, k, v, mask, sinks):
+        return attend(q, k, v, score_mod=lambda s, b, h, i, j, mask: s + mask[j], score_inputs=(mask,), sinks=sinks)
+
+    wrap(padded)(*leaves, torch.from_numpy(mask).to(device), sinks).backward(d_out)
+    *arrays, logits = (tensor.detach().cpu().numpy() for tensor in (d_out, *leaves, sinks))
+    exact = exact_gradients(*arrays, 7, 0, 0.2, modify=lambda scores, *_: scores + mask, sinks=logits)
+    for leaf, wanted in zip([*leaves, sinks], exact, strict=True):
+        assert np.linalg.norm(leaf.grad.cpu().numpy() - wanted) <= 2e-3 * np.linalg.norm(wanted)
+
+
 def test_a_second_derivative_is_refused(leaves):
     (dq,) = torch.autograd.grad(attend(*leaves).sum(), leaves[0], create_graph=True)
     with pytest.raises(ctm.LaunchError, match="attention_backward has no backward"):

@@ -10,6 +10,8 @@ import ctm_py as ctm
 from cute_py.kernels import attention, attention_backward
 from cute_py.kernels.flash_attention.recipes import exact_attention, exact_gradients
 
+LOWEST = float(np.finfo(np.float32).min)
+
 
 def operands(queries, keys, size=64, dtype=BF16, batch=1, heads=1, kv_heads=1):
     """d_out, q, k and v."""
@@ -94,6 +96,88 @@ def test_large_scores(options, shift):
     given = operands(20, 30)
     given[1][..., 0], given[2][..., 0] = shift, 1
     check(given, options, scale=-0.25, roundings=2)
+
+
+def assert_rows_close(found, exact, tolerance=2**-6):
+    """Row by row, so that no wrong one hides among the others."""
+    for got, wanted in zip(found, exact, strict=True):
+        error, size = (np.linalg.norm(array, axis=-1) for array in (got.astype(np.float64) - wanted, wanted))
+        np.testing.assert_array_less(error, tolerance * (size + size.mean()))
+
+
+def biased(score, batch, head, query, key, bias):
+    return score + bias[query, key]
+
+
+@pytest.mark.slow
+def test_rows_that_a_finite_mask_covers(options):
+    """Whole or in part, beside ordinary rows and a whole tile of them. In f32, such a mask leaves nothing of q · k."""
+    d_out, q, k, v = operands(150, 140)
+    bias, early = np.zeros((150, 140), np.float32), np.arange(140) < 50
+    masks = [LOWEST, float(ml_dtypes.finfo(BF16).min), -1e30, -1e9, -65504, -1e4, 600, -LOWEST]
+    parts = [(own, other) for mask in masks for own, other in ((mask, mask), (mask, 0), (-np.inf, mask))]
+    bias[: 2 * len(parts) : 2] = [np.where(early, *pair) for pair in parts]
+    keywords = {"score_mod": biased, "score_inputs": (bias,), **options}
+    found = attention_backward(d_out, q, k, v, *attention(q, k, v, return_lse=True, **keywords), **keywords)
+    exact = exact_gradients(d_out, q, k, v, modify=lambda scores, *_: np.float64(np.float32(scores) + bias))
+    assert_rows_close(found, exact)
+
+
+@pytest.mark.slow
+def test_huge_products_that_tie(options):
+    """Each query has one of these scores with every third key, and a far lower one with the others."""
+    sizes = np.float32([1e3, 1e5, 1e7, 1e9, 1e20, 1e38, 1])
+    d_out, q, k, v = operands(28, 140)
+    q[..., 0], q[..., 1:] = np.tile([*sizes, *-sizes], 2), 0
+    k[..., 0] = np.where(np.arange(140) % 3, 1, 3)
+    out, lse = exact_attention(q, k, v, ahead=0, scale=1.0)
+    dq, dk, dv = attention_backward(d_out, q, k, v, out.astype(BF16), np.float32(lse), True, scale=1.0, **options)
+    exact = exact_gradients(d_out, q, k, v, ahead=0, scale=1.0)
+    assert_rows_close((dq, dv), exact[::2])
+    assert np.isfinite(dk.astype(np.float32)).all()
+
+
+@pytest.mark.slow
+def test_a_large_lse_of_more_keys_than_these_stands(run_llvm):
+    """As in ring attention, where each device has some of the keys."""
+    d_out, q, k, v = operands(20, 60)
+    q[..., 0], k[..., 0] = 8192, 1
+    out, lse = exact_attention(q, k, v)
+    found = attention_backward(
+        d_out, q, k[:, :, :30], v[:, :, :30], out.astype(BF16), np.float32(lse), **run_llvm.options()
+    )
+    assert_rows_close(found[2:], [exact_gradients(d_out, q, k, v)[2][:, :, :30]])
+
+
+@pytest.mark.slow
+def test_sinks_both_ways(options):
+    """Of an ordinary size, absent, and as large as the scores. The first queries see nothing else."""
+    d_out, q, k, v = operands(24, 20, batch=2, heads=4, kv_heads=2)
+    sinks, d_lse = np.float32([0.5, -np.inf, 2**24 + 2, 1e9]), normal((2, 4, 24), np.float32, 5)
+    q[:, 2], q[:, 2, :, 0], k[:, 1, :, 0], d_lse[:, 1, :4] = 0, 2**27, 1, 0
+    out, lse = attention(q, k, v, True, sinks=sinks, return_lse=True, **options)
+    wanted = exact_attention(q, k, v, ahead=0, sinks=sinks)
+    assert_rows_close([out], wanted[:1])
+    np.testing.assert_allclose(lse, wanted[1], rtol=3e-7, atol=1e-4)
+    *found, d_sinks = attention_backward(d_out, q, k, v, out, lse, True, d_lse=d_lse, sinks=sinks, **options)
+    *exact, exact_sinks = exact_gradients(d_out, q, k, v, ahead=0, d_lse=d_lse, sinks=sinks)
+    assert_rows_close(found, exact)
+    np.testing.assert_allclose(d_sinks, exact_sinks, rtol=0.01, atol=0.03)
+
+
+def test_with_no_keys_lse_is_the_sink():
+    d_out, q, k, v = operands(5, 0, heads=2)
+    sinks, d_lse = np.float16([1, -2]), normal((1, 2, 5), np.float32)
+    out, lse = attention(q, k, v, sinks=sinks, return_lse=True)
+    assert not out.any() and (lse == sinks[:, None]).all()
+    d_sinks = attention_backward(d_out, q, k, v, out, lse, d_lse=d_lse, sinks=sinks)[3]
+    assert d_sinks.dtype == sinks.dtype and np.allclose(d_sinks, d_lse.sum((0, 2)), rtol=1e-3)
+
+
+@pytest.mark.parametrize("sinks", [np.float32([0, 0]), np.int32([0])])
+def test_wrong_sinks_are_named(sinks):
+    with pytest.raises(ctm.LaunchError, match=r"`sinks` (has the shape|holds i32)"):
+        attention(*operands(8, 8)[1:], sinks=sinks)
 
 
 @pytest.mark.slow

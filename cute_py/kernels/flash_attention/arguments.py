@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -114,6 +115,34 @@ def checked_scoring(
     reach: Any = _reach(causal, window)
     logits: Any = None if sinks is None else host.float_view(sinks, "sinks", (heads,))
     return Scoring(factor, reach[0], reach[1], modify, inputs, logits), inputs if sinks is None else (*inputs, logits)
+
+
+def view_like(array: ctm.Array, name: str, shape: tuple[int, ...], dtype: ctm.DTypeLike) -> ctm.ArrayView:
+    view, wanted = ctm.as_array_view(array, name), ctm.as_dtype(dtype)
+    if view.shape != shape or view.dtype is not wanted:
+        raise ctm.LaunchError(
+            f"`{name}` must be {shape} of {wanted.short_name}, not {view.shape} of {view.dtype.short_name}"
+        )
+    return view
+
+
+def new_gradients(operands: Sequence[ctm.ArrayView], scoring: Scoring) -> tuple[tuple[Any, ...], list[ctm.ArrayView]]:
+    """What a backward returns, for q, k, v and any sinks; and their views."""
+    sinks: Any = [] if scoring.sinks is None else [scoring.sinks]
+    made: list[tuple[Any, ctm.ArrayView]] = [host.output(None, "", view.shape, view) for view in (*operands, *sinks)]
+    return tuple(array for array, _ in made), [view for _, view in made]
+
+
+def fill_for_no_keys(
+    out: ctm.ArrayView, lse: ctm.ArrayView | None, scoring: Scoring, options: ctm.LaunchOptions
+) -> None:
+    """`lse` is (batch, heads, queries)."""
+    sinks: Any = scoring.sinks
+    host.fill(out, 0.0, options)
+    if lse is not None and sinks is not None and lse.size:
+        host.copy_into(lse, sinks.with_layout(lse.shape, (0, sinks.strides[0], 0)), options)
+    elif lse is not None:
+        host.fill(lse, -math.inf, options)
 
 
 def results_of(

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any, Literal, Unpack, overload
+from typing import Literal, Unpack, overload
 
 import ctm_py as ctm
 import cute_py as cute
@@ -18,9 +16,11 @@ from .arguments import (
     check_operands,
     checked_scoring,
     chosen_mma,
+    fill_for_no_keys,
     results_of,
     tile_head_dims,
 )
+from .autograd import backward_by, forward_ops
 from .backward import attention_backward
 from .mma_sync import mma_sync_attention
 from .problem import AttentionConfig
@@ -67,52 +67,8 @@ def _suits_three_warpgroups(q: ctm.ArrayView, default: AttentionConfig, sms: int
     return 100 * three < _THREE_WARPGROUPS_SPEED * two
 
 
-def _has_backward(arguments: Mapping[str, Any]) -> bool:
-    return all(hasattr(arguments[name], "requires_grad") for name in "qkv")
-
-
-def _asking_for_lse(keywords: Mapping[str, Any]) -> dict[str, bool]:
-    return {} if keywords.get("return_lse") or keywords.get("lse") is not None else {"return_lse": True}
-
-
-def _gradients(gradient: Any, arguments: Mapping[str, Any], needed: Collection[str]) -> dict[str, object]:
-    q, k, v = (arguments[name] for name in "qkv")
-    shared: dict[str, Any] = {name: arguments.get(name) for name in ("causal", "scale", "window", "score_mod", "mma")}
-    if arguments.get("score_inputs"):
-        shared["score_inputs"] = tuple(arguments["score_inputs"])
-    shared |= library.launch_options(arguments)
-    if isinstance(gradient, tuple):
-        (d_out, d_lse), out, lse = gradient, arguments["result0"], arguments["result1"]
-    else:  # the op that has one result was called by name
-        d_out, d_lse, (out, lse) = gradient, None, attention(q, k, v, return_lse=True, **shared)
-    d_out = out.new_zeros(out.shape) if d_out is None else d_out
-    found = attention_backward(
-        d_out, q, k, v, out, lse, d_lse=d_lse, deterministic=arguments["deterministic"], **shared
-    )
-    return {name: own for name, own in zip("qkv", found, strict=True) if name in needed}
-
-
-def _fake(q: Any, k: Any, v: Any, *rest: object, **named: object) -> object:
-    return q.new_empty((*q.shape[:-1], v.shape[-1]))
-
-
-def _fake_with_lse(q: Any, k: Any, v: Any, *rest: object, **named: object) -> object:
-    import torch
-
-    return _fake(q, k, v), q.new_empty(q.shape[:-1], dtype=torch.float32)
-
-
 _KEYWORDS = (
     "bool causal=False, float? scale=None, SymInt? window=None, bool batch_invariant=False, bool deterministic=True"
-)
-_PLAIN = f"Tensor q, Tensor k, Tensor v, {_KEYWORDS}"
-_MODIFIED = f"Tensor q, Tensor k, Tensor v, Function score_mod, Tensor[] score_inputs, {_KEYWORDS}"
-_WITH_LSE = "bool return_lse=True) -> (Tensor, Tensor)"
-_OPS = (
-    library.Op(f"attention({_PLAIN}) -> Tensor", _fake),
-    library.Op(f"attention_with_lse({_PLAIN}, {_WITH_LSE}", _fake_with_lse),
-    library.Op(f"modified_attention({_MODIFIED}) -> Tensor", _fake),
-    library.Op(f"modified_attention_with_lse({_MODIFIED}, {_WITH_LSE}", _fake_with_lse),
 )
 
 
@@ -123,6 +79,7 @@ class AttentionOptions(ctm.LaunchOptions, total=False):
     window: Window
     score_mod: ScoreMod | None
     score_inputs: tuple[ctm.Array, ...]
+    sinks: ctm.Array | None
     batch_invariant: bool
     deterministic: bool
     mma: str | None
@@ -181,8 +138,8 @@ def attention(
     writes=["out", "lse"],
     autocasts=["q", "k", "v"],
     needs=["mma.sync"],
-    backward=ctm.Backward(_gradients, covers=_has_backward, keeps_result=True, extra_keywords=_asking_for_lse),
-    ops=_OPS,
+    backward=backward_by(attention_backward, lambda *given, **named: attention(*given, **named)),
+    ops=forward_ops("attention", "Tensor q, Tensor k, Tensor v", _KEYWORDS),
 )
 def attention(
     q: ctm.Array,
@@ -194,6 +151,7 @@ def attention(
     window: Window = None,
     score_mod: ScoreMod | None = None,
     score_inputs: tuple[ctm.Array, ...] = (),
+    sinks: ctm.Array | None = None,
     return_lse: bool = False,
     out: ctm.Array | None = None,
     lse: ctm.Array | None = None,
@@ -207,17 +165,17 @@ def attention(
 
     The last query has the position of the last key. `causal` hides later keys, and `window` those that are so many
     positions away or more. A query that sees no key gives zeros. Each scaled score goes through
-    `score_mod(score, batch, head, query, key, *score_inputs)`. With `return_lse`, or an `lse` to write to, the result
-    is (out, each query's log-sum-exp). `mma` picks the kernel: "wgmma", "tcgen05" or "mma.sync". With
-    `batch_invariant`, a query's bits do not depend on the other queries. Without `deterministic`, the last bits of q's
-    gradient may differ from run to run. `options` are those of a launch: `arch`, `backend`, `device`, `stream` and
-    `debug`.
+    `score_mod(score, batch, head, query, key, *score_inputs)`. `sinks` has one more score for each head, which joins
+    the softmax's denominator. With `return_lse`, or an `lse` to write to, the result is (out, each query's
+    log-sum-exp). `mma` picks the kernel: "wgmma", "tcgen05" or "mma.sync". With `batch_invariant`, a query's bits do
+    not depend on the other queries. Without `deterministic`, the last bits of q's gradient may differ from run to run.
+    `options` are those of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
     """
     operands = [ctm.as_array_view(tensor, name) for name, tensor in zip("qkv", (q, k, v), strict=True)]
     check_operands(*operands)
-    head_dim, value_dim = operands[0].shape[3], operands[2].shape[3]
+    (_, heads, _, head_dim), value_dim = operands[0].shape, operands[2].shape[3]
     tile_dim, tile_value_dim = tile_head_dims(head_dim, value_dim)
-    scoring, inputs = checked_scoring(head_dim, causal, scale, window, score_mod, score_inputs)
+    scoring, inputs = checked_scoring(head_dim, causal, scale, window, score_mod, score_inputs, sinks, heads)
     returned, result, log_sums = results_of(operands[0], out, lse, return_lse, value_dim)
     target, sms = ctm.placement(*operands, result, log_sums or result, *inputs, **options)
     library.require_target(attention, target)
@@ -228,9 +186,7 @@ def attention(
     config = replace(config or default, slack=MOST_SLACK) if batch_invariant else config or default
 
     if not result.size or not operands[1].size:
-        host.fill(result, 0.0, options)
-        if log_sums:
-            host.fill(log_sums, -math.inf, options)
+        fill_for_no_keys(result, log_sums, scoring, options)
         return returned
     operands = [host.loadable(view, options, rows_only=True) for view in operands]
     with (

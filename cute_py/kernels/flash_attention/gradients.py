@@ -10,33 +10,33 @@
 from __future__ import annotations
 
 import abc
-import math
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import ctm_py as ctm
 import cute_py as cute
 
-from .packing import Packing, Span
+from .packing import Packing, Sequence, Slot
 from .problem import MOST_TOKENS, TensorT
 from .softmax import LOG2_E, KeyMask, Scoring, ThreadValueLayout
+from .tickets import in_bands
 
-PASS_ROWS = 128  # the most tokens that a CTA of a `Pass` holds
-_THREADS = 256
+PASS_ROWS = 128  # the most tokens that a CTA holds
+STATISTICS = 3  # for each query
 _WIDEST_RESULT = 128
 _MOST_TILES = 1 << 30
 
 
 @dataclass(frozen=True)
 class Operands:
-    """Each is (batch, heads, tokens, head size), but `statistics`, which `prepare_backward` writes."""
+    """Each is (batch, heads, tokens, head size)."""
 
     q: cute.Tensor
     k: cute.Tensor
     v: cute.Tensor
     d_out: cute.Tensor
-    statistics: cute.Tensor
 
 
 class Step(NamedTuple):
@@ -49,102 +49,78 @@ class Step(NamedTuple):
     key_tile: ctm.Index
 
 
-def tile_of(tensor: TensorT, batch: ctm.Index, head: ctm.Index, shape: tuple[int, int], tile: ctm.Index) -> TensorT:
-    return tensor.slice((batch, head, None, None)).local_tile(shape, (tile, 0))
+class Statistics:
+    """A thread's part of what `prepare_backward` found of a step's queries: P = 2^((score - peak) × log₂e - log_sum).
 
-
-def place_of(number: ctm.Index, heads: ctm.Index, tiles: ctm.Index) -> tuple[ctm.Index, ctm.Index, ctm.Index]:
-    """The batch, the head and the tile, where tiles count fastest."""
-    flat_head, tile = divmod(number, max(ctm.Int32(tiles), 1))
-    batch, head = divmod(flat_head, max(ctm.Int32(heads), 1))
-    return batch, head, tile
-
-
-@ctm.kernel(block=_THREADS)
-def prepare_backward(
-    out: cute.Tensor,
-    d_out: cute.Tensor,
-    lse: cute.Tensor,
-    d_lse: cute.Tensor | None,
-    statistics: cute.TensorMut,
-    counters: cute.TensorMut | None,
-    sums: cute.TensorMut | None,
-    head_dim: ctm.Const[int],
-    rows: ctm.Const[int],
-    in_base_two: ctm.Const[bool],
-) -> None:
-    """Writes (batch, heads, 2, queries in whole tiles of `rows`): `lse`, perhaps `in_base_two`, and `delta`.
-
-    A query that sees no key, or lies beyond the end, gets +∞, so that all its probabilities are 0. It also clears the
-    vector `counters`, and `sums`, which is (batch, heads, those queries × `head_dim`).
+    A peak is 0 unless the query's `lse` is large, so most tiles skip it. A query that sees no key, or lies beyond the
+    end, has a `log_sum` of +∞. `tile` is (queries, 3), and `spread` gives a vector's values for the thread's scores.
     """
-    ctm.require_tensor(d_out, shape=out.shape)
-    ctm.require_tensor(lse, shape=out.shape[:3])
-    batches, heads, queries, _ = out.shape
-    tiles, width = cute.ceil_div(queries, rows), cute.vector_size(out.dtype)
-    ctm.require_tensor(statistics, shape=(batches, heads, 2, tiles * rows))
-    ctm.launch_with(grid=batches * heads * tiles)
-    cute.follow_previous_kernel()
-    if counters is not None:
-        for index in range(ctm.thread.index_1d(), counters.size, ctm.grid.size() * _THREADS):
-            counters[index] = 0
 
-    batch, head, tile = place_of(ctm.block.index(), heads, tiles)
-    lanes = head_dim // width
-    row, lane = divmod(ctm.thread.index(), lanes)
-    own_queries = [tile * rows + first + row for first in ctm.static_range(0, rows, _THREADS // lanes)]
+    def __init__(self, tile: cute.Tensor, spread: Callable[[cute.Tensor], cute.Fragment]) -> None:
+        self.tile, self.spread, self.log_sums = tile, spread, spread(tile[:, 0])
+        lanes = min(tile.shape[0], ctm.warp.SIZE)
+        peaks = tile[:, 2].local_tile(tile.shape[0] // lanes, ctm.warp.lane() % lanes).load()
+        self.has_peaks = ctm.warp.any(any(peaks != 0))
 
-    def load(tensor: cute.Tensor, query: ctm.Index) -> cute.Fragment:
-        vector = tensor.require_multiple(width)[batch, head, :, :].local_tile((1, width), (query, lane))
-        return vector.load(vector.in_bounds()).to(ctm.Float32)
+    def deltas(self) -> cute.Fragment:
+        return self.spread(self.tile[:, 1])
 
-    parts = [sum(load(out, query) * load(d_out, query)) for query in own_queries]  # all loads come before any store
-    if sums is not None:
-        cute.TiledCopy(_THREADS, 4).partition(sums[batch, head, :].local_tile(rows * head_dim, tile)).store(0.0)
-    for query, part in zip(own_queries, parts, strict=True):
-        log_sum, delta = ctm.Float32(-math.inf), ctm.Float32(cute.warp_reduce(part, width=lanes))
-        if lane == 0:
-            if query < queries:
-                log_sum = lse[batch, head, query].to(ctm.Float32)
-                if d_lse is not None:
-                    delta -= d_lse[batch, head, query]
-            is_empty = log_sum == -math.inf
-            statistics[batch, head, 0, query] = ctm.where(is_empty, math.inf, log_sum * (LOG2_E if in_base_two else 1))
-            statistics[batch, head, 1, query] = ctm.where(is_empty, 0.0, delta)
+    def exponents(self, scores: cute.Fragment, factor: ctm.Number) -> cute.Fragment:
+        """Of P in base 2, to which `factor` brings the scores."""
+        exponents: cute.Fragment
+        if self.has_peaks:  # it reads the log-sums again, so as not to hold them beside the peaks
+            exponents = ctm.math.fma(scores - self.spread(self.tile[:, 2]), factor, -self.spread(self.tile[:, 0]))
+        else:
+            exponents = ctm.math.fma(scores, factor, -self.log_sums)
+        return exponents
+
+
+def padded_queries(queries: int, sequences: int | None) -> int:
+    """So many make up `statistics` and the sums of dq, in which each sequence starts a tile of its own."""
+    return (cute.ceil_div(queries, PASS_ROWS) if sequences is None else queries // PASS_ROWS + sequences) * PASS_ROWS
 
 
 class GradientProblem:
-    """For tiles of (queries, keys), and heads of up to `head_dim`."""
+    """For tiles of (queries, keys) and heads of up to `head_dim`. `statistics` is (batch, heads, 3, padded queries)."""
 
-    def __init__(self, operands: Operands, scoring: Scoring, head_dim: int, tile: tuple[int, int]) -> None:
-        self.operands, self.scoring, self.head_dim, self.tile = operands, scoring, head_dim, tile
+    sequence: Sequence | None = None
+    first_query: ctm.Index = 0
+    queries: ctm.Index
+    keys: ctm.Index
+
+    def __init__(
+        self, operands: Operands, statistics: cute.Tensor, scoring: Scoring, head_dim: int, tile: tuple[int, int]
+    ) -> None:
+        self.operands, self._statistics, self.scoring = operands, statistics, scoring
+        self.head_dim, self.tile = head_dim, tile
         self._state_contract()
         q, k = operands.q, operands.k
         self.batches, self.heads, self.queries, self.kv_heads, self.keys = (
             ctm.on_host(ctm.Int32(min(extent, _MOST_TILES))) for extent in (*q.shape[:3], *k.shape[1:3])
         )
         self.group = ctm.on_host(max(self.heads // max(self.kv_heads, 1), 1))
-        self.query_tiles, self.key_tiles = cute.ceil_div(self.queries, tile[0]), cute.ceil_div(self.keys, tile[1])
-        tiles = ctm.Int64(self.batches) * self.heads * max(self.query_tiles, self.key_tiles)
+        self.padded_tiles = ctm.on_host(ctm.Int32(statistics.shape[3] // tile[0]))
+        tiles = ctm.Int64(self.batches) * self.heads * max(self.padded_tiles, cute.ceil_div(self.keys, tile[1]))
         ctm.require(tiles <= _MOST_TILES, f"there are over {_MOST_TILES} tiles")
         self.mask = KeyMask(scoring, self.queries, self.keys)
+        self.mask.offset = ctm.on_host(self.mask.offset)  # a parameter takes no register
+        self.unit: ctm.Number = scoring.scale if scoring.modify is None else 1.0  # of what `scores` gives
 
-    def narrow(self, queries: Span, keys: Span) -> None:
-        """To one of the sequences that are packed in its only batch."""
-        whole = self.operands
-        by_token = queries.of(whole.q), keys.of(whole.k), keys.of(whole.v), queries.of(whole.d_out)
-        self.operands = Operands(*by_token, queries.of(whole.statistics, axis=3))
-        self.queries, self.keys = queries.length, keys.length
-        self.mask = KeyMask(self.scoring, self.queries, self.keys)
+    def within(self, sequence: Sequence) -> GradientProblem:
+        """The problem of one of the sequences that are packed in its only batch."""
+        own = copy.copy(self)
+        own.sequence, (own.first_query, own.queries), own.keys = sequence, sequence.queries, sequence.keys.length
+        own.mask = KeyMask(self.scoring, own.queries, own.keys)
+        return own
 
     def _state_contract(self) -> None:
         q, k, v, d_out = self.operands.q, self.operands.k, self.operands.v, self.operands.d_out
         ctm.require_tensor(k, shape=(q.shape[0], None, None, q.shape[3]))
         ctm.require_tensor(v, shape=(*k.shape[:3], None))
         ctm.require_tensor(d_out, shape=(*q.shape[:3], v.shape[3]))
-        ctm.require_tensor(self.operands.statistics, shape=(*q.shape[:2], 2, None))
+        ctm.require_tensor(self._statistics, shape=(*q.shape[:2], STATISTICS, None))
         padded = cute.ceil_div(q.shape[2], self.tile[0]) * self.tile[0]
-        ctm.require(self.operands.statistics.shape[3] >= padded, "`statistics` must have whole tiles of queries")
+        ctm.require(self._statistics.shape[3] >= padded, "`statistics` must have whole tiles of queries")
         ctm.require(max(q.shape[3], v.shape[3]) <= self.head_dim, f"need head sizes of up to {self.head_dim}")
         ctm.require(q.shape[1] % max(k.shape[1], 1) == 0, "the heads of `k` must divide those of `q`")
         for count in (q.shape[2], k.shape[2], self.scoring.behind, self.scoring.ahead):
@@ -153,42 +129,59 @@ class GradientProblem:
 
     def of_queries(self, tensor: TensorT, step: Step) -> TensorT:
         """The step's tile of q, d_out or dq."""
-        return tile_of(tensor, step.batch, step.head, (self.tile[0], self.head_dim), step.query_tile)
+        own = tensor if self.sequence is None else self.sequence.queries.of(tensor)
+        rows = own.slice((step.batch, step.head, None, None))
+        return rows.local_tile((self.tile[0], self.head_dim), (step.query_tile, 0))
 
     def of_keys(self, tensor: TensorT, step: Step) -> TensorT:
         """The step's tile of k, v, dk or dv."""
-        return tile_of(tensor, step.batch, step.kv_head, (self.tile[1], self.head_dim), step.key_tile)
+        own = tensor if self.sequence is None else self.sequence.keys.of(tensor)
+        rows = own.slice((step.batch, step.kv_head, None, None))
+        return rows.local_tile((self.tile[1], self.head_dim), (step.key_tile, 0))
 
-    def statistics(self, step: Step) -> tuple[cute.Tensor, cute.Tensor]:
-        """The vectors of `lse` and of `delta`. With no score function, `lse` is in base 2."""
-        both = self.operands.statistics[step.batch, step.head, :, :]
-        return both[0, :].local_tile(self.tile[0], step.query_tile), both[1, :].local_tile(
-            self.tile[0], step.query_tile
-        )
+    def padded_tile(self, step: Step) -> ctm.Index:
+        """Where the step's queries lie among the `padded_queries`."""
+        if self.sequence is None:
+            return step.query_tile
+        return (self.first_query // PASS_ROWS + self.sequence.number) * (PASS_ROWS // self.tile[0]) + step.query_tile
+
+    def statistics_in(self, whole: TensorT, step: Step) -> TensorT:
+        own = whole.slice((step.batch, step.head, None, None)).T
+        return own.local_tile((self.tile[0], STATISTICS), (self.padded_tile(step), 0))
+
+    def statistics(self, step: Step) -> cute.Tensor:
+        return self.statistics_in(self._statistics, step)
+
+    def _places(self, tv_layout: ThreadValueLayout, step: Step, by_key: bool) -> tuple[cute.Fragment, cute.Fragment]:
+        queries, keys = tv_layout.coordinates(self.tile[::-1])[::-1] if by_key else tv_layout.coordinates(self.tile)
+        return queries + step.query_tile * self.tile[0], keys + step.key_tile * self.tile[1]
+
+    def scores(
+        self, tv_layout: ThreadValueLayout, products: cute.Fragment, step: Step, by_key: bool
+    ) -> tuple[cute.Fragment, cute.Fragment | None]:
+        """In units of `unit`, from a tile of q · k whose rows are keys if `by_key`; and a score function's slopes."""
+        if self.scoring.modify is None:
+            return products, None
+        queries, keys = self._places(tv_layout, step, by_key)
+        inside = ctm.math.minimum(queries, self.queries - 1), ctm.math.minimum(keys, self.keys - 1)
+        batch = step.batch if self.sequence is None else self.sequence.number
+        return self.scoring.with_slopes(products, batch, step.head, *inside)
+
+    def masked(self, tv_layout: ThreadValueLayout, scores: cute.Fragment, step: Step, by_key: bool) -> cute.Fragment:
+        """Only a tile on an edge of the mask pays for it."""
+        queries, keys = self.tile
+        if self.mask.hides_any(step.query_tile * queries, queries, step.key_tile * keys, keys):
+            scores = (self.mask.apply_by_key if by_key else self.mask.apply)(
+                scores, *self._places(tv_layout, step, by_key)
+            )
+        return scores
 
     def probabilities(
-        self, tv_layout: ThreadValueLayout, products: cute.Fragment, log_sums: cute.Fragment, step: Step, by_key: bool
+        self, tv_layout: ThreadValueLayout, products: cute.Fragment, statistics: Statistics, step: Step, by_key: bool
     ) -> tuple[cute.Fragment, cute.Fragment]:
-        """P, and what dP - delta is multiplied by, from a tile of q · k whose rows are keys if `by_key`.
-
-        The second is P times the slope of the score function. Only a tile on an edge of the mask pays for the mask.
-        """
-        first_query, first_key = step.query_tile * self.tile[0], step.key_tile * self.tile[1]
-
-        def places() -> tuple[cute.Fragment, cute.Fragment]:
-            queries, keys = tv_layout.coordinates(self.tile[::-1])[::-1] if by_key else tv_layout.coordinates(self.tile)
-            return queries + first_query, keys + first_key
-
-        if self.scoring.modify is None:
-            exponents, slopes = ctm.math.fma(products, self.scoring.scale * LOG2_E, -log_sums), None
-        else:
-            inside = (
-                ctm.math.minimum(place, end - 1) for place, end in zip(places(), (self.queries, self.keys), strict=True)
-            )
-            scores, slopes = self.scoring.with_slopes(products, step.batch, step.head, *inside)
-            exponents = (scores - log_sums) * LOG2_E  # in base 2, a mask's lowest f32 would overflow
-        if self.mask.hides_any(first_query, self.tile[0], first_key, self.tile[1]):
-            exponents = (self.mask.apply_by_key if by_key else self.mask.apply)(exponents, *places())
+        """P, and what dP - delta is multiplied by: P times the slope of the score function."""
+        scores, slopes = self.scores(tv_layout, products, step, by_key)
+        exponents = self.masked(tv_layout, statistics.exponents(scores, self.unit * LOG2_E), step, by_key)
         probabilities: cute.Fragment = ctm.math.fast.exp2(exponents)
         if slopes is None:
             return probabilities, probabilities
@@ -232,12 +225,56 @@ class QuerySweep(Sweep):
     def __init__(self, problem: GradientProblem, batch: ctm.Index, head: ctm.Index, tile: ctm.Index) -> None:
         queries, keys = problem.tile
         first, last = problem.mask.key_tiles(tile * queries, queries, keys)
-        self.count = last + 1 - first
+        self.count = ctm.where(problem.keys > 0, last + 1 - first, 0)
         self.first = Step(batch, head, head // problem.group, tile, first)
 
     def after(self, step: Step) -> Step:
         first = self.first
         return Step(first.batch, first.head, first.kv_head, first.query_tile, step.key_tile + 1)
+
+
+class Place(NamedTuple):
+    tile: ctm.Index
+    head: ctm.Index
+    batch: ctm.Index
+
+
+class Order:
+    """What each of `count` tickets stands for: a tile of keys if `by_key`, and else of queries.
+
+    Under a causal mask, the longest sweeps come first. `packing` lists tiles of `PASS_ROWS`, and has its own choice of
+    how many heads go `together`. Then a ticket may stand for nothing, and its tile is negative.
+    """
+
+    def __init__(
+        self, problem: GradientProblem, packing: Packing | None, by_key: bool, together: ctm.Index = 1
+    ) -> None:
+        self.problem, self.packing, self.by_key, self.together = problem, packing, by_key, together
+        self.heads, tokens = (problem.kv_heads, problem.keys) if by_key else (problem.heads, problem.queries)
+        self.rows = problem.tile[by_key]
+        self.tiles, self.parts = ctm.on_host(cute.ceil_div(tokens, self.rows)), PASS_ROWS // self.rows
+        self.kind: type[Place | Slot] = Place if packing is None else Slot
+        self.count: ctm.Index = ctm.on_host(
+            problem.batches * self.heads * self.tiles if packing is None else packing.tickets(self.heads) * self.parts
+        )
+
+    def at(self, ticket: ctm.Index) -> Place | Slot:
+        if self.packing is None:
+            flat_head, tile = in_bands(ticket, self.problem.batches * self.heads, self.tiles, self.together)
+            batch, head = divmod(flat_head, max(self.heads, 1))
+            return Place(
+                ctm.where(ticket < self.count, tile if self.by_key else self.tiles - 1 - tile, -1), head, batch
+            )
+        slot = self.packing.slot(ticket // self.parts, self.heads, last_first=not self.by_key)
+        tile = slot.tile * self.parts + ticket % self.parts
+        return slot._replace(tile=ctm.where(tile * self.rows < (slot.keys if self.by_key else slot.queries), tile, -1))
+
+    def sweep(self, place: Place | Slot) -> tuple[GradientProblem, Sweep]:
+        """With the problem of its sequence."""
+        problem, batch = (
+            (self.problem, place.batch) if isinstance(place, Place) else (self.problem.within(place.sequence), 0)
+        )
+        return problem, (KeySweep if self.by_key else QuerySweep)(problem, batch, place.head, max(place.tile, 0))
 
 
 class Pass:
@@ -248,42 +285,26 @@ class Pass:
     are shared among CTAs that each find all the scores, and `width` columns of the gradients.
     """
 
-    is_idle: ctm.Condition = False  # whether this CTA has no work at all
-
     def __init__(
-        self, operands: Operands, scoring: Scoring, head_dim: int, rows: int, columns: int, by_key: bool
+        self,
+        operands: Operands,
+        statistics: cute.Tensor,
+        scoring: Scoring,
+        head_dim: int,
+        tile: tuple[int, int],
+        by_key: bool,
+        packing: Packing | None,
     ) -> None:
+        """`tile` is (rows, columns). With a `packing`, it waits for the previous kernel."""
         self.by_key, self.width = by_key, min(head_dim, _WIDEST_RESULT)
-        self.problem = problem = GradientProblem(
-            operands, scoring, head_dim, (columns, rows) if by_key else (rows, columns)
-        )
-        self.heads, self.tiles = (
-            (problem.kv_heads, problem.key_tiles) if by_key else (problem.heads, problem.query_tiles)
-        )
-        ctm.launch_with(grid=(self._ctas(), head_dim // self.width))
-
-    def _ctas(self) -> ctm.Index:
-        ctas: ctm.Index = self.problem.batches * self.heads * self.tiles
-        return ctas
-
-    def _place(self) -> tuple[ctm.Index, ctm.Index, ctm.Index]:
-        return place_of(ctm.block.index(0), self.heads, self.tiles)
-
-    def sweep(self) -> Sweep:
-        """This CTA's. Under a causal mask, each head's longest come first."""
-        batch, head, tile = self._place()
-        if self.by_key:
-            return KeySweep(self.problem, batch, head, tile)
-        return QuerySweep(self.problem, batch, head, self.tiles - 1 - tile)
-
-    def per_query(self, mma: cute.TiledMma, step: Step) -> list[cute.Fragment]:
-        """This thread's `lse` and `delta`, to broadcast to its scores."""
-        partition = mma.partition_columns if self.by_key else mma.partition_rows
-        parts = map(partition, self.problem.statistics(step))
-        return [self._load(part, other) for part, other in zip(parts, (math.inf, 0.0), strict=True)]
-
-    def _load(self, statistics: cute.Tensor, beyond: float) -> cute.Fragment:
-        return statistics.load()
+        whole = GradientProblem(operands, statistics, scoring, head_dim, tile[::-1] if by_key else tile)
+        order = Order(whole, packing, by_key)
+        ctm.launch_with(grid=(order.count, head_dim // self.width))
+        if packing is not None:
+            cute.follow_previous_kernel()
+        place = order.at(ctm.block.index(0))
+        self.is_idle: ctm.Condition = packing is not None and place.tile < 0
+        self.problem, self.sweep = order.sweep(place)
 
     def _pair(self, step: Step, of_keys: bool) -> list[cute.Tensor]:
         problem, operands = self.problem, self.problem.operands
@@ -304,39 +325,3 @@ class Pass:
 
     def result(self, gradient: cute.TensorMut, step: Step) -> cute.TensorMut:
         return self.own_columns((self.problem.of_keys if self.by_key else self.problem.of_queries)(gradient, step))
-
-
-class PackedPass(Pass):
-    """Of one batch of packed sequences. The CTA's tensors are those of its own sequence."""
-
-    def __init__(
-        self,
-        packing: Packing,
-        operands: Operands,
-        scoring: Scoring,
-        head_dim: int,
-        rows: int,
-        columns: int,
-        by_key: bool,
-    ) -> None:
-        self.packing, self.rows = packing, rows
-        super().__init__(operands, scoring, head_dim, rows, columns, by_key)
-        self.slot = packing.slot(self._tokens(), self.heads, rows, by_key)
-        self.problem.narrow(self.slot.queries, self.slot.keys)
-        self.tiles = cute.ceil_div(self._tokens(), rows)
-        self.is_idle = self.slot.tile >= self.tiles
-
-    def _tokens(self) -> ctm.Index:
-        return self.problem.keys if self.by_key else self.problem.queries
-
-    def _ctas(self) -> ctm.Index:
-        return self.packing.ctas(self._tokens(), self.heads, self.rows)
-
-    def _place(self) -> tuple[ctm.Index, ctm.Index, ctm.Index]:
-        return 0, self.slot.head, self.slot.tile
-
-    def _load(self, statistics: cute.Tensor, beyond: float) -> cute.Fragment:
-        return statistics.load(statistics.in_bounds(), beyond)
-
-    def result(self, gradient: cute.TensorMut, step: Step) -> cute.TensorMut:
-        return super().result((self.slot.keys if self.by_key else self.slot.queries).of(gradient), step)

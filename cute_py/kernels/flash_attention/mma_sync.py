@@ -6,16 +6,14 @@ V arrives by cp.async while the scores are multiplied, and the next K during the
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import ctm_py as ctm
 import cute_py as cute
 
+from .packed_problem import problem_of
 from .packing import Packing
-from .problem import AttentionConfig, AttentionProblem, PackedProblem
+from .problem import AttentionConfig, Copy
 from .softmax import Scoring, correct
-
-Copy = Callable[[cute.Tensor, cute.TensorMut], None]
 
 ROWS = 16  # of an MMA
 _TALL = 128  # from so many queries on a warp has two MMAs' rows, which halves its reads of K and V
@@ -59,10 +57,7 @@ def mma_sync_attention(
     acc_registers = warp_rows * value_dim // ctm.warp.SIZE
     resident = max((384 if acc_registers <= 32 else 256) // mma.threads, 1)  # else ptxas may spill for more
     ctm.launch_with(block=mma.threads, min_resident_blocks=resident)
-    given = q, k, v, out, lse, scoring, head_dim, config, value_dim
-    problem = AttentionProblem(*given) if packing is None else PackedProblem(packing, *given)
-    if problem.is_idle:
-        return
+    problem = problem_of(packing, q, k, v, out, lse, scoring, head_dim, config, value_dim)
 
     queries = cute.shared_tensor(*mma.a_tile((rows, head_dim)))
     keys = cute.shared_tensor(*mma.b_tile((columns, head_dim)))
@@ -77,17 +72,17 @@ def mma_sync_attention(
 
     for work in problem:
         in_parts(_start_loading, problem.q_tile(work), queries)
-        _start_loading(problem.k_tile(work, work.last_key_tile), keys)
+        problem.load_keys(_start_loading, work, work.last_key_tile, keys)
         _finish_loading()
         query = mma.load_a(queries) if acc_registers <= 64 else queries
         softmax, acc = problem.softmax(mma), mma.accumulator((rows, value_dim), initial=0)
         for key_tile in work.key_tiles():
-            _start_loading(problem.v_tile(work, key_tile), values)
+            problem.load_values(_start_loading, work, key_tile, values)
             scores = mma.accumulator(config.tile)
             mma.multiply(scores, query, keys, accumulate=False)
             _finish_loading()
             if key_tile > work.first_key_tile:
-                _start_loading(problem.k_tile(work, key_tile - 1), keys)
+                problem.load_keys(_start_loading, work, key_tile - 1, keys)
             probabilities, correction = softmax.weigh(*problem.scores(mma, scores.load(), work, key_tile))
             correct(acc, correction)
             mma.multiply(acc, mma.as_a(probabilities), values.T)

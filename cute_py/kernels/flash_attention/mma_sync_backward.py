@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctm_py as ctm
 import cute_py as cute
 
-from .gradients import Operands, PackedPass, Pass, Step
+from .gradients import Operands, Pass, Statistics, Step
 from .packing import Packing
 from .softmax import Scoring
 
@@ -15,6 +15,7 @@ ROWS, COLUMNS = 128, 32  # of a tile of scores, or half as many where shared mem
 @ctm.kernel
 def mma_sync_attention_backward(
     operands: Operands,
+    statistics: cute.Tensor,
     scoring: Scoring,
     dx: cute.TensorMut,
     dv: cute.TensorMut | None,
@@ -26,8 +27,7 @@ def mma_sync_attention_backward(
     rows, columns = (ROWS, COLUMNS) if fits else (ROWS // 2, COLUMNS // 2)
     mma = cute.TiledMma(cute.MmaSyncAtom(operands.q.dtype), groups=(rows // 16, 1))
     ctm.launch_with(block=mma.threads, min_resident_blocks=1)
-    given = operands, scoring, head_dim, rows, columns, dv is not None
-    work = Pass(*given) if packing is None else PackedPass(packing, *given)
+    work = Pass(operands, statistics, scoring, head_dim, (rows, columns), dv is not None, packing)
     if work.is_idle:
         return
     held = [cute.shared_tensor(*mma.a_tile((rows, head_dim))) for _ in "xy"]
@@ -39,7 +39,7 @@ def mma_sync_attention_backward(
             for source, tile in zip(work.streamed(step), (stage.x, stage.y), strict=True):
                 loads.load(source, tile)
 
-    sweep = work.sweep()
+    sweep, partition = work.sweep, mma.partition_columns if work.by_key else mma.partition_rows
     for source, tile in zip(work.held(sweep.first), held, strict=True):
         cute.cooperative_copy(source, tile, asynchronous=True)
     cute.cp_async_commit_group()
@@ -53,12 +53,13 @@ def mma_sync_attention_backward(
     for number in ctm.runtime_range(sweep.count, unroll=1):
         if number + 1 < sweep.count:
             load(sweep.after(step))
-        log_sums, deltas = work.per_query(mma, step)
+        own = Statistics(work.problem.statistics(step), lambda vector: partition(vector).load())
+        deltas = own.deltas()
         stage = loads.wait()
         scores, d_probabilities = (mma.accumulator((rows, columns)) for _ in "sp")
         mma.multiply(scores, held[0], stage.x, accumulate=False)
         mma.multiply(d_probabilities, held[1], stage.y, accumulate=False)
-        probabilities, weights = work.problem.probabilities(mma, scores.load(), log_sums, step, work.by_key)
+        probabilities, weights = work.problem.probabilities(mma, scores.load(), own, step, work.by_key)
         mma.multiply(acc_x, weights * (d_probabilities.load() - deltas), work.own_columns(stage.x).T)
         if dv is not None:
             mma.multiply(acc_v, probabilities, work.own_columns(stage.y).T)

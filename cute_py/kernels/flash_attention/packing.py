@@ -1,83 +1,189 @@
 """Sequences that are packed end to end, with offsets that only the GPU knows.
 
-Sequence s gets the slots from `offsets[s] // rows + s` on, which are enough for its tiles. So the host can size the
-grid, and a CTA finds its sequence by bisection. With tiles of 128:
+A small kernel first lists their tiles, those of long sequences first, so that the work ends on short ones. Then one
+load tells a CTA all about its ticket. The host knows only how long the list can get, and the rest is spare:
 
-    offsets   0     300   300   310
-    slots     0-2   3     4     5, for the tokens after the last offset
+    offsets 0 10 310 310, and 320 tokens in tiles of 128
+
+    slot       0 1 2   3   4                                       5 on
+    sequence   1 1 1   0   3, the padding after the last offset   spare
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import ctm_py as ctm
 import cute_py as cute
+from cute_py import host
+
+from .tickets import in_bands
 
 TensorT = TypeVar("TensorT", bound=cute.Tensor)
-_THREADS = 128
+
+_THREADS = 512
+_MOST_TICKETS = 1 << 30
 
 
 class Span(NamedTuple):
     start: ctm.Index
-    length: ctm.Int32
+    length: ctm.Index
 
-    def of(self, tensor: TensorT, axis: int = 2) -> TensorT:
-        """Tiles clip at the end of the result, so that no neighbour's NaN can get in."""
-        return tensor.narrow(axis, self.start, self.length)
+    def of(self, tensor: TensorT) -> TensorT:
+        """Of (1, heads, tokens, ...). Tiles clip at the end of the result, so that no neighbour's NaN can get in."""
+        # TMA has no axis to spare for the batch, unless that is known to be 1.
+        alone: Any = cute.make_tensor(tensor.pointer, cute.Layout((1, *tensor.shape[1:]), (0, *tensor.stride[1:])))
+        own: TensorT = alone.narrow(2, self.start, self.length)
+        return own
+
+
+class Sequence(NamedTuple):
+    number: ctm.Index
+    queries: Span
+    keys: Span
 
 
 class Slot(NamedTuple):
-    """`tile` counts within the sequence, and is beyond its end in a spare slot."""
+    """What a ticket stands for. `tile` counts within the sequence, and is negative beyond the last ticket."""
 
-    queries: Span
-    keys: Span
-    head: ctm.Index
     tile: ctm.Index
+    head: ctm.Index
+    number: ctm.Index
+    first_query: ctm.Index
+    queries: ctm.Index
+    first_key: ctm.Index
+    keys: ctm.Index
+
+    @property
+    def sequence(self) -> Sequence:
+        return Sequence(self.number, Span(self.first_query, self.queries), Span(self.first_key, self.keys))
+
+
+class _Entry(NamedTuple):
+    """All the slots of a sequence hold the same."""
+
+    first_slot: ctm.Index
+    tiles: ctm.Index
+    heads_together: ctm.Index
+    number: ctm.Index
+    first_query: ctm.Index
+    queries: ctm.Index
+    first_key: ctm.Index
+    keys: ctm.Index
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """A kernel's argument: where each sequence's queries and keys start and the last one's end, and all the tokens."""
+
+    queries: cute.Tensor
+    keys: cute.Tensor
+    query_tokens: ctm.Int32
+    key_tokens: ctm.Int32
+
+    @staticmethod
+    def on_host(*views_and_tokens: Any) -> Offsets:
+        return Offsets(*views_and_tokens)
+
+    def check(self, at: ctm.Index) -> None:
+        for name, offsets, tokens in (("q", self.queries, self.query_tokens), ("k", self.keys, self.key_tokens)):
+            is_in_order = offsets[at] == 0 if at == 0 else offsets[at - 1] <= offsets[at] <= tokens
+            assert is_in_order, f"`cu_seqlens_{name}` must start at 0, never fall, and end within the tokens"
+
+    def sequence(self, number: ctm.Index, by_key: bool) -> Sequence:
+        """The last is the padding: queries that have no keys or, `by_key`, keys that have no queries."""
+        last = self.queries.size - 1
+
+        def span(offsets: cute.Tensor, tokens: ctm.Index, has_padding: bool) -> Span:
+            start, stop = (ctm.Int32(offsets[at]) for at in (number, min(number + 1, last)))
+            return Span(start, (ctm.where(number == last, tokens, stop) if has_padding else stop) - start)
+
+        return Sequence(
+            number, span(self.queries, self.query_tokens, not by_key), span(self.keys, self.key_tokens, by_key)
+        )
 
 
 @dataclass(frozen=True)
 class Packing:
-    """A kernel's argument: where each sequence's queries and keys start, and where the last one's end."""
+    """A kernel's argument: a list of tiles of queries or of keys. The first row of `table` counts tickets."""
 
-    queries: cute.Tensor
-    keys: cute.Tensor
+    table: cute.TensorMut
 
-    def slot(self, tokens: ctm.Index, heads: ctm.Index, rows: int, by_key: bool = False) -> Slot:
-        """This CTA's tile of the `tokens` queries, or keys. It waits for the previous kernel."""
-        own, other = (self.keys, self.queries) if by_key else (self.queries, self.keys)
-        cute.follow_previous_kernel()
-        slot, head = divmod(ctm.block.index(0), max(heads, 1))
-        last = ctm.Int32(own.size) - 1
-        sequence, stop = ctm.Int32(0), last + 1
-        while sequence + 1 < stop:
-            middle = (sequence + stop) // 2
-            is_reached = ctm.Int32(own[middle]) // rows + middle <= slot
-            sequence, stop = ctm.where(is_reached, middle, sequence), ctm.where(is_reached, stop, middle)
+    @staticmethod
+    def empty(tokens: int, offsets: Offsets, rows: int) -> Packing:
+        """On the host, for `list_tiles` to fill. Its last slot stays spare."""
+        view: Any = offsets.queries
+        table: Any = host.scratch((tokens // rows + view.size + 2, len(_Entry._fields)), ctm.Int32, view)
+        return Packing(table)
 
-        def span(offsets: cute.Tensor, is_own: bool) -> Span:
-            start, end = (max(ctm.Int32(offsets[at]), 0) for at in (sequence, min(sequence + 1, last)))
-            end = ctm.where(sequence == last, tokens, end) if is_own else end
-            return Span(ctm.warp.uniform(start), ctm.Int32(max(ctm.warp.uniform(end - start), 0)))
+    @property
+    def counter(self) -> cute.TensorMut:
+        return self.table[0, :]
 
-        mine, theirs = span(own, True), span(other, False)
-        tile = max(ctm.warp.uniform(slot - sequence) - mine.start // rows, 0)
-        return Slot(theirs, mine, head, tile) if by_key else Slot(mine, theirs, head, tile)
+    @property
+    def slots(self) -> ctm.Index:
+        return ctm.Int32(self.table.shape[0]) - 1
 
-    def ctas(self, tokens: ctm.Index, heads: ctm.Index, rows: int) -> ctm.Index:
-        count: ctm.Index = (tokens // rows + self.queries.size) * heads
+    def entry(self, slot: ctm.Index) -> cute.TensorMut:
+        size = len(_Entry._fields)
+        return self.table.require_multiple(size)[slot + 1, :].local_tile(size, 0)
+
+    def tickets(self, heads: ctm.Index) -> ctm.Index:
+        """The most that there can be."""
+        ctm.require(ctm.Int64(self.slots) * heads <= _MOST_TICKETS, f"there are over {_MOST_TICKETS} tiles")
+        count: ctm.Index = (self.slots - 1) * heads
         return count
+
+    def slot(self, ticket: ctm.Index, heads: ctm.Index, last_first: bool) -> Slot:
+        """For a whole warp. Under a causal mask, the last tile of queries takes longest, and the first of keys."""
+        numbers = self.entry(min(ticket // max(heads, 1), self.slots - 1)).load()
+        first, tiles, together, *sequence = (max(ctm.warp.uniform(number), 0) for number in numbers)
+        head, tile = in_bands(ticket - first * heads, heads, tiles, min(together, heads))
+        return Slot(ctm.where(tiles == 0, -1, tiles - 1 - tile if last_first else tile), head, *sequence)
+
+
+def _list(offsets: Offsets, packing: Packing, rows: int, by_key: bool, wave: ctm.Index) -> None:
+    """A counting sort by the bit length of the tokens that a tile goes through."""
+    starts, thread = cute.shared_tensor(ctm.Int32, ctm.warp.SIZE), ctm.thread.index()
+    numbers = ctm.runtime_range(thread, ctm.Int32(offsets.queries.size), _THREADS, unroll=1)
+
+    def take_slots(number: ctm.Index) -> _Entry:
+        _, queries, keys = offsets.sequence(number, by_key)
+        own, other = (keys, queries) if by_key else (queries, keys)
+        tiles, bucket = cute.ceil_div(own.length, rows), ctm.warp.SIZE - 1 - ctm.Int32(other.length).bit_length()
+        first = ctm.atomic.add(starts, bucket, tiles)
+        return _Entry(first, tiles, max(wave // max(tiles, 1), 1), number, *queries, *keys)
+
+    if thread < ctm.warp.SIZE:
+        starts[thread] = 0
+    for number in numbers:
+        offsets.check(number)
+    ctm.block.sync()
+    for number in numbers:
+        take_slots(number)
+    ctm.block.sync()
+    if thread < ctm.warp.SIZE:
+        starts[thread] = cute.warp_scan(starts[thread], exclusive=True)
+    ctm.block.sync()
+    for number in numbers:
+        entry = take_slots(number)
+        for slot in ctm.runtime_range(entry.first_slot, entry.first_slot + entry.tiles, unroll=1):
+            packing.entry(slot).store(cute.Fragment(map(ctm.Int32, entry)))
+    ctm.block.sync()
+    for slot in ctm.runtime_range(starts[ctm.warp.SIZE - 1] + thread, packing.slots, _THREADS, unroll=1):
+        packing.entry(slot).store(0)
+    if thread == 0:
+        packing.counter[0] = 0
 
 
 @ctm.kernel(block=_THREADS)
-def check_offsets(packing: Packing, queries: ctm.Int64, keys: ctm.Int64) -> None:
-    """A kernel of its own, since a message would slow the others."""
-    ctm.require_tensor(packing.keys, shape=packing.queries.shape)
-    ctm.launch_with(grid=cute.ceil_div(packing.queries.size, _THREADS))
+def list_tiles(offsets: Offsets, queries: Packing, keys: Packing | None, rows: ctm.Const[int], wave: ctm.Int32) -> None:
+    """Checks the offsets, and lists tiles of so many `rows`. The heads that go together have about `wave` tiles."""
+    ctm.require_tensor(offsets.keys, shape=offsets.queries.shape)
+    ctm.launch_with(grid=1 if keys is None else 2)
     cute.follow_previous_kernel()
-    at = ctm.thread.index_1d()
-    for name, offsets, tokens in (("cu_seqlens_q", packing.queries, queries), ("cu_seqlens_k", packing.keys, keys)):
-        if at < offsets.size:
-            is_in_order = offsets[at] == 0 if at == 0 else offsets[at - 1] <= offsets[at] <= tokens
-            assert is_in_order, f"`{name}` must start at 0, never fall, and end within the tokens"
+    if keys is not None and ctm.block.index() == 1:
+        _list(offsets, keys, rows, True, wave)
+    else:
+        _list(offsets, queries, rows, False, wave)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import ctm_py as ctm
 import cute_py as cute
 
-from .packing import Packing
+from .packing import Sequence
 from .softmax import MOST_SLACK, KeyMask, OnlineSoftmax, Scoring, ThreadValueLayout
 
 TensorT = TypeVar("TensorT", bound=cute.Tensor)
+Copy = Callable[[cute.Tensor, cute.TensorMut], None]
 
 MOST_TOKENS = 1 << 29  # so that a position plus a window fits 32 bits
 _MOST_TILES = 1 << 30
@@ -46,6 +47,7 @@ class Work(NamedTuple):
     query_tile: ctm.Index
     first_key_tile: ctm.Index
     last_key_tile: ctm.Index
+    sequence: Sequence | None = None  # if sequences are packed
 
     def key_tiles(self, skip: int = 0) -> ctm.Range:
         """From the last to the first, since scores near the diagonal tend to be the largest."""
@@ -97,8 +99,6 @@ class AttentionProblem:
 
     It sets the grid.
     """
-
-    is_idle: ctm.Condition = False  # whether this CTA has no work at all
 
     def __init__(
         self,
@@ -168,6 +168,10 @@ class AttentionProblem:
         """Of this CTA's round. Every CTA has the round 0."""
         return self._work(*self._place_at(number))
 
+    def stand_in(self) -> Work:
+        """For the steps before the first work, whose results do not count."""
+        return self.work_at(0)
+
     def _place_at(self, number: ctm.Index) -> tuple[ctm.Index, ctm.Index, ctm.Index, ctm.Index]:
         flat_head, tile = self.rounds.item(ctm.block.index(), number)
         batch, head = divmod(max(flat_head, 0), max(self.heads, 1))
@@ -185,42 +189,68 @@ class AttentionProblem:
             if (number + 1) % ctm.warp.SIZE == 0:
                 place = self._place_at(number + 1 + ctm.warp.lane())
 
-    def __iter__(self) -> ctm.Range:
-        return ctm.runtime_range(self.rounds.count(ctm.block.index()), unroll=1).map(self.work_at)
+    def __iter__(self) -> Iterator[Work]:
+        yield from ctm.runtime_range(self.rounds.count(ctm.block.index()), unroll=1).map(self.work_at)
 
-    def _rows_of(self, tensor: TensorT, batch: ctm.Index, head: ctm.Index, rows: int, tile: ctm.Index) -> TensorT:
-        width = self.head_dim if tensor is self.q or tensor is self.k else self.value_dim
-        return tensor.slice((batch, head, None, None)).local_tile((rows, width), (tile, 0))
+    def lead(self) -> Iterable[Work]:
+        """As a loop over the problem, for the warp that loads, which is the first to need each work."""
+        return self
+
+    def mask_of(self, work: Work) -> KeyMask:
+        return self.mask
+
+    def _own(self, tensor: TensorT, work: Work, of_keys: bool) -> TensorT:
+        """The tokens of the work's sequence."""
+        return tensor
+
+    def _of_queries(self, tensor: TensorT, width: int, work: Work) -> TensorT:
+        rows = self._own(tensor, work, of_keys=False).slice((work.batch, work.head, None, None))
+        return rows.local_tile((self.config.tile[0], width), (work.query_tile, 0))
+
+    def _of_keys(self, tensor: cute.Tensor, width: int, work: Work, key_tile: ctm.Index) -> cute.Tensor:
+        rows = self._own(tensor, work, of_keys=True).slice((work.batch, work.kv_head, None, None))
+        return rows.local_tile((self.config.tile[1], width), (key_tile, 0))
 
     def q_tile(self, work: Work) -> cute.Tensor:
-        return self._rows_of(self.q, work.batch, work.head, self.config.tile[0], work.query_tile)
+        return self._of_queries(self.q, self.head_dim, work)
 
     def out_tile(self, work: Work) -> cute.TensorMut:
-        return self._rows_of(self.out, work.batch, work.head, self.config.tile[0], work.query_tile)
+        return self._of_queries(self.out, self.value_dim, work)
 
     def k_tile(self, work: Work, key_tile: ctm.Index) -> cute.Tensor:
-        return self._rows_of(self.k, work.batch, work.kv_head, self.config.tile[1], key_tile)
+        return self._of_keys(self.k, self.head_dim, work, key_tile)
 
     def v_tile(self, work: Work, key_tile: ctm.Index) -> cute.Tensor:
-        return self._rows_of(self.v, work.batch, work.kv_head, self.config.tile[1], key_tile)
+        return self._of_keys(self.v, self.value_dim, work, key_tile)
+
+    def load_keys(self, load: Copy, work: Work, key_tile: ctm.Index, destination: cute.TensorMut) -> None:
+        """Into (keys, head size)."""
+        load(self.k_tile(work, key_tile), destination)
+
+    def load_values(self, load: Copy, work: Work, key_tile: ctm.Index, destination: cute.TensorMut) -> None:
+        """Likewise."""
+        load(self.v_tile(work, key_tile), destination)
 
     def softmax(self, tv_layout: ThreadValueLayout) -> OnlineSoftmax:
         """For one tile of queries. A score function may add a mask, whose scores are large."""
         return OnlineSoftmax(tv_layout, self.config.tile[0], self.config.slack, self.scoring.modify is not None)
 
+    def _modified(self, qk: cute.Fragment, work: Work, *places: cute.Fragment) -> tuple[cute.Fragment, ctm.Number]:
+        return self.scoring.in_base_two(qk, work.batch, work.head, *places)
+
     def scores(
         self, tv_layout: ThreadValueLayout, qk: cute.Fragment, work: Work, key_tile: ctm.Index
     ) -> tuple[cute.Fragment, ctm.Number]:
         """What `OnlineSoftmax.weigh` takes, from a tile of q · k. Only a tile on an edge of the mask pays for that."""
-        rows, columns = self.config.tile
+        (rows, columns), mask = self.config.tile, self.mask_of(work)
         first_query, first_key = work.query_tile * rows, key_tile * columns
         down, across = tv_layout.coordinates((rows, columns))
         queries, keys = down + first_query, across + first_key
         # A function that looks its indices up in a table gets none beyond the ends.
-        inside = ctm.math.minimum(queries, self.queries - 1), ctm.math.minimum(keys, self.keys - 1)
-        scores, factor = self.scoring.in_base_two(qk, work.batch, work.head, *inside)
-        if self.mask.hides_any(first_query, rows, first_key, columns):
-            scores = self.mask.apply(scores, queries, keys)
+        inside = ctm.math.minimum(queries, mask.queries - 1), ctm.math.minimum(keys, mask.keys - 1)
+        scores, factor = self._modified(qk, work, *inside)
+        if mask.hides_any(first_query, rows, first_key, columns):
+            scores = mask.apply(scores, queries, keys)
         return scores, factor
 
     def finish(self, softmax: OnlineSoftmax, work: Work, leads_rows: ctm.Condition) -> cute.Fragment:
@@ -228,36 +258,8 @@ class AttentionProblem:
         factors, log_sums = softmax.finish(self.scoring.sink(work.head))
         if self.lse is not None:
             queries = softmax.holder.coordinates(self.config.tile)[0] + work.query_tile * self.config.tile[0]
+            lse, count = self._own(self.lse, work, of_keys=False), self.mask_of(work).queries
             for query, log_sum in zip(queries, log_sums, strict=True):
-                if leads_rows & (query < self.queries):
-                    self.lse[work.batch, work.head, query] = log_sum
+                if leads_rows & (query < count):
+                    lse[work.batch, work.head, query] = log_sum
         return factors
-
-
-class PackedProblem(AttentionProblem):
-    """One batch of packed sequences. A CTA has one tile of queries, and its tensors are those of that sequence."""
-
-    def __init__(self, packing: Packing, *arguments: Any) -> None:
-        self.packing = packing
-        super().__init__(*arguments)
-
-    def _schedule(self, batches: ctm.Index) -> None:
-        rows = self.config.tile[0]
-        ctm.launch_with(grid=self.packing.ctas(self.queries, self.heads, rows))
-        queries, keys, head, tile = self.packing.slot(self.queries, self.heads, rows)
-        self.q, self.k, self.v, self.out = queries.of(self.q), keys.of(self.k), keys.of(self.v), queries.of(self.out)
-        self.lse = None if self.lse is None else queries.of(self.lse)
-        self.queries, self.keys = queries.length, keys.length
-        self.mask = KeyMask(self.scoring, self.queries, self.keys)
-        from_end = cute.ceil_div(self.queries, rows) - 1 - tile  # the longest first, under a causal mask
-        self.is_idle = from_end < 0
-        self.work = self._work(0, head, head // max(self.group, 1), max(from_end, 0))
-
-    def work_at(self, number: ctm.Index) -> Work:
-        return self.work
-
-    def by_lanes(self) -> Iterator[Work]:
-        yield self.work
-
-    def __iter__(self) -> ctm.Range:
-        return ctm.runtime_range(1, unroll=1).map(self.work_at)

@@ -22,6 +22,7 @@ def exact_attention(
     ahead: int | None = None,
     scale: float | None = None,
     modify: Callable[..., HostArray] | None = None,
+    sinks: HostArray | None = None,
 ) -> tuple[HostArray, HostArray]:
     """The output and the log-sum-exp in f64. `modify` takes arrays of (scores, batches, heads, queries, keys)."""
     k, v = (np.repeat(wide(array), q.shape[1] // k.shape[1], axis=1) for array in (k, v))
@@ -31,8 +32,12 @@ def exact_attention(
     distance = places[3] - (places[2] + k.shape[2] - q.shape[2])
     hidden = (distance < (-np.inf if behind is None else -behind)) | (distance > (np.inf if ahead is None else ahead))
     scores = np.where(hidden, -np.inf, scores)
-    log_sums = np.logaddexp.reduce(scores, axis=3, initial=-np.inf)
-    return np.exp(scores - np.where(np.isneginf(log_sums), 0, log_sums)[..., None]) @ v, log_sums
+    sink = np.full((1, 1, 1), -np.inf) if sinks is None else wide(sinks)[:, None, None]
+    peak = np.maximum(scores.max(3, keepdims=True, initial=-1e300), sink)
+    weights = np.exp(scores - peak)
+    total = weights.sum(3, keepdims=True) + np.exp(sink - peak)
+    with np.errstate(divide="ignore"):
+        return weights / np.maximum(total, 1) @ v, (peak + np.log(total))[..., 0]
 
 
 def exact_gradients(
@@ -46,11 +51,12 @@ def exact_gradients(
     d_lse: HostArray | None = None,
     modify: Callable[..., HostArray] | None = None,
     slope: Callable[..., HostArray] | None = None,
-) -> tuple[HostArray, HostArray, HostArray]:
-    """dq, dk and dv in f64. `slope` is the derivative of `modify`, and takes the same arrays."""
+    sinks: HostArray | None = None,
+) -> tuple[HostArray, ...]:
+    """dq, dk, dv and any sinks' gradient in f64. `slope` is the derivative of `modify`, and takes the same arrays."""
     group, scale = q.shape[1] // k.shape[1], q.shape[3] ** -0.5 if scale is None else scale
     identity = np.broadcast_to(np.eye(k.shape[2]), (*k.shape[:3], k.shape[2]))
-    probabilities = exact_attention(q, k, identity, behind, ahead, scale, modify)[0]
+    probabilities = exact_attention(q, k, identity, behind, ahead, scale, modify, sinks)[0]
     keys, values = (np.repeat(wide(array), group, axis=1) for array in (k, v))
     d_probabilities = wide(d_out) @ values.swapaxes(2, 3)
     delta = (probabilities * d_probabilities).sum(3) - (0 if d_lse is None else d_lse)
@@ -62,7 +68,8 @@ def exact_gradients(
         summed: HostArray = (left.swapaxes(2, 3) @ wide(right)).reshape(*k.shape[:2], group, k.shape[2], -1).sum(2)
         return summed
 
-    return d_products @ keys, by_kv_head(d_products, q), by_kv_head(probabilities, d_out)
+    found = d_products @ keys, by_kv_head(d_products, q), by_kv_head(probabilities, d_out)
+    return found if sinks is None else (*found, ((probabilities.sum(3) - 1) * delta).sum((0, 2)))
 
 
 def attention_recipe(

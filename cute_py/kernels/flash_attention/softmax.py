@@ -27,7 +27,7 @@ Corrected = tuple[cute.Fragment, cute.Fragment]  # a tile's values, and each row
 LOG2_E = math.log2(math.e)
 MOST_SLACK = 14  # a probability of 2 to this power still fits f16
 _MOST_SETTLED = 0.999 * 2.0**MOST_SLACK  # so that no rounding of exp2 hides a score beyond that slack
-_LOWEST = float(np.finfo(np.float32).min)  # finite, so that a row of masked scores gets no ∞ - ∞
+LOWEST = float(np.finfo(np.float32).min)  # finite, so that a row of masked scores gets no ∞ - ∞
 _NO_QUERY = 1 << 30
 _LARGE = 2.0**15  # a `half` below this is rounded by so little that its score's probability is 1 in bf16
 
@@ -84,7 +84,7 @@ class RowMax(NamedTuple):
         return ctm.math.fma(self.half, 2 * math.log(2), (self.rest + ctm.math.fast.log2(row_sum)) * math.log(2))
 
 
-NO_MAX = RowMax(_LOWEST, 0.0)  # of a row that has seen no key: below every finite score
+NO_MAX = RowMax(LOWEST, 0.0)  # of a row that has seen no key: below every finite score
 
 
 class OnlineSoftmax:
@@ -253,6 +253,7 @@ class KeyMask:
 
     def __init__(self, scoring: Scoring, queries: ctm.Index, keys: ctm.Index) -> None:
         self.behind, self.ahead, self.keys, self.offset = scoring.behind, scoring.ahead, keys, keys - queries
+        self.queries = queries
 
     def start(self, query: PerRow) -> PerRow:
         """The first key that it sees."""

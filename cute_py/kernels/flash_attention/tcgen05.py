@@ -14,7 +14,9 @@ import operator
 import ctm_py as ctm
 import cute_py as cute
 
-from .problem import AttentionConfig, AttentionProblem, TensorT, Work
+from .packed_problem import problem_of
+from .packing import Packing
+from .problem import AttentionConfig, TensorT, Work
 from .softmax import Scoring, correct
 
 ROWS, STORED_COLUMNS = 128, 64  # of a warpgroup
@@ -52,12 +54,12 @@ def blackwell_attention(
     head_dim: ctm.Const[int] = 128,
     config: ctm.Const[AttentionConfig] = AttentionConfig((256, 128)),
     value_dim: ctm.Const[int | None] = None,
+    packing: Packing | None = None,
 ) -> None:
     """out = softmax(scores of q and k) @ v, for heads of up to `head_dim`, or in v and out `value_dim`."""
     value_dim = value_dim or head_dim
     (rows, columns), dtype = config.tile, q.dtype
     config.check(rows=(128, 256))
-    problem = AttentionProblem(q, k, v, out, lse, scoring, head_dim, config, value_dim)
     groups, one_warp = rows // ROWS, cute.Role(registers=_ISSUER_REGISTERS)
     roles = cute.WarpRoles(softmax=rows // ctm.warp.SIZE, producer=one_warp, mma=one_warp)
     qk = cute.Tcgen05Mma(cute.Tcgen05Atom(dtype, ROWS, columns))
@@ -71,18 +73,20 @@ def blackwell_attention(
     scores = cute.AccumulatorPipeline(tmem, 1, qk.accumulator_tile((ROWS, columns)))
     probabilities = cute.OperandPipeline(tmem, groups, pv.a_tile((ROWS, columns)))
     stores = cute.TmaStorePipeline(dtype, cute.operand_layout(dtype, (ROWS, STORED_COLUMNS)), 1, groups)
+    followers = roles.threads_of("softmax") + roles.threads_of("mma")
+    problem = problem_of(packing, q, k, v, out, lse, scoring, head_dim, config, value_dim, followers=followers)
     cute.publish_barriers()
     cute.follow_previous_kernel()
 
     def produce() -> None:
-        for work in problem:
+        for work in problem.lead():
             with queries.fill() as stage:
                 queries.load(problem.q_tile(work), stage.q)
             for key_tile in work.key_tiles():
                 with keys.fill() as stage:
-                    keys.load(problem.k_tile(work, key_tile), stage.k)
+                    problem.load_keys(keys.load, work, key_tile, stage.k)
                 with values.fill() as stage:
-                    values.load(problem.v_tile(work, key_tile).T, stage.v)
+                    problem.load_values(values.load, work, key_tile, stage.v.T)
         for pipeline in (queries, keys, values):
             pipeline.drain()
 

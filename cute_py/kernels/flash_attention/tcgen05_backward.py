@@ -11,20 +11,29 @@ from __future__ import annotations
 import ctm_py as ctm
 import cute_py as cute
 
-from .gradients import Operands, Pass
+from .gradients import Operands, Pass, Statistics
+from .packing import Packing
 from .softmax import Scoring
 from .tcgen05 import ROWS, STORED_COLUMNS, RowPerThread, rows_of
 
 
 @ctm.kernel
 def blackwell_attention_backward(
-    operands: Operands, scoring: Scoring, dx: cute.TensorMut, dv: cute.TensorMut | None, head_dim: ctm.Const[int]
+    operands: Operands,
+    statistics: cute.Tensor,
+    scoring: Scoring,
+    dx: cute.TensorMut,
+    dv: cute.TensorMut | None,
+    head_dim: ctm.Const[int],
+    packing: Packing | None = None,
 ) -> None:
     """`dx` is dk if there is a `dv`, and else dq."""
     dtype, results = operands.q.dtype, [dx] if dv is None else [dx, dv]
     columns, stages = (64, 4) if head_dim <= 128 else (32, 2)
-    work = Pass(operands, scoring, head_dim, ROWS, columns, by_key=dv is not None)
     roles = cute.WarpRoles(softmax=ROWS // ctm.warp.SIZE, producer=1, mma=1)
+    work = Pass(operands, statistics, scoring, head_dim, (ROWS, columns), dv is not None, packing)
+    if work.is_idle:
+        return
     first = cute.Tcgen05Mma(cute.Tcgen05Atom(dtype, ROWS, columns))
     second = cute.Tcgen05Mma(cute.Tcgen05Atom(dtype, ROWS, work.width, a_in_tmem=True))
 
@@ -39,7 +48,7 @@ def blackwell_attention_backward(
     factors = cute.OperandPipeline(tmem, 2, second.a_tile((len(results) * ROWS, columns)))
     cute.publish_barriers()
     cute.follow_previous_kernel()
-    sweep = work.sweep()
+    sweep = work.sweep
 
     def fill(pipeline: cute.TmaMmaPipeline, sources: list[cute.Tensor]) -> None:
         with pipeline.fill() as stage:
@@ -78,18 +87,18 @@ def blackwell_attention_backward(
                     loads.release()
         held.release()
 
+    def spread(vector: cute.Tensor) -> cute.Fragment:
+        return vector.load() if work.by_key else cute.full(1, vector[ctm.thread.index()])
+
     def consume() -> None:
         for step in sweep:
-            log_sums, deltas = (
-                vector.load() if work.by_key else cute.full(1, vector[ctm.thread.index()])
-                for vector in work.problem.statistics(step)
-            )
+            own = Statistics(work.problem.statistics(step), spread)
             pair = products.wait()
             scores, d_probabilities = (rows_of(pair, columns, at).load() for at in (0, 1))
             products.release()
-            probabilities, weights = work.problem.probabilities(RowPerThread(), scores, log_sums, step, work.by_key)
+            probabilities, weights = work.problem.probabilities(RowPerThread(), scores, own, step, work.by_key)
             with factors.fill() as pair:
-                rows_of(pair, columns, 0).store(weights * (d_probabilities - deltas))
+                rows_of(pair, columns, 0).store(weights * (d_probabilities - own.deltas()))
                 if work.by_key:
                     rows_of(pair, columns, 1).store(probabilities)
         factors.drain()

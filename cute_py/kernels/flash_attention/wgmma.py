@@ -7,13 +7,12 @@ nothing drains.
 
 from __future__ import annotations
 
-import functools
-
 import ctm_py as ctm
 import cute_py as cute
 
+from .packed_problem import problem_of
 from .packing import Packing
-from .problem import AttentionConfig, AttentionProblem, PackedProblem, Work
+from .problem import AttentionConfig, Work
 from .softmax import OnlineSoftmax, Scoring, correct
 
 
@@ -40,56 +39,38 @@ def hopper_attention(
     # Small heads are bound by the softmax, so their product with V comes in parts, the last ones beside the maxima.
     depth = pv.atom.shape_mnk[2] if head_dim <= 64 and scoring.modify is None else columns
     early = cute.ceil_div(3 * (columns // depth), 4)
-    roles = cute.WarpRoles(
-        consumer=qk.threads // ctm.warp.SIZE, producer=cute.Role(1, 24) if packing is None else cute.Role(4, 72)
-    )
-
-    given = q, k, v, out, lse, scoring, head_dim, config, value_dim
-    problem = AttentionProblem(*given) if packing is None else PackedProblem(packing, *given)
-    if problem.is_idle:
-        return
+    roles = cute.WarpRoles(consumer=qk.threads // ctm.warp.SIZE, producer=cute.Role(1, 24 if packing is None else 32))
+    problem = problem_of(packing, q, k, v, out, lse, scoring, head_dim, config, value_dim, followers=qk.threads)
 
     is_wide = head_dim > 128  # which leaves no room for a second tile of queries, nor for a buffer of results
-    # TMA cannot clip at the end of a packed sequence, so there a warpgroup loads by cp.async.
-    pipeline = (
-        cute.TmaPipeline if packing is None else functools.partial(cute.CpAsyncPipeline, producers=ctm.warpgroup.SIZE)
-    )
-    queries = pipeline(1 if is_wide else 2, qk, q=qk.a_tile((rows, head_dim)))
-    loads = pipeline(
+    queries = cute.TmaPipeline(1 if is_wide else 2, qk, q=qk.a_tile((rows, head_dim)))
+    loads = cute.TmaPipeline(
         config.stages, qk, k=qk.b_tile((columns, head_dim)), v=pv.b_tile((value_dim, columns), contiguous=0)
     )
     stored = cute.operand_layout(dtype, (rows // warpgroups, value_dim))
-    stores = None if is_wide or packing else cute.TmaStorePipeline(dtype, stored, 1, warpgroups)
+    stores = None if is_wide else cute.TmaStorePipeline(dtype, stored, 1, warpgroups)
     cute.publish_barriers()
     cute.follow_previous_kernel()
 
     def produce() -> None:
         """V runs one step behind K. The steps before the first and after the last get tiles that do not count."""
-        behind: tuple[Work, ctm.Index] = problem.work_at(0), 0
+        behind: tuple[Work, ctm.Index] = problem.stand_in(), 0
 
         def load(place: tuple[Work, ctm.Index]) -> None:
             with loads.fill() as stage:
-                if packing is None:
-                    loads.load(problem.k_tile(*place), stage.k)
-                    loads.load(problem.v_tile(*behind).T, stage.v)
-                else:
-                    for half in ctm.runtime_range(2, unroll=1):  # cp.async's addresses for whole tiles would spill
-                        k_half, v_half = ((columns // 2, head_dim), (half, 0)), ((value_dim, columns // 2), (0, half))
-                        loads.load(problem.k_tile(*place).local_tile(*k_half), stage.k.local_tile(*k_half))
-                        loads.load(problem.v_tile(*behind).T.local_tile(*v_half), stage.v.local_tile(*v_half))
+                problem.load_keys(loads.load, *place, stage.k)
+                problem.load_values(loads.load, *behind, stage.v.T)
 
         def load_queries(work: Work) -> None:
             with queries.fill() as stage:
                 queries.load(problem.q_tile(work), stage.q)
 
-        for work in problem:
+        for work in problem.lead():
             if not is_wide:
                 load_queries(work)
             for key_tile in work.key_tiles():
                 load((work, key_tile))
-                if (
-                    is_wide and key_tile == work.last_key_tile
-                ):  # the consumers free the last queries once they have this
+                if is_wide and key_tile == work.last_key_tile:  # with this, the consumers free the last queries
                     load_queries(work)
                 behind = work, key_tile
         load(behind)
@@ -145,7 +126,7 @@ def hopper_attention(
             stage = loads.wait()
             return correction
 
-        started, last_work, last = False, problem.work_at(0), problem.softmax(qk)
+        started, last_work, last = False, problem.stand_in(), problem.softmax(qk)
         for work in problem.by_lanes():
             query, softmax = queries.wait().q, problem.softmax(qk)
             step(query, softmax, work, work.last_key_tile, None)  # it completes the accumulator of the last work

@@ -4,8 +4,9 @@ Each of two warpgroups has 64 keys as the rows of its scores, so P and dS feed d
 dq needs all the keys' dS, through shared memory. It runs one step late, so that neither warpgroup waits for the other,
 and one's exponentials run beside the other's MMAs.
 
-Every CTA of a head has a share of each tile of dq. Two more warps add the shares up in global memory, in f32. With
-`turns` they do so in the order of the keys, so the bits are the same in every run.
+Every tile of keys has a share of each tile of dq. Two more warps add the shares up in global memory, in f32. `in_turn`,
+they do so in the order of the keys, so the bits are the same in every run. CTAs are persistent and draw their keys by
+ticket. A turn waits only for lower tickets, and so only for CTAs that run.
 """
 
 from __future__ import annotations
@@ -13,8 +14,10 @@ from __future__ import annotations
 import ctm_py as ctm
 import cute_py as cute
 
-from .gradients import GradientProblem, KeySweep, Operands, Step, place_of, tile_of
+from .gradients import STATISTICS, GradientProblem, Operands, Order, Statistics, Step, Sweep
+from .packing import Packing
 from .softmax import Scoring
+from .tickets import TicketQueue
 
 KEYS, WARPGROUPS = 128, 2
 
@@ -40,47 +43,31 @@ class QueryGradient:
     def own_part(self, share: cute.TensorMut) -> cute.TensorMut:
         return cute.TiledCopy(ctm.warpgroup.SIZE, 4).partition(share)
 
-    def share_in(
-        self, sums: cute.TensorMut, batch: ctm.Index, head: ctm.Index, tile: ctm.Index, group: ctm.Index
-    ) -> cute.TensorMut:
+    def share_in(self, sums: cute.TensorMut, problem: GradientProblem, step: Step, group: ctm.Index) -> cute.TensorMut:
         """`sums` is (batch, heads, all the shares of a head)."""
-        return sums[batch, head, :].local_tile(self.share, tile * WARPGROUPS + group)
-
-
-def _draw_ticket(counters: cute.TensorMut) -> ctm.Index:
-    """CTAs in the order in which they start. One that waits only for lower tickets waits only for CTAs that run."""
-    ticket = cute.shared_tensor(ctm.Int32, 1)
-    if ctm.thread.index() == 0:
-        ticket[0] = ctm.atomic.add(counters, counters.size - 1, 1)
-    ctm.block.sync()
-    return max(ctm.warp.uniform(ticket[0]), 0)
-
-
-def _sweep_of(problem: GradientProblem, ticket: ctm.Index, together: ctm.Index) -> KeySweep:
-    """So many heads go `together`, key tile by key tile: the longest sweeps come first, and share the L2 cache."""
-    band, place = divmod(ticket, max(together * problem.key_tiles, 1))
-    tile, member = divmod(place, max(min(together, problem.batches * problem.kv_heads - band * together), 1))
-    batch, kv_head = divmod(band * together + member, max(problem.kv_heads, 1))
-    return KeySweep(problem, batch, kv_head, tile)
+        return sums[step.batch, step.head, :].local_tile(self.share, problem.padded_tile(step) * WARPGROUPS + group)
 
 
 @ctm.kernel
 def hopper_attention_backward(
     operands: Operands,
+    statistics: cute.Tensor,
     scoring: Scoring,
     dq_sums: cute.TensorMut,
     dk: cute.TensorMut,
     dv: cute.TensorMut,
-    turns: cute.TensorMut | None,
+    counters: cute.TensorMut,
     heads_together: ctm.Int32,
     head_dim: ctm.Const[int],
     queries: ctm.Const[int],
     stages: ctm.Const[int],
+    in_turn: ctm.Const[bool],
+    packing: Packing | None = None,
 ) -> None:
-    """`dq_sums` starts as zeros. So do `turns`: a counter for each share of dq, and a last one for the tickets."""
+    """`counters` start as zeros: one for the tickets, and `in_turn` one for each share. Otherwise `dq_sums` do too."""
     dtype = operands.q.dtype
-    problem = GradientProblem(operands, scoring, head_dim, (queries, KEYS))
-    ctm.launch_with(grid=problem.batches * problem.kv_heads * problem.key_tiles)
+    whole = GradientProblem(operands, statistics, scoring, head_dim, (queries, KEYS))
+    order = Order(whole, packing, by_key=True, together=heads_together)
     kq = cute.TiledMma(cute.WgmmaAtom(dtype, queries), groups=(WARPGROUPS, 1))
     dkv = cute.TiledMma(cute.WgmmaAtom(dtype, head_dim, a_in_registers=True), groups=(WARPGROUPS, 1))
     dq = QueryGradient(dtype, queries, head_dim)
@@ -89,46 +76,63 @@ def hopper_attention_backward(
     )
 
     key_tile, query_tile = kq.a_tile((KEYS, head_dim)), kq.b_tile((queries, head_dim))
-    vector = ctm.Float32, cute.Layout(queries)
+    ctm.launch_with(grid=min(order.count, ctm.resident_blocks()))
     keys = cute.TmaPipeline(1, kq, k=key_tile, v=key_tile)
     d_scores = cute.HandoffPipeline(2, kq, dq.mma, tile=kq.b_tile((queries, KEYS)))
     shares = cute.HandoffPipeline(
         WARPGROUPS, ctm.warpgroup.SIZE, ctm.warp.SIZE, dq=(ctm.Float32, cute.Layout(dq.share))
     )
-    loads = cute.TmaPipeline(stages, kq.threads, q=query_tile, d_out=query_tile, log_sums=vector, deltas=vector)
+    per_query = ctm.Float32, cute.Layout((queries, STATISTICS))
+    loads = cute.TmaPipeline(stages, kq.threads, q=query_tile, d_out=query_tile, statistics=per_query)
+    queue = TicketQueue(counters, kq.threads + roles.threads_of("adder"), order.kind)
     cute.publish_barriers()
     cute.follow_previous_kernel()
-    sweep = _sweep_of(problem, ctm.block.index() if turns is None else _draw_ticket(turns), heads_together)
 
-    def produce() -> None:
+    def load(problem: GradientProblem, sweep: Sweep) -> None:
+        pair = [problem.of_keys(tensor, sweep.first) for tensor in (operands.k, operands.v)]
+        for source in pair:  # their buffers are in use until the last gradients have left
+            cute.tma_prefetch(source, keys.rings["k"][:, :, 0])
         with keys.fill() as stage:
-            keys.load(problem.of_keys(operands.k, sweep.first), stage.k)
-            keys.load(problem.of_keys(operands.v, sweep.first), stage.v)
+            keys.load(pair[0], stage.k)
+            keys.load(pair[1], stage.v)
         for step in sweep:
             with loads.fill() as stage:
                 loads.load(problem.of_queries(operands.q, step), stage.q)
                 loads.load(problem.of_queries(operands.d_out, step), stage.d_out)
-                for source, tile in zip(problem.statistics(step), (stage.log_sums, stage.deltas), strict=True):
-                    loads.load_bulk(source, tile)
+                loads.load_bulk(problem.statistics(step), stage.statistics)
+
+    def produce() -> None:
+        for place in queue.draw(order.at):
+            load(*order.sweep(place))
         loads.drain()
         keys.drain()
+
+    def add_share(problem: GradientProblem, step: Step, group: ctm.Index) -> None:
+        total, is_first = dq.share_in(dq_sums, problem, step, group), False
+        if in_turn:
+            tile = (step.batch * problem.heads + step.head) * problem.padded_tiles + problem.padded_tile(step)
+            turn = cute.Turn(counters, 1 + tile * WARPGROUPS + group)
+            earlier = step.key_tile - problem.mask.start(step.query_tile * queries) // KEYS
+            turn.wait(earlier)
+            is_first = earlier == 0
+        share = shares.wait().dq
+        if is_first:
+            cute.bulk_store(share, total)
+        else:
+            cute.bulk_store(share, total, reduce="add")
+        ctm.tma.commit_stores()
+        ctm.tma.wait_stores(0, reads_only=True)
+        shares.release()
+        shares.skip(WARPGROUPS - 1)
+        if in_turn:
+            turn.pass_on()
 
     def add() -> None:
         group = ctm.warp.index() % WARPGROUPS
         shares.skip(group)
-        for step in sweep:
-            if turns is not None:
-                tile = (step.batch * problem.heads + step.head) * problem.query_tiles + step.query_tile
-                turn = cute.Turn(turns, tile * WARPGROUPS + group)
-                turn.wait(step.key_tile - problem.mask.start(step.query_tile * queries) // KEYS)
-            total = dq.share_in(dq_sums, step.batch, step.head, step.query_tile, group)
-            cute.bulk_store(shares.wait().dq, total, reduce="add")
-            ctm.tma.commit_stores()
-            ctm.tma.wait_stores(0, reads_only=True)
-            shares.release()
-            shares.skip(WARPGROUPS - 1)
-            if turns is not None:
-                turn.pass_on()
+        for problem, sweep in map(order.sweep, queue.follow()):
+            for step in sweep:
+                add_share(problem, step, group)
 
     def send(share: cute.Tensor) -> None:
         """Once its product has finished."""
@@ -138,9 +142,8 @@ def hopper_attention_backward(
             part.store(share.load().reshape(part.shape))
         shares.skip_fills(WARPGROUPS - 1)
 
-    def consume() -> None:
+    def differentiate(problem: GradientProblem, sweep: Sweep) -> None:
         acc_k, acc_v = (dkv.accumulator((KEYS, head_dim)) for _ in "kv")
-        shares.skip_fills(ctm.warpgroup.index())
         held = keys.wait()
 
         def multiply(step: Step, is_first: bool) -> None:
@@ -148,10 +151,10 @@ def hopper_attention_backward(
             scores, d_probabilities = (kq.accumulator((KEYS, queries)) for _ in "sp")
             kq.multiply(scores, held.k, stage.q, accumulate=False)
             kq.multiply(d_probabilities, held.v, stage.d_out, accumulate=False)
-            log_sums = kq.partition_columns(stage.log_sums).load()
+            own = Statistics(stage.statistics, lambda vector: kq.partition_columns(vector).load())
             kq.wait(pending=1)
-            probabilities, weights = problem.probabilities(kq, scores.load(), log_sums, step, by_key=True)
-            deltas = kq.partition_columns(stage.deltas).load()
+            probabilities, weights = problem.probabilities(kq, scores.load(), own, step, by_key=True)
+            deltas = own.deltas()
             kq.wait()
             d_score = (weights * (d_probabilities.load() - deltas)).to(dtype)
             p, ds = dkv.as_a(probabilities), dkv.as_a(d_score)
@@ -191,21 +194,40 @@ def hopper_attention_backward(
             ctm.tma.wait_stores(0, reads_only=True)
         keys.release()
 
+    def consume() -> None:
+        shares.skip_fills(ctm.warpgroup.index())
+        for place in queue.follow():
+            differentiate(*order.sweep(place))
+
     roles.run(consumer=consume, adder=add, producer=produce)
 
 
 @ctm.kernel(block=WARPGROUPS * ctm.warpgroup.SIZE)
 def finish_dq(
-    sums: cute.TensorMut, dq: cute.TensorMut, scale: ctm.Float32, head_dim: ctm.Const[int], queries: ctm.Const[int]
+    operands: Operands,
+    statistics: cute.Tensor,
+    scoring: Scoring,
+    sums: cute.TensorMut,
+    dq: cute.TensorMut,
+    head_dim: ctm.Const[int],
+    queries: ctm.Const[int],
+    packing: Packing | None = None,
 ) -> None:
-    """Scales and rounds the sums of one tile, and puts them in their places."""
-    product, tiles = QueryGradient(dq.dtype, queries, head_dim), cute.ceil_div(dq.shape[2], queries)
-    ctm.launch_with(grid=dq.shape[0] * dq.shape[1] * tiles)
+    """Scales and rounds the sums of one tile, and puts them in their places. A tile that sees no key has none."""
+    product = QueryGradient(dq.dtype, queries, head_dim)
+    order = Order(GradientProblem(operands, statistics, scoring, head_dim, (queries, KEYS)), packing, by_key=False)
+    ctm.launch_with(grid=order.count)
     buffer = cute.shared_tensor(*product.mma.b_tile((queries, head_dim)))
     cute.follow_previous_kernel()
-    batch, head, tile = place_of(ctm.block.index(), dq.shape[1], tiles)
-    values = product.own_part(product.share_in(sums, batch, head, tile, ctm.warpgroup.index())).load() * scale
+    place = order.at(ctm.block.index())
+    if place.tile < 0:
+        return
+    problem, sweep = order.sweep(place)
+    own = product.own_part(product.share_in(sums, problem, sweep.first, ctm.warpgroup.index()))
+    values = cute.full(own.shape, 0.0)
+    if problem.mask.stop((place.tile + 1) * queries - 1) > 0:
+        values = own.load() * scoring.scale
     values = values.reshape(product.mma.accumulator(product.shape).shape)
     product.mma.store_c(values, buffer.T if product.is_transposed else buffer)
     ctm.block.sync()
-    cute.cooperative_copy(buffer, tile_of(dq.require_multiple(8), batch, head, (queries, head_dim), tile))
+    cute.cooperative_copy(buffer, problem.of_queries(dq.require_multiple(8), sweep.first))
