@@ -66,6 +66,7 @@ def attention_forward(
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
@@ -76,33 +77,33 @@ def attention_forward(
     _refuse_unknown(dropout, keywords)
     (batch, heads, queries, _), keys = query.shape, key.shape[2]
     mask, matrix, offsets = attention_mask, None, None
-    window: dict[str, Any] = {}
+    scoring: dict[str, Any] = {}
     if mask is None:
-        window = {"causal": getattr(module, "is_causal", True) if is_causal is None else is_causal}
-        window["window"] = sliding_window
+        scoring = {"causal": getattr(module, "is_causal", True) if is_causal is None else is_causal}
+        scoring["window"] = sliding_window
     elif isinstance(mask, Mask):
         if mask.may_be_packed and cu_seq_lens_q is None and position_ids is not None and position_ids.ndim == 2:
             mask.find_packing(position_ids)
-        if mask.sizes != (batch, queries, keys) or (mask.offsets and (softcap or position_bias is not None)):
+        if mask.sizes != (batch, queries, keys) or (mask.offsets and position_bias is not None):
             matrix = mask.matrix()
         else:
-            window, offsets = _window_keywords(*mask.window), mask.offsets
+            scoring, offsets = _window_keywords(*mask.window), mask.offsets
     elif mask.ndim == 4:
         matrix = mask
     else:
         raise ctm.LaunchError(f"the model's mask is {tuple(mask.shape)}, but must be (batch, heads, queries, keys)")
 
     if cu_seq_lens_q is not None:
-        if matrix is not None or (mask is not None and mask.is_padded) or softcap or position_bias is not None:
-            raise ctm.LaunchError("`cu_seq_lens_q` cannot go with padding, a custom mask, `softcap` or `position_bias`")
+        if matrix is not None or (mask is not None and mask.is_padded) or position_bias is not None:
+            raise ctm.LaunchError("`cu_seq_lens_q` cannot go with padding, a custom mask or `position_bias`")
         offsets = cu_seq_lens_q, cu_seq_lens_k
-    if offsets is not None:
-        q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-        out = kernels.attention_varlen(q, k, v, *offsets, scale=scaling, **window)
-        return out.unflatten(0, (batch, queries)), None
 
     hides = matrix is not None and matrix.dtype == torch.bool
     inputs = [own[..., :keys].expand(batch, heads, queries, keys) for own in (position_bias, matrix) if own is not None]
+    scoring |= {"scale": scaling, "sinks": s_aux}
     if score_mod := _score_mod(softcap, hides, len(inputs) - hides):
-        window |= {"score_mod": score_mod, "score_inputs": tuple(inputs)}
-    return kernels.attention(query, key, value, scale=scaling, **window).transpose(1, 2).contiguous(), None
+        scoring |= {"score_mod": score_mod, "score_inputs": tuple(inputs)}
+    if offsets is None:
+        return kernels.attention(query, key, value, **scoring).transpose(1, 2).contiguous(), None
+    q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    return kernels.attention_varlen(q, k, v, *offsets, **scoring).unflatten(0, (batch, queries)), None

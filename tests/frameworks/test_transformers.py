@@ -86,14 +86,25 @@ def test_packed_sequences_do_not_see_each_other(place, how):
 FAMILIES = {
     "mistral": {"sliding_window": 4},
     "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 4},
+    "gpt_oss": {"sliding_window": 4, "num_local_experts": 1, "num_experts_per_tok": 1},  # it has sinks
     "bert": {"kind": "AutoModel"},
 }
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_windows_soft_caps_and_encoders(place, family):
+def test_windows_soft_caps_sinks_and_encoders(place, family):
     kept, pair = padding(place, *PADDINGS["left and right"]), models(place, family, **FAMILIES[family])
     assert_same_step(*pair, random_tokens(place), {"attention_mask": kept}, counted=kept.bool())
+
+
+def test_a_position_bias_beside_padding(place):
+    (q, k, v), bias = torch.randn(3, 2, 2, TOKENS, 16).to(place).half(), torch.randn(1, 2, TOKENS, TOKENS).to(place)
+    kept = padding(place, *PADDINGS["left and right"]).bool()
+    request = {"batch_size": 2, "q_length": TOKENS, "kv_length": TOKENS, "attention_mask": kept, "device": place}
+    mask = make_mask(mask_function=masking_utils.bidirectional_mask_function, **request)
+    added = bias.masked_fill(~kept[:, None, None], -torch.inf)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), added)
+    assert_close(integration.attention_forward(None, q, k, v, mask, position_bias=bias)[0], wanted.transpose(1, 2))
 
 
 def test_a_mask_of_the_users_own(place):
