@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import functools
 import inspect
 import re
 import traceback
@@ -131,6 +132,20 @@ def _declare(name: str, annotation: Any, source: SourceLine, is_part: bool = Fal
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _tensors_of_subclass(cls: Any, declared: Any) -> tuple[_Declared, ...]:
+    """The fields that a subclass adds to the declared dataclass, and that are or hold tensors."""
+    if not dataclasses.is_dataclass(declared):
+        return ()
+    inherited, source = {field.name for field in dataclasses.fields(declared)}, SourceLine(cls.__module__, 1)
+    try:
+        hints = _field_types(cls, source)
+        added = [_declare(f".{name}", hint, source, True) for name, hint in hints.items() if name not in inherited]
+    except KernelError:  # constants need no annotation that means anything here
+        return ()
+    return tuple(part for part in added if any(hasattr(kind, "__from_view__") for kind in part.classes()))
+
+
 def _parameter(name: str, value: Any, recipe: Any) -> Any:
     builder().module.parameters.append(Parameter(name, value, recipe))
     return value
@@ -218,12 +233,14 @@ class Signature:
         name, parts = declared.name, declared.parts or ()
         if not isinstance(value, declared.type):
             raise LaunchError(f"`{name}` must be a {declared.type.__name__}, not {type(value).__name__}")
+        if type(value) is not declared.type:
+            parts += _tensors_of_subclass(value.__class__, declared.type)
         if declared.repeated:
             parts = tuple(dataclasses.replace(parts[0], name=f"[{index}]") for index in range(len(value)))
         items = value if isinstance(value, tuple) else [getattr(value, part.name[1:]) for part in parts]
         if len(items) != len(parts):
             raise LaunchError(f"`{name}` must have {len(parts)} items, not {len(items)}")
-        # What __post_init__ or a subclass added is built into the kernel, as the methods of its class are.
+        # What else __post_init__ or a subclass added is built into the kernel, as the methods of its class are.
         others = {key: item for key, item in slots_of(value).items() if all(f".{key}" != part.name for part in parts)}
         bound.kinds.append(len(parts))
         bound.constants.append((type(value), others))

@@ -55,6 +55,23 @@ def filtered(f: Filter, start: tuple[ctm.Float32, ctm.Int32], out: cute.TensorMu
     out[0], out[1] = start
 
 
+@dataclasses.dataclass
+class BiasedFilter(Filter):
+    bias: cute.Tensor | None = None
+    gain: ctm.Float32 = 1
+
+    def at(self, k):
+        assert type(self.gain) is int
+        return Filter.at(self, k) + self.gain * self.bias[k]
+
+
+def test_only_the_tensors_that_a_subclass_adds_are_run_time_values(run_llvm):
+    x, out = np.arange(8, dtype=np.float32), np.zeros(2, np.float32)
+    for bias in (x, -x):
+        run_llvm(filtered, BiasedFilter(Window(1, 4), (1,), x, bias=bias, gain=2), (0, 0), out, grid=1)
+        assert out[0] == (x + 2 * bias)[1:4].sum()
+
+
 def test_dataclasses_and_tuples_pass_and_live_across_loops(run):
     x, out = np.arange(8, dtype=np.float32), np.zeros(2, np.float32)
     given = Filter(Window(1, 4), (1, 0.5), x, negate=True)
