@@ -1,4 +1,4 @@
-"""The paged cache's further options: decode beside a copy of as many bytes.
+"""Attention over a paged cache: decode beside a copy of as many bytes, and prefill beside our dense attention.
 
 `python -m benchmarks.paged` sweeps `DecodeConfig`.
 """
@@ -34,6 +34,14 @@ DECODE = {
     "16 × 1024 to 16384 keys, head 256": Case(UNEVEN, head_dim=256),
     "16 × 1024 to 16384 keys, 4 queries": Case(UNEVEN, queries=4),
     "32 × 1024 to 16384 keys, fp8": Case([*UNEVEN] * 2, cache=torch.float8_e4m3fn),
+}
+PREFILL = {
+    "4 × 2048 queries after 4096 keys, pages of 16": Case([6144] * 4, 2048),
+    "the same in pages of 128": Case([6144] * 4, 2048, page_size=128),
+    "the same in pages of 16, head 256": Case([6144] * 4, 2048, head_dim=256),
+    "the same in pages of 16, fp8": Case([6144] * 4, 2048, cache=torch.float8_e4m3fn),
+    "the same in pages of 1": Case([6144] * 4, 2048, page_size=1),
+    "16 × 512 queries after 1001 keys, pages of 16": Case([1513] * 16, 512),
 }
 CONFIGS = {
     "splits": kernels.DecodeConfig(32, even=False),
@@ -89,9 +97,27 @@ def decode(name: str, case: Case, configs: dict[str, kernels.DecodeConfig | None
         yield Result(f"decode, {name}{label}", "copy", seconds, copy, read / 1e12, "TB/s")
 
 
+def prefill(name: str, case: Case) -> Result:
+    """The sequences have one length, so that dense attention can do the same work."""
+    q, k_cache, v_cache, table, lengths = arguments = paged_problem(case)
+    offsets = torch.arange(len(q) + 1, dtype=torch.int32, device="cuda") * case.queries
+    out, keys = poisoned(*q.shape, dtype=q.dtype), case.lengths[0]
+    packed = q.flatten(0, 1), k_cache, v_cache, table, offsets, lengths
+    ours = functools.partial(kernels.prefill_attention, *packed, out=out.flatten(0, 1))
+    ours()
+    check(name, out, exact(*arguments))
+    k, v = (torch.stack([gathered(cache, pages, keys) for pages in table]) for cache in (k_cache, v_cache))
+    by_head = q.transpose(1, 2).contiguous()
+    dense = functools.partial(kernels.attention, by_head, k, v, causal=True, out=torch.empty_like(by_head))
+    work = 4 * q.numel() * (keys - (case.queries - 1) / 2)
+    return Result(f"prefill, {name}", "our dense attention", *gpu_seconds(ours, dense), work / 1e12, "TFLOP/s")
+
+
 def run() -> Iterator[Result]:
     for name, case in DECODE.items():
         yield from decode(name, case, {"": None})
+    for name, case in PREFILL.items():
+        yield prefill(name, case)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from .losses import cross_entropy, cross_entropy_backward, linear_cross_entropy,
 from .matmul import GemmConfig, gemm
 from .mla import MlaConfig, mla_decode
 from .pointwise import elementwise, gelu, silu, swiglu, swiglu_backward, transpose
+from .prefill import prefill_attention
 from .projection import ProjectionConfig, decode_linear, decode_qkv
 from .rows import layernorm, layernorm_backward, reduce, rmsnorm, rmsnorm_backward, rope, softmax, softmax_backward
 from .weight_only import Int4Weights, WeightOnlyConfig, from_awq, from_gptq, weight_only_gemm
@@ -52,6 +53,7 @@ __all__ = [
     "moe",
     "moe_experts",
     "moe_route",
+    "prefill_attention",
     "quantize",
     "reduce",
     "rmsnorm",

@@ -114,6 +114,9 @@ LIBRARY = {
     "decode": lambda m: of(kernels.decode_attention, new(m, 4, 64), *paged(m)),
     "decode of two queries": lambda m: of(kernels.decode_attention, new(m, 2, 4, 64), *paged(m), sinks=new(4)),
     "mla_decode": lambda m: of(kernels.mla_decode, new(m, 2, 16, 576), new(m, 64, 576), *paged(m)[2:]),
+    "prefill_attention": lambda m: of(
+        kernels.prefill_attention, new(3 * m, 4, 64), *paged(m)[:3], new(m + 1, dtype=torch.int32), paged(m)[3]
+    ),
     "append": lambda m: of(kernels.append_to_cache, new(m, 1, 2, 64), new(m, 1, 2, 64), *paged(m, 1)),
     "rope_and_append": lambda m: of(kernels.rope_and_append, new(m, 1, 8, 64), *new(2, m, 32), *paged(m, 1)),
     "decode_linear": lambda m: of(kernels.decode_linear, new(2, 8 * m), new(m, 8 * m), norm=new(8 * m)),

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar, Unpack
 
@@ -22,6 +23,7 @@ import cute_py as cute
 from cute_py import host, library
 
 TensorT = TypeVar("TensorT", bound=cute.Tensor)
+KeyRange: TypeAlias = tuple[ctm.Index, ctm.Index]  # the first, and one past the last
 ScaleLike: TypeAlias = float | ctm.Array | None
 
 VECTOR = cute.vector_size(ctm.Float16)
@@ -51,6 +53,8 @@ class CacheScales:
 class PagedCache(Generic[TensorT]):
     """Within a kernel. `capacity` is the number of keys that one row of the table holds."""
 
+    checks_pages = True
+
     def __init__(self, keys: TensorT, values: TensorT, table: cute.Tensor, scales: CacheScales | None = None) -> None:
         ctm.require_tensor(values, dtype=keys.dtype, shape=keys.shape)
         for scale in () if scales is None else (scales.keys, scales.values):
@@ -77,22 +81,57 @@ class PagedCache(Generic[TensorT]):
         page = self.table.dtype(0)
         if wanted:
             page = self.table[batch, entry]
-            assert 0 <= page < self.keys.shape[0], _BAD_PAGE
+            if self.checks_pages:
+                assert 0 <= page < self.keys.shape[0], _BAD_PAGE
         return page, slot
 
 
-def check_pages(table: cute.Tensor, lengths: cute.Tensor, pages: ctm.Index, page_size: ctm.Index) -> None:
+class ThreadRuns:
+    """A thread's share of a `tile` of (keys, head size): one vector of `width` of neighbouring keys, in `count` runs.
+
+    The run divides `page_multiple`, and so the page size, so that the thread looks up few pages.
+    """
+
+    def __init__(self, tile: tuple[int, int], width: int, threads: int, page_multiple: int) -> None:
+        share = math.prod(tile) // width // threads
+        self.team, self.column = divmod(ctm.thread.index() % threads, tile[1] // width)
+        self.keys, self.shape = tile[0], (math.gcd(share, page_multiple), width)
+        self.count = share // self.shape[0]
+
+    def locate(
+        self, cache: PagedCache[cute.Tensor], batch: ctm.Index, seen: KeyRange, key_tile: ctm.Index, part: ctm.Index
+    ) -> tuple[ctm.Index, ctm.Index, cute.Fragment]:
+        """A run's page and slot, and its mask. Keys that are not `seen` are not looked up."""
+        (run, width), (start, stop) = self.shape, seen
+        stop = cute.where(self.column * width < cache.keys.shape[3], stop, 0)
+        key = key_tile * self.keys + (self.team * self.count + part) * run
+        page, slot = cache.locate(batch, key, wanted=(key + run > start) & (key < stop))
+        mask = cute.Fragment([(key + row >= start) & (key + row < stop) for row in ctm.static_range(run)], (run, 1))
+        return page, slot, mask
+
+    def source(self, pages: cute.Tensor, page: ctm.Index, slot: ctm.Index, head: ctm.Index) -> cute.Tensor:
+        return pages[page, :, head, :].local_tile(self.shape, (slot // self.shape[0], self.column))
+
+    def destination(self, tile: cute.TensorMut, part: ctm.Index) -> cute.TensorMut:
+        return tile.local_tile(self.shape, (self.team * self.count + part, self.column))
+
+
+def check_pages(
+    table: cute.Tensor,
+    lengths: cute.Tensor,
+    pages: ctm.Index,
+    page_size: ctm.Index,
+    first_seen: Callable[[ctm.Index, ctm.Index], ctm.Index] = lambda batch, length: 0,
+) -> None:
     """The whole grid checks the lengths and the entries that they use, for a kernel that a message would slow."""
     (batches, width), ctas = table.shape, ctm.Int64(ctm.grid.size(0)) * ctm.grid.size(1)
+    own, size = ctm.Int64(ctm.block.index(1)) * ctm.grid.size(0) + ctm.block.index(0), max(ctm.Int32(page_size), 1)
     ctm.require_tensor(lengths, shape=(batches,))
-    for batch in ctm.runtime_range(
-        ctm.Int64(ctm.block.index(1)) * ctm.grid.size(0) + ctm.block.index(0), batches, ctas
-    ):
-        length = lengths[batch]
-        assert 0 <= length <= ctm.Int64(width) * page_size, BAD_LENGTH
-        used = cute.ceil_div(max(ctm.Int32(length), 0), max(ctm.Int32(page_size), 1))
-        all_are_pages = ctm.Bool(True)
-        for entry in ctm.runtime_range(ctm.thread.index(), used, ctm.block.size(), unroll=4):
+    for batch in ctm.runtime_range(own, batches, ctas):
+        assert 0 <= lengths[batch] <= ctm.Int64(width) * page_size, BAD_LENGTH
+        length, all_are_pages = max(ctm.Int32(lengths[batch]), 0), ctm.Bool(True)
+        first = first_seen(batch, length) // size + ctm.thread.index()
+        for entry in ctm.runtime_range(first, cute.ceil_div(length, size), ctm.block.size(), unroll=4):
             page = table[batch, entry]
             all_are_pages &= (page >= 0) & (page < pages)
         assert all_are_pages, _BAD_PAGE

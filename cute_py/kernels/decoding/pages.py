@@ -12,6 +12,8 @@ from typing import NamedTuple
 import ctm_py as ctm
 import cute_py as cute
 
+from .cache import KeyRange
+
 SHORTEST_RUN = 8  # the rows of a swizzle's pattern
 _MOST_ROWS = 1 << 30
 
@@ -35,9 +37,6 @@ class Run(NamedTuple):
     slot: ctm.Index
     length: ctm.Index
 
-    def of_lane(self, lane: ctm.Index) -> Run:
-        return Run(*(ctm.warp.shuffle(own, lane) for own in self))
-
 
 class PageRows:
     """A cache with its pages and slots as one axis of rows, which leaves TMA the axes to clip a run with."""
@@ -51,23 +50,37 @@ class PageRows:
         rows = ctm.on_host(max((pages - 1) * pitch + page_size, 0))
         self.rows, self.run = cute.make_tensor(cache.pointer, cute.Layout((rows, *rest), tuple(strides))), run
 
-    def look_up(self, pages: cute.Tensor, length: ctm.Index, key_tile: ctm.Index, keys: int) -> Run:
-        """Lane i gets run i of a tile of so many `keys`, from a sequence's row of the table and its length.
+    def look_up(self, pages: cute.Tensor, seen: KeyRange, key_tile: ctm.Index, keys: int) -> Run:
+        """Lane i gets run i of a tile of so many `keys`, from a sequence's row of the table.
 
-        Call it well before the loads, which then do not wait for the table.
+        Call it well before the loads, which then do not wait for the table. A run with no key that is `seen` is empty.
         """
         key = key_tile * keys + ctm.warp.lane() % (keys // self.run) * self.run
-        entry, slot = divmod(max(key, 0), max(self.page_size, 1))
-        page = ctm.Int32(0)
-        if key < length:
+        entry, slot = divmod(max(key, 0), self.run)
+        if self.page_size != self.run:  # small pages need many loads, and leave no time for a division
+            entry, slot = divmod(max(key, 0), max(self.page_size, 1))
+        page, length = (
+            ctm.Int32(0),
+            ctm.where(max(key, seen[0]) < key + self.run, min(max(seen[1] - key, 0), self.run), 0),
+        )
+        if length > 0:
             page = ctm.Int32(pages[entry])
-        return Run(page, slot, min(max(length - key, 0), self.run))
+        return Run(page, slot, length)
+
+    def _first_row(self, run: Run) -> ctm.Index:
+        """An entry that is no page gives the nearest one's."""
+        row: ctm.Index = min(max(run.page, 0), self.last_page) * self.pitch + run.slot
+        return row
 
     def runs(self, looked_up: Run, keys: int) -> Iterator[tuple[ctm.Index, cute.Tensor]]:
-        """For a whole warp: each run's number, and its keys as a whole at whose end tiles clip.
-
-        An entry that is no page gives the nearest one's.
-        """
+        """For a whole warp: each run's number, and its keys as a whole at whose end tiles clip."""
+        own = self._first_row(looked_up), looked_up.length
         for number in ctm.runtime_range(keys // self.run, unroll=1):
-            page, slot, length = looked_up.of_lane(number)
-            yield number, self.rows.narrow(0, max(min(max(page, 0), self.last_page) * self.pitch + slot, 0), length)
+            row, length = (ctm.warp.shuffle(value, number) for value in own)
+            yield number, self.rows.narrow(0, max(row, 0), max(length, 0))
+
+    def whole_runs(self, looked_up: Run, keys: int) -> list[cute.Tensor]:
+        """The same in fewer steps, where no run is short. Tiles of these do not clip."""
+        own = self._first_row(looked_up)
+        rows = [ctm.warp.shuffle(own, number) for number in ctm.static_range(keys // self.run)]
+        return [self.rows.domain_offset((row, *[0] * (self.rows.rank - 1))) for row in rows]

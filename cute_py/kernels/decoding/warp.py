@@ -12,7 +12,7 @@ import ctm_py as ctm
 import cute_py as cute
 
 from ..flash_attention.softmax import KeyMask, OnlineSoftmax, RowMax, Scoring, correct, normalizer
-from .cache import VECTOR, PagedCache
+from .cache import VECTOR, PagedCache, ThreadRuns
 from .fp8 import convert_queries, in_order_of_values, load_keys, load_values
 from .parts import by_rows, store_state
 
@@ -87,23 +87,14 @@ class WarpAttention:
         cute.cp_async_commit_group()
 
     def _start_loading(self, batch: ctm.Index, mask: KeyMask, key_tile: ctm.Index, stage: ctm.Index) -> None:
-        """Of a tile of K and one of V. Keys that no query sees are not read, and arrive as zeros.
-
-        A lane takes one vector of neighbouring keys, so that it looks up few pages.
-        """
-        cache, (keys, head_dim), width = self.cache, self.tile, cute.vector_size(self.cache.keys.dtype)
-        team, column = divmod(ctm.warp.lane(), head_dim // width)
-        share = keys * head_dim // width // ctm.warp.SIZE
-        run = math.gcd(share, self.page_multiple)
-        start, stop = mask.start(0), cute.where(column * width < cache.keys.shape[3], mask.keys, 0)
-        for part in ctm.static_range(share // run):
-            number = team * (share // run) + part
-            key = key_tile * keys + number * run
-            page, slot = cache.locate(batch, key, wanted=(key + run > start) & (key < stop))
-            seen = cute.Fragment([(key + row >= start) & (key + row < stop) for row in ctm.static_range(run)], (run, 1))
+        """Of a tile of K and one of V. Keys that no query sees are not read, and arrive as zeros."""
+        cache, width = self.cache, cute.vector_size(self.cache.keys.dtype)
+        runs = ThreadRuns(self.tile, width, ctm.warp.SIZE, self.page_multiple)
+        for part in ctm.static_range(runs.count):
+            page, slot, seen = runs.locate(cache, batch, (mask.start(0), mask.keys), key_tile, part)
             for pages, ring in zip((cache.keys, cache.values), self.rings, strict=True):
-                source = pages[page, :, self.kv_head, :].local_tile((run, width), (slot // run, column))
-                cute.copy_async(source, ring[:, :, stage].local_tile((run, width), (number, column)), seen, clip=False)
+                source, destination = runs.source(pages, page, slot, self.kv_head), ring[:, :, stage]
+                cute.copy_async(source, runs.destination(destination, part), seen, clip=False)
 
     def _products(self, query: cute.Tensor, keys: cute.Tensor) -> cute.Fragment:
         mma, qk = self.mma, self.mma.accumulator((ROWS, self.tile[0]))

@@ -69,4 +69,7 @@ class PackedProblem(AttentionProblem):
 
 
 def problem_of(packing: Packing | None, *arguments: Any, followers: int = 0) -> AttentionProblem:
-    return AttentionProblem(*arguments) if packing is None else PackedProblem(packing, *arguments, followers=followers)
+    if packing is None:
+        return AttentionProblem(*arguments)
+    kind: type[PackedProblem] = packing.problem_type() or PackedProblem
+    return kind(packing, *arguments, followers=followers)

@@ -86,10 +86,17 @@ class Offsets:
     def on_host(*views_and_tokens: Any) -> Offsets:
         return Offsets(*views_and_tokens)
 
+    def state_contract(self) -> None:
+        ctm.require_tensor(self.keys, shape=self.queries.shape)
+
+    @staticmethod
+    def check_offset(name: str, offsets: cute.Tensor, tokens: ctm.Index, at: ctm.Index) -> None:
+        is_in_order = offsets[at] == 0 if at == 0 else offsets[at - 1] <= offsets[at] <= tokens
+        assert is_in_order, f"`cu_seqlens_{name}` must start at 0, never fall, and end within the tokens"
+
     def check(self, at: ctm.Index) -> None:
-        for name, offsets, tokens in (("q", self.queries, self.query_tokens), ("k", self.keys, self.key_tokens)):
-            is_in_order = offsets[at] == 0 if at == 0 else offsets[at - 1] <= offsets[at] <= tokens
-            assert is_in_order, f"`cu_seqlens_{name}` must start at 0, never fall, and end within the tokens"
+        self.check_offset("q", self.queries, self.query_tokens, at)
+        self.check_offset("k", self.keys, self.key_tokens, at)
 
     def sequence(self, number: ctm.Index, by_key: bool) -> Sequence:
         """The last is the padding: queries that have no keys or, `by_key`, keys that have no queries."""
@@ -116,6 +123,17 @@ class Packing:
         view: Any = offsets.queries
         table: Any = host.scratch((tokens // rows + view.size + 2, len(_Entry._fields)), ctm.Int32, view)
         return Packing(table)
+
+    def producer(self) -> cute.Role:
+        """Hopper's."""
+        return cute.Role(1, 32)
+
+    def pipeline(self, stages: int, consumers: cute.TiledMma, **tiles: Any) -> cute.TmaPipeline | cute.CpAsyncPipeline:
+        """For that producer to fill."""
+        return cute.TmaPipeline(stages, consumers, **tiles)
+
+    def problem_type(self) -> Any:
+        """None, or for a packing whose keys lie elsewhere, a subclass of `PackedProblem` that fetches them."""
 
     @property
     def counter(self) -> cute.TensorMut:
@@ -180,7 +198,7 @@ def _list(offsets: Offsets, packing: Packing, rows: int, by_key: bool, wave: ctm
 @ctm.kernel(block=_THREADS)
 def list_tiles(offsets: Offsets, queries: Packing, keys: Packing | None, rows: ctm.Const[int], wave: ctm.Int32) -> None:
     """Checks the offsets, and lists tiles of so many `rows`. The heads that go together have about `wave` tiles."""
-    ctm.require_tensor(offsets.keys, shape=offsets.queries.shape)
+    offsets.state_contract()
     ctm.launch_with(grid=1 if keys is None else 2)
     cute.follow_previous_kernel()
     if keys is not None and ctm.block.index() == 1:

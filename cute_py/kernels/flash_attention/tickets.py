@@ -30,22 +30,29 @@ class TicketQueue:
         self.kind: Callable[..., Any] = kind
         self.places = cute.CpAsyncPipeline(1, followers, ctm.warp.SIZE, place=(ctm.Int32, cute.Layout(self.count)))
 
+    def _publish(self, place_of: Callable[[ctm.Index], PlaceT]) -> PlaceT:
+        ticket = ctm.Int32(0)
+        if ctm.warp.lane() == 0:
+            ticket = ctm.Int32(ctm.atomic.add(self.counter, 0, 1))
+        place = place_of(max(ctm.warp.uniform(ticket), 0))
+        with self.places.fill() as stage:
+            if ctm.warp.lane() == 0:
+                stage.place.store(cute.Fragment(map(ctm.Int32, place)))
+        return place
+
     def draw(self, place_of: Callable[[ctm.Index], PlaceT]) -> Iterator[PlaceT]:
         """Each ticket is drawn as late as can be, so that no work waits for a busy CTA."""
         while True:
-            ticket = ctm.Int32(0)
-            if ctm.warp.lane() == 0:
-                ticket = ctm.Int32(ctm.atomic.add(self.counter, 0, 1))
-            place = place_of(max(ctm.warp.uniform(ticket), 0))
-            with self.places.fill() as stage:
-                if ctm.warp.lane() == 0:
-                    stage.place.store(cute.Fragment(map(ctm.Int32, place)))
+            place = self._publish(place_of)
             if place[0] < 0:
                 break
             yield self.kind(*(max(number, 0) for number in place))
 
-    def follow(self) -> Iterator[Any]:
+    def follow(self, place_of: Callable[[ctm.Index], PlaceT] | None = None) -> Iterator[Any]:
+        """With `place_of`, a warpgroup of followers leads: its first warp also draws."""
         while True:
+            if place_of is not None and ctm.warp.index() % (ctm.warpgroup.SIZE // ctm.warp.SIZE) == 0:
+                self._publish(place_of)
             own = self.places.wait().place[min(ctm.warp.lane(), self.count - 1)]
             place = [ctm.warp.uniform(ctm.warp.shuffle(own, at)) for at in ctm.static_range(self.count)]
             self.places.release()

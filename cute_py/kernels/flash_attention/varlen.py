@@ -31,13 +31,13 @@ _OFFSETS = "Tensor cu_seqlens_q, Tensor cu_seqlens_k"
 _MASK = "bool causal=False, float? scale=None, SymInt? window=None"
 
 
-def _as_batch(view: ctm.ArrayView) -> ctm.ArrayView:
+def as_batch(view: ctm.ArrayView) -> ctm.ArrayView:
     """(heads, tokens, ...) as a batch of one."""
     return view.with_layout((1, *view.shape), (view.strides[0], *view.strides))
 
 
-def _by_head(view: ctm.ArrayView) -> ctm.ArrayView:
-    return _as_batch(view.permute(1, 0, 2))
+def by_head(view: ctm.ArrayView) -> ctm.ArrayView:
+    return as_batch(view.permute(1, 0, 2))
 
 
 def _checked(q: ctm.Array, k: ctm.Array, v: ctm.Array) -> list[ctm.ArrayView]:
@@ -45,7 +45,7 @@ def _checked(q: ctm.Array, k: ctm.Array, v: ctm.Array) -> list[ctm.ArrayView]:
     for name, view in zip("qkv", views, strict=True):
         if len(view.shape) != 3:
             raise ctm.LaunchError(f"`{name}` must be (tokens, heads, head size), but it is {view.shape}")
-    check_operands(*map(_by_head, views), shown=[view.shape for view in views])
+    check_operands(*map(by_head, views), shown=[view.shape for view in views])
     return views
 
 
@@ -97,15 +97,15 @@ def attention_varlen_backward(
     lead, (tokens, heads, head_dim), (keys, _, value_dim) = operands[0], operands[0].shape, operands[2].shape
     for name, array in (("out", out), ("d_out", d_out)):
         operands.append(view_like(array, name, (tokens, heads, value_dim), lead.dtype))
-    log_sums = _as_batch(view_like(lse, "lse", (heads, tokens), ctm.Float32))
-    d_log_sums = None if d_lse is None else _as_batch(view_like(d_lse, "d_lse", (heads, tokens), ctm.Float32))
+    log_sums = as_batch(view_like(lse, "lse", (heads, tokens), ctm.Float32))
+    d_log_sums = None if d_lse is None else as_batch(view_like(d_lse, "d_lse", (heads, tokens), ctm.Float32))
     scoring, inputs = checked_scoring(head_dim, causal, scale, window, score_mod, score_inputs, sinks, heads)
     target, sms = ctm.placement(*operands, *starts, log_sums, d_log_sums or log_sums, *inputs, **options)
     library.require_target(attention_varlen_backward, target)
     returned, gradients = new_gradients(operands[:3], scoring)
     offsets = Offsets.on_host(*starts, tokens, keys)
-    call = BackwardCall._make((*map(_by_head, operands), log_sums, d_log_sums, scoring, offsets, options))
-    launch_backward(call, [*map(_by_head, gradients[:3]), *gradients[3:]], chosen_mma(target, mma), deterministic, sms)
+    call = BackwardCall._make((*map(by_head, operands), log_sums, d_log_sums, scoring, offsets, options))
+    launch_backward(call, [*map(by_head, gradients[:3]), *gradients[3:]], chosen_mma(target, mma), deterministic, sms)
     return returned
 
 
@@ -154,7 +154,7 @@ def attention_varlen(
     scoring, inputs = checked_scoring(head_dim, causal, scale, window, score_mod, score_inputs, sinks, heads)
     out, result = host.output(out, "out", (tokens, heads, value_dim), operands[0], operands[0].dtype)
     lse: Any = host.output(None, "lse", (heads, tokens), operands[0], ctm.Float32) if return_lse else (None, None)
-    log_sums = _as_batch(lse[1]) if return_lse else None
+    log_sums = as_batch(lse[1]) if return_lse else None
     target, sms = ctm.placement(*operands, *starts, result, *inputs, **options)
     library.require_target(attention_varlen, target)
     kernel, default = choose_attention(target, head_dim, mma, value_dim)
@@ -166,8 +166,8 @@ def attention_varlen(
     if not result.size or not keys:
         fill_for_no_keys(result, log_sums, scoring, options)
     else:
-        operands = [_by_head(host.loadable(view, options, rows_only=True)) for view in operands]
+        operands = [by_head(host.loadable(view, options, rows_only=True)) for view in operands]
         with host.written_safely(result, options, apart=[*operands, *inputs], tma=True) as written:
-            given = _by_head(written), scoring, log_sums, tile_dim, config, tile_value_dim, packing
+            given = by_head(written), scoring, log_sums, tile_dim, config, tile_value_dim, packing
             kernel.launch(*operands, *given, **options)
     return (out, lse[0]) if return_lse else out

@@ -39,12 +39,14 @@ def hopper_attention(
     # Small heads are bound by the softmax, so their product with V comes in parts, the last ones beside the maxima.
     depth = pv.atom.shape_mnk[2] if head_dim <= 64 and scoring.modify is None else columns
     early = cute.ceil_div(3 * (columns // depth), 4)
-    roles = cute.WarpRoles(consumer=qk.threads // ctm.warp.SIZE, producer=cute.Role(1, 24 if packing is None else 32))
+    producer = cute.Role(1, 24) if packing is None else packing.producer()
+    roles = cute.WarpRoles(consumer=qk.threads // ctm.warp.SIZE, producer=producer)
     problem = problem_of(packing, q, k, v, out, lse, scoring, head_dim, config, value_dim, followers=qk.threads)
 
     is_wide = head_dim > 128  # which leaves no room for a second tile of queries, nor for a buffer of results
-    queries = cute.TmaPipeline(1 if is_wide else 2, qk, q=qk.a_tile((rows, head_dim)))
-    loads = cute.TmaPipeline(
+    pipeline = cute.TmaPipeline if packing is None else packing.pipeline
+    queries = pipeline(1 if is_wide else 2, qk, q=qk.a_tile((rows, head_dim)))
+    loads = pipeline(
         config.stages, qk, k=qk.b_tile((columns, head_dim)), v=pv.b_tile((value_dim, columns), contiguous=0)
     )
     stored = cute.operand_layout(dtype, (rows // warpgroups, value_dim))

@@ -83,7 +83,7 @@ class Loader:
                 loads.load(_box_rows(queries, ROWS, problem.row_tile), stage.tile, evict_first=True)
             else:
                 for number, keys in cache.runs(self.looked_up, KEYS):
-                    loads.load(_box_rows(keys, cache.run, 0), runs[:, :, number], self.multicast)
+                    loads.load(_box_rows(keys, cache.run, 0), runs[:, :, number], self.multicast, evict_first=True)
         self.key_tile += 1
         if self.key_tile == segment.stop:
             problem.record(segment, ctm.warp.lane() == 0)
@@ -91,7 +91,7 @@ class Loader:
             self.key_tile = self.segment.first - 1
         else:
             pages = problem.operands.page_table[segment.batch, :]
-            self.looked_up = cache.look_up(pages, segment.length, self.key_tile, KEYS)
+            self.looked_up = cache.look_up(pages, (0, segment.length), self.key_tile, KEYS)
             if problem.config.prefetch:
                 for _, keys in cache.runs(self.looked_up, KEYS):
                     cute.tma_prefetch(_box_rows(keys, cache.run, 0), runs[:, :, 0], self.multicast)
