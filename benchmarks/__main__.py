@@ -25,6 +25,7 @@ SUITES = (
     "attention_backward",
     "row_gradients",
     "gemm_types",
+    "experts",
     "training",
 )
 

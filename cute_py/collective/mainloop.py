@@ -12,17 +12,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 import ctm_py as ctm
 import cute_layout as cl
 from ctm_py.tracing.iteration import is_traced_source
 from cute_ir.types.hints import Condition, NumberLike
 
+from ..copies.gather import GatheredRows, has_tma_gather
 from ..copies.tma import Multicast, tma_prefetch
 from ..mma.choice import WGMMA_COLUMN_STEP, WGMMA_ROWS, MmaKind, mma_kind
 from ..mma.interface import Mma, TileSpec
-from ..mma.operands import contiguous_mode
+from ..mma.operands import contiguous_mode, vector_size
 from ..mma.packed import RUN, Packing
 from ..pipeline.rings import Stage, publish_barriers
 from ..tensor.tensor import Tensor, TensorMut
@@ -35,14 +37,15 @@ from .mma_loop import MmaLoop, Step
 from .mma_sync_loop import MmaSyncLoop
 from .product import BlockScaling, Index, Operand, Product, Transform, check_hook
 from .roles import Role, WarpRoles
-from .schedulers import PersistentTiles
+from .schedulers import GroupedTiles, PersistentTiles
 from .split_k import ClusterSplitK, KSplit
 from .stream_k import StreamK
 from .tcgen05_loop import Tcgen05Loop
 from .wgmma_loop import WgmmaLoop
 
 WorkT = TypeVar("WorkT")
-Fetch: TypeAlias = Callable[[WorkT, Index], Sequence[Tensor | Sequence[Tensor]]]
+Fetch: TypeAlias = Callable[[WorkT, Index], Sequence[Tensor | Sequence[Tensor] | GatheredRows]]
+RowsT = TypeVar("RowsT", bound=Tensor | GatheredRows)
 
 _LOOPS: dict[MmaKind, Callable[[Product], MmaLoop]] = {
     "wgmma": WgmmaLoop,
@@ -98,7 +101,7 @@ def _in_steps(extent: Index, most: int) -> ctm.Scalar:
 
 def _is_tile(fetched: object) -> bool:
     strips = fetched if isinstance(fetched, tuple | list) and fetched else [fetched]
-    return all(isinstance(strip, Tensor) for strip in strips)
+    return isinstance(fetched, GatheredRows) or all(isinstance(strip, Tensor) for strip in strips)
 
 
 class Mainloop:
@@ -110,7 +113,7 @@ class Mainloop:
 
     def __init__(
         self,
-        a: Tensor,
+        a: Tensor | GatheredRows,
         *bs: Tensor,
         tile: tuple[int, int, int] | None = None,
         cluster: tuple[int, int] | Literal["auto"] = (1, 1),
@@ -132,7 +135,14 @@ class Mainloop:
         stream_b: Condition = False,
         k_tile_scales: Sequence[KTileScales] | None = None,
     ) -> None:
+        self._indices: Tensor | None = a.indices if isinstance(a, GatheredRows) else None
+        a = a.matrix if isinstance(a, GatheredRows) else a
+        gathers_a = self._indices is not None
         _check_operands(a, bs)
+        if gathers_a and (scaling or k_tile_scales):
+            raise ctm.KernelError("a mainloop with scales does not gather its rows", remedy="Copy them first.")
+        if gathers_a:
+            a.require_multiple(vector_size(a.dtype))
         target, kind = ctm.target(), mma_kind(ctm.target(), mma)
         by_tma = target.supports("tma") if tma is None else tma
         if transform_a and transform_b:
@@ -175,7 +185,7 @@ class Mainloop:
 
         # Only an MMA's A can come from registers or tensor memory, and a wgmma's M is 64 while its N is nearly any.
         swapped = kind != "mma.sync" and bool(transform_b or (kind == "wgmma" and m % WGMMA_ROWS and not transform_a))
-        height = height if kind == "wgmma" and not transform_a else None
+        height = height if kind == "wgmma" and not (transform_a or gathers_a) else None
         width = width if kind == "wgmma" and not (transform_a or transform_b) else None
         spans = (
             _in_steps(height, m) if height is not None and contiguous_mode(a) == 1 else None,
@@ -204,6 +214,7 @@ class Mainloop:
             by_tma,
             spans,
             ctas_per_sm,
+            gathers_a,
         )
         self._stages, self._scales_k_tiles = stages, k_tile_scales is not None
         self._loop = (
@@ -229,13 +240,19 @@ class Mainloop:
         ctm.launch_with(grid=tiles.grid())
         return tiles
 
-    def tile_of_a(self, a: Tensor, m: Index, k_tile: Index) -> Tensor:
+    def tile_of_a(self, a: RowsT, m: Index, k_tile: Index) -> RowsT:
         """For `fetch`: a k-tile of the m-th tile of rows, where those lie `height` apart."""
-        return a.domain_offset((m * self.height, 0)).local_tile(self._product.a.stored_shape, (0, k_tile))
+        return cast(RowsT, a.domain_offset((m * self.height, 0)).local_tile(self._product.a.stored_shape, (0, k_tile)))
 
     def tile_of_b(self, b: Tensor, n: Index, k_tile: Index) -> Tensor:
         """Likewise of an (N, K) matrix, whose tiles lie `width` apart."""
         return b.domain_offset((n * self.width, 0)).local_tile(self._product.bs[0].stored_shape, (0, k_tile))
+
+    def grouped_tiles(self, offsets: Tensor, shape: Sequence[Index], band: int = 16) -> GroupedTiles:
+        """As `tiles`, over groups of the result's rows that end at `offsets`, in memory."""
+        tiles = GroupedTiles(offsets, shape, (self.height, self.width), self.cluster, band)
+        ctm.launch_with(grid=tiles.grid())
+        return tiles
 
     def _persistent_tiles(self, shape: Sequence[Index], band: int, batches: Index | None) -> PersistentTiles:
         return PersistentTiles(shape, (self.height, self.width), self.cluster, band, batches)
@@ -337,12 +354,15 @@ class Mainloop:
         return copies
 
     @ctm.traced
-    def _fetched(self, work: WorkT, k_tile: Index, fetch: Fetch[WorkT]) -> dict[str, Tensor | Sequence[Tensor]]:
+    def _fetched(self, work: WorkT, k_tile: Index, fetch: Fetch[WorkT]) -> dict[str, Any]:
         check_hook(fetch, "`fetch`", "work", "k_tile")
         names, fetched = list(self._fetched_shapes), fetch(work, k_tile)
         if not isinstance(fetched, tuple | list) or len(fetched) != len(names) or not all(map(_is_tile, fetched)):
             raise ctm.KernelError(f"`fetch` must return a tile for each of {', '.join(names)}")
         tiles = dict(zip(names, fetched, strict=True))
+        for name, tile in tiles.items():
+            if getattr(tile, "indices", None) is not (self._indices if name == "a" else None):
+                raise ctm.KernelError("`fetch` gathers `a` alone, and by the very indices that the mainloop's `a` has")
         for operand in self._product.operands:
             if isinstance(tile := tiles[operand.name], Tensor):
                 remedy = f"Cut them with `mainloop.tile_of_{'ab'[operand.mode]}`."
@@ -361,11 +381,20 @@ class Mainloop:
     @ctm.traced
     def _load(self, work: WorkT, k_tiles: Index, fetch: Fetch[WorkT], first: Index, streamed: list[str]) -> None:
         sharers = self._sharers()
+        if self._product.gathers_a:  # the indices are read once for all the k-tiles that have the same rows
+            by_threads = not (self._product.by_tma and has_tma_gather(ctm.target()))
+            threads, rows = ctm.warpgroup.SIZE if by_threads else None, self._fetched(work, first, fetch)["a"]
+            first_row, held = rows.first[0], rows.own_indices(threads)
         for k_tile in ctm.runtime_range(k_tiles, unroll=1):
             fetched = self._fetched(work, first + k_tile, fetch)
+            if self._product.gathers_a and fetched["a"].first[0] != first_row:
+                first_row, held = fetched["a"].first[0], fetched["a"].own_indices(threads)
             for pipeline in self._loop.pipelines:
                 with pipeline.fill() as stage:
                     for name in [name for name in fetched if name in pipeline.rings]:
+                        if isinstance(fetched[name], GatheredRows):  # each CTA gathers all its rows itself
+                            pipeline.gather(replace(fetched[name], held=held), stage[name])
+                            continue
                         options: dict[str, Any] = {"multicast": sharers[name]} if name in sharers else {}
                         options |= {"evict_first": True} if name in streamed else {}
                         for source, destination in self._copies(name, fetched[name], stage[name]):
@@ -420,6 +449,11 @@ class Mainloop:
                         f"the scheduler's tiles lie {step} apart, but the mainloop's `height` or `width` sets that",
                         remedy="Take the scheduler from `mainloop.tiles`.",
                     )
+        if isinstance(scheduler, GroupedTiles) and self._dependent:
+            raise ctm.KernelError(
+                "grouped tiles read their offsets before `mainloop.follow_previous_kernel` would wait",
+                remedy="Call `mainloop.start()` and then `cute.follow_previous_kernel()` instead.",
+            )
         self.start()
 
         split = scheduler if isinstance(scheduler, KSplit) else None
@@ -462,9 +496,13 @@ class Mainloop:
                 split.begin(follow)
             if self._product.transformed:  # a transform may read global memory
                 follow()
-            for item in items():
+            # Finding a group takes some hundred cycles, which the last MMAs hide if only the epilogue needs it.
+            is_needed_first = callable(k_tiles) or self._product.transformed or self._scales_k_tiles
+            deferred = scheduler.deferred() if isinstance(scheduler, GroupedTiles) and not is_needed_first else None
+            for item in items() if deferred is None else deferred:
                 work, count, first = parts_of(item)
                 acc = self.multiply(work, count, first)
+                work = work if deferred is None else work()
                 follow()
                 check_hook(epilogue, "`run`'s epilogue, such as `mainloop.epilogue` makes,", "work", "acc")
                 if not split or split.reduce(item, acc):

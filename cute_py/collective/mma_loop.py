@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Callable
 
 import ctm_py as ctm
 
+from ..copies.gather import has_tma_gather
 from ..copies.tma import Multicast
 from ..mma.interface import Mma, TileSpec
 from ..mma.tiled import TiledMma
+from ..pipeline.gathering import GatherPipeline
 from ..pipeline.rings import CpAsyncPipeline, LocalTmaPipeline, TmaPipeline, stages_that_fit
 from ..pipeline.tmem import TmaMmaPipeline
 from ..tensor.tensor import Tensor
@@ -22,6 +25,7 @@ Step = Callable[[object, Index, Index], None]
 """A role's share of one work item: so many k-tiles, from the one given last."""
 
 PRODUCER_REGISTERS = 32
+_GATHERER_REGISTERS = 56
 
 
 @ctm.traced
@@ -73,16 +77,25 @@ class RegisterLoop(MmaLoop):
 
     mma: TiledMma
 
+    @property
+    def _gathers_beside_tma(self) -> bool:
+        return self.product.gathers_a and self.product.by_tma and not has_tma_gather(ctm.target())
+
     def roles(self) -> dict[str, Role]:
         producer = Role(1, PRODUCER_REGISTERS) if self.product.by_tma else Role(ctm.warpgroup.SIZE // ctm.warp.SIZE)
+        if self._gathers_beside_tma:
+            producer = Role(ctm.warpgroup.SIZE // ctm.warp.SIZE, _GATHERER_REGISTERS)
         return {"consumer": Role(self.mma.threads // ctm.warp.SIZE), "producer": producer}
 
     def allocate(self, stages: int | None) -> None:
         tiles: dict[str, TileSpec] = self.product.stage_tiles()
         count = stages or stages_that_fit(*tiles.values(), blocks=self.product.ctas_per_sm)
-        if self.product.by_tma:
+        self.loads: TmaPipeline | CpAsyncPipeline
+        if self._gathers_beside_tma:
+            self.loads = GatherPipeline(count, self.mma, self.product.a.name, math.prod(self.product.cluster), **tiles)
+        elif self.product.by_tma:
             kind = LocalTmaPipeline if self.product.cluster == (1, 1) else TmaPipeline
-            self.loads: TmaPipeline | CpAsyncPipeline = kind(count, self.mma, **self.product.padded(tiles))
+            self.loads = kind(count, self.mma, **self.product.padded(tiles))
         else:
             self.loads = CpAsyncPipeline(count, self.mma, ctm.warpgroup.SIZE, **tiles)
         self.pipelines = [self.loads]

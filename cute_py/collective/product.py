@@ -169,6 +169,7 @@ class Product:
     by_tma: bool
     spans: Spans = (None, None)
     ctas_per_sm: int = 1
+    gathers_a: bool = False
 
     @property
     def operands(self) -> tuple[Operand, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import ctm_py as ctm
@@ -155,16 +155,23 @@ class GroupedTiles:
         # The lanes past the run's end take the groups that follow, whose tiles come after this one.
         own = run * self._run + ctm.warp.lane()
         starts, stops = self._end_of(own - 1), self._end_of(own)
-        before = warp_scan(self._rows_of_tiles(starts, stops) * self.columns, exclusive=True)
-        lane = _last_lane(before <= position)
-        start, stop, skipped = (max(ctm.warp.shuffle(value, lane), 0) for value in (starts, stops, before))
+        lane, skipped = ctm.Int32(0), ctm.Int32(0)
+        if self._run > 1:  # the branch also keeps ptxas from moving a later wait for MMAs before the search
+            before = warp_scan(self._rows_of_tiles(starts, stops) * self.columns, exclusive=True)
+            lane = _last_lane(before <= position)
+            skipped = ctm.warp.shuffle(before, lane)
+        start, stop = (max(ctm.warp.shuffle(value, lane), 0) for value in (starts, stops))
         rows = self._rows_of_tiles(start, stop)
         m, n = _rasterised(max(position - skipped, 0), rows, self.columns, self.band, self.cluster)
         return GroupTile(max(m, 0), n, min(run * self._run + lane, ctm.Int32(self.offsets.size) - 1), start, stop)
 
-    def __iter__(self) -> ctm.Range[GroupTile]:
+    def deferred(self) -> ctm.Range[Callable[[], GroupTile]]:
+        """For each tile, a function that finds it."""
         before_runs, count = self._count_runs()
-        return _positions(count, self.cluster).map(lambda position: self._tile_at(position, before_runs))
+        return _positions(count, self.cluster).map(lambda position: lambda: self._tile_at(position, before_runs))
+
+    def __iter__(self) -> ctm.Range[GroupTile]:
+        return self.deferred().map(lambda find: find())
 
 
 @ctm.traced

@@ -8,7 +8,7 @@ import ctm_py as ctm
 from ctm_py import Index
 from cute_ir.instructions.copies import GATHER_TARGETS
 from cute_ir.ir import tma
-from cute_layout import ceil_div
+from cute_layout import ceil_div, known_divisor
 
 from ..mma.operands import contiguous_mode, vector_size
 from ..tensor.tensor import Tensor, TensorMut
@@ -28,6 +28,7 @@ class GatheredRows:
     indices: Tensor
     first: tuple[Index, Index] = (0, 0)
     tile: tuple[int, int] | None = None
+    held: tuple[ctm.Scalar, ...] | None = None  # what `own_indices` gave, if that is to be used again
 
     def __post_init__(self) -> None:
         matrix, indices = self.matrix, self.indices
@@ -47,7 +48,7 @@ class GatheredRows:
         return self.matrix.dtype
 
     def domain_offset(self, coord: tuple[Index, Index]) -> GatheredRows:
-        return replace(self, first=(self.first[0] + coord[0], self.first[1] + coord[1]))
+        return replace(self, first=(self.first[0] + coord[0], self.first[1] + coord[1]), held=None)
 
     def local_tile(self, tiler: tuple[int, int], coord: tuple[Index, Index]) -> GatheredRows:
         return replace(self.domain_offset((coord[0] * tiler[0], coord[1] * tiler[1])), tile=tiler)
@@ -58,6 +59,24 @@ class GatheredRows:
         index = self.indices[max(min(at, self.indices.size - 1), 0)]
         is_real = (at >= 0) & (at < self.indices.size) & (index >= 0) & (index < self.matrix.shape[0])
         return ctm.where(is_real, ctm.Int32(index), -1)
+
+    def own_indices(self, threads: int | None = None) -> tuple[ctm.Scalar, ...]:
+        """Reads those of this thread's rows of a tile: for `gather_async` by so many threads, or else `tma_gather`."""
+        if self.tile is None:
+            raise ctm.KernelError("gathered rows are copied a tile at a time", remedy="Cut one with local_tile.")
+        if threads is not None:
+            return tuple(map(self._index, self._rows_of_thread(threads)))
+        step, lane = tma.GATHERED_ROWS, ctm.warp.lane()
+        firsts = ctm.static_range(0, self.tile[0], step * ctm.warp.SIZE)
+        return tuple(self._index(first + lane * step + row) for first in firsts for row in ctm.static_range(step))
+
+    def _rows_of_thread(self, threads: int) -> list[Index]:
+        assert self.tile is not None
+        (rows, columns), vector = self.tile, vector_size(self.dtype)
+        if columns % vector or threads % (columns // vector):
+            raise ctm.KernelError(f"{threads} threads do not share rows of {columns} {self.dtype} in whole vectors")
+        first, step = ctm.thread.index() % threads // (columns // vector), threads * vector // columns
+        return [first + turn * step for turn in ctm.static_range(ceil_div(rows, step))]
 
     def _check_fits(self, destination: TensorMut) -> None:
         if self.tile != mode_sizes(destination.shape) or destination.dtype is not self.dtype:
@@ -76,9 +95,7 @@ def has_tma_gather(target: ctm.Target) -> bool:
 def tma_gather(source: GatheredRows, destination: TensorMut, barrier: ctm.Mbarrier, *, pair: bool = False) -> None:
     """As `tma_load`, from sm_100 on. Each lane asks for four rows at a time."""
     source._check_fits(destination)
-    step, lane = tma.GATHERED_ROWS, ctm.warp.lane()
-    firsts = ctm.static_range(0, source.shape[0], step * ctm.warp.SIZE)
-    rows = [source._index(first + lane * step + row) for first in firsts for row in ctm.static_range(step)]
+    rows = list(source.held or source.own_indices())
     tma.tma_gather(destination._accessed(), source.matrix._view, source.first[1], rows, barrier.pointer, pair)
 
 
@@ -87,12 +104,13 @@ def gather_async(source: GatheredRows, destination: TensorMut, threads: int) -> 
     """So many neighbouring threads start the copy by cp.async, each on one column of 16-byte vectors."""
     source._check_fits(destination)
     (rows, columns), vector = mode_sizes(destination.shape), vector_size(source.dtype)
-    if columns % vector or threads % (columns // vector):
-        raise ctm.KernelError(f"{threads} threads do not share rows of {columns} {source.dtype} in whole vectors")
-    first, column = divmod(ctm.thread.index() % threads, columns // vector)
-    step = threads * vector // columns
-    own = [first + turn * step for turn in ctm.static_range(ceil_div(rows, step))]
-    for row, index in [(row, source._index(row)) for row in own]:
+    matrix, own = source.matrix.require_multiple(vector), source._rows_of_thread(threads)
+    column = ctm.thread.index() % (columns // vector)
+    first = source.first[1] + column * vector
+    is_inside = (first >= 0) & (first < matrix.shape[1])
+    if known_divisor(first) % vector:
+        raise ctm.KernelError(f"a gathered tile must be known to start at a multiple of {vector} along its rows")
+    for row, index in zip(own, source.held or source.own_indices(threads), strict=True):
         if row < rows:
-            part = source.matrix.domain_offset((max(index, 0), source.first[1])).local_tile((1, vector), (0, column))
-            copy_async(part, destination.local_tile((1, vector), (row, column)), index >= 0)
+            part = matrix.domain_offset((max(index, 0), first)).local_tile((1, vector), (0, 0))
+            copy_async(part, destination.local_tile((1, vector), (row, column)), is_inside & (index >= 0), clip=False)

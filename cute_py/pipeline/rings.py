@@ -18,6 +18,7 @@ from cute_ir.types.hints import Condition, DTypeLike, Index
 from cute_layout import ComposedLayout, Layout
 
 from ..cooperative.teams import sync_threads
+from ..copies.gather import GatheredRows, gather_async, tma_gather
 from ..copies.threads import cooperative_copy, track_copies
 from ..copies.tma import Multicast, bulk_load, tma_load, tma_store
 from ..mma.interface import PaddedTile, TileSpec
@@ -274,6 +275,10 @@ class TmaPipeline(LoadPipeline):
         rows, bits = self._rows.get(origin), self._padded_bits.get(origin)
         tma_load(source, destination, barrier, multicast, rows=rows, evict_first=evict_first, padded_bits=bits)
 
+    def gather(self, source: GatheredRows, destination: TensorMut) -> None:
+        """Likewise a tile of gathered rows, from sm_100 on."""
+        tma_gather(source, destination, self.full[self.filling.index])
+
     def load_bulk(self, source: Tensor, destination: TensorMut) -> None:
         """Likewise with no tensor map, for whole tiles made of contiguous runs."""
         bulk_load(source, destination, self.full[self.filling.index])
@@ -335,6 +340,10 @@ class CpAsyncPipeline(LoadPipeline):
     ) -> None:
         """Starts loading a tile into the acquired stage. Elements outside the source's tensor arrive as zeros."""
         cooperative_copy(source, destination, self.producers, asynchronous=True, clip=clip, vector_bytes=vector_bytes)
+
+    def gather(self, source: GatheredRows, destination: TensorMut) -> None:
+        """Likewise a tile of gathered rows."""
+        gather_async(source, destination, self.producers)
 
     def _on_commit(self) -> None:
         track_copies(self.full[self.filling.index])

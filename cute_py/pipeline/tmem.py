@@ -13,6 +13,7 @@ import ctm_py as ctm
 from ctm_py import DTypeLike
 from cute_layout import Layout
 
+from ..copies.gather import GatheredRows, tma_gather
 from ..copies.tma import Multicast, tma_load
 from ..mma.interface import TileSpec
 from ..mma.tmem import TmemTensor, tmem_tensor
@@ -49,6 +50,10 @@ class TmaMmaPipeline(LoadPipeline):
         barrier, pair = self.full[self.filling.index], self.tmem.blocks == 2
         bits = self._padded_bits.get(destination.pointer.origin)
         tma_load(source, destination, barrier, multicast, pair=pair, evict_first=evict_first, padded_bits=bits)
+
+    def gather(self, source: GatheredRows, destination: TensorMut) -> None:
+        """Likewise a tile of gathered rows."""
+        tma_gather(source, destination, self.full[self.filling.index], pair=self.tmem.blocks == 2)
 
     def _after_acquire(self) -> None:
         if ctm.warp.elect() & (ctm.cluster.rank() % self.tmem.blocks == 0):

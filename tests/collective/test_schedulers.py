@@ -89,3 +89,26 @@ def test_grouped_tiles_stay_within_the_rows_whatever_the_offsets(run_llvm):
     visits, bounds = np.zeros((4, 5, 6), np.int32), np.zeros((4, 2), np.int32)
     run_llvm(visit_groups, np.int64([-7, 9, 2, 1 << 40]), 18, visits, bounds, arch="sm_90a")
     assert bounds.tolist() == [[0, 0], [0, 9], [0, 0], [2, 18]]
+
+
+@ctm.kernel
+def sums_of_gathered(x: cute.Tensor, indices: cute.Tensor, w: cute.Tensor, y: cute.TensorMut, tma: ctm.Const):
+    """Each k-tile takes other rows, as the taps of a convolution would."""
+    rows = cute.GatheredRows(x, indices)
+    mainloop = cute.Mainloop(rows, w, tile=(64, 64, 32), tma=tma, mma=None if tma else "mma.sync")
+
+    def fetch(tile, k):
+        return mainloop.tile_of_a(rows, k // 2, k % 2), mainloop.tile_of_b(w, 0, k % 2)
+
+    mainloop.run(mainloop.tiles(y.shape), 4, fetch, mainloop.epilogue(y))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_80"])
+def test_gathered_rows_may_differ_from_one_k_tile_to_the_next(run_llvm, arch):
+    random = np.random.default_rng(0)
+    x, w = (random.integers(-2, 3, (size, 56)).astype(np.float16) for size in (30, 16))
+    indices, y = random.integers(0, 30, 100, np.int32), np.zeros((64, 16), np.float32)
+    run_llvm(sums_of_gathered, x, indices, w, y, arch != "sm_80", arch=arch)
+    rows = np.pad(np.float32(x[indices]), ((0, 28), (0, 0)))
+    np.testing.assert_array_equal(y, (rows[:64] + rows[64:]) @ np.float32(w.T))

@@ -3,7 +3,7 @@ import pytest
 from arrays import BF16, aligned, normal, poisoned, small_integers
 
 import ctm_py as ctm
-from cute_py.kernels import moe, moe_experts, moe_route, topk
+from cute_py.kernels import GroupedConfig, MoeConfig, moe, moe_experts, moe_route, topk
 from cute_py.kernels.experts.permutation import sort_by_expert
 from cute_sim import SimulationError
 
@@ -147,3 +147,34 @@ def test_an_index_out_of_range_fails_and_writes_nothing(index):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ctm.LaunchError, match=message):
         call(*layer((2, 16), 4, 8))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("arch", "up"),
+    [
+        ("sm_90a", None),
+        ("sm_90a", GroupedConfig((128, 64, 64), (2, 1))),
+        ("sm_100a", GroupedConfig((128, 64, 64), (2, 1))),
+        ("sm_120a", None),
+    ],
+    ids=str,
+)
+def test_gathering_within_the_gemm(run, arch, up):
+    x, _, gate_up, down = layer((20, 136), 3, 24)
+    indices, weights = aligned(np.int32([[2, 0]] * 19 + [[2, 2]])), normal((20, 2))
+    got = moe_experts(x, indices, weights, gate_up, down, config=MoeConfig(up, gather=True), **run.options(arch))
+    assert_close(got, mixed(x, indices, weights, gate_up, down))
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_follows_new_routing():
+    torch = pytest.importorskip("torch")
+    x, *weights = (torch.from_numpy(own).cuda() for own in layer((600, 128), 8, 64, np.float16))
+    moe(x, *weights, 2)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = moe(x, *weights, 2)
+    for tokens in (-x, x[:1].expand_as(x).clone()):
+        x.copy_(tokens)
+        graph.replay()
+        assert torch.equal(captured, moe(x, *weights, 2))

@@ -19,10 +19,14 @@ from .scaled import Scaled
 
 @dataclass(frozen=True)
 class MoeConfig:
-    """The kernels of the two grouped GEMMs, in place of those that are chosen."""
+    """The kernels of the two grouped GEMMs, in place of those that are chosen.
+
+    With `gather`, the first reads each token's row where it lies, so no copy of it is made for each choice.
+    """
 
     up: GroupedConfig | None = None
     down: GroupedConfig | None = None
+    gather: bool = False
 
 
 class Layer(NamedTuple):

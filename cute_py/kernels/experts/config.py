@@ -46,7 +46,7 @@ class GroupedShape(NamedTuple):
         return int(down * ceil_div(self.n, width))
 
 
-def _choose_wgmma(shape: GroupedShape, multiprocessors: int) -> GroupedConfig:
+def _choose_wgmma(shape: GroupedShape, multiprocessors: int, gathers: bool) -> GroupedConfig:
     """A tile of about twice the mean rows holds most groups whole, so their weights are read once."""
     if shape.mean_rows <= 8:  # under 64 rows, they are the MMA's N
         return GroupedConfig((16, 64, 128), (1, 1), stream_b=True)
@@ -55,14 +55,18 @@ def _choose_wgmma(shape: GroupedShape, multiprocessors: int) -> GroupedConfig:
     width = 256 // shape.products
     if shape.n <= width // 2 or shape.tiles(128, width) < _FULL_WAVES * multiprocessors:
         return GroupedConfig((128, width // 2, 64), (1, 1))
+    if gathers:  # such rows are not multicast
+        return GroupedConfig((128, width, 64), (2 if shape.mean_rows >= 4096 else 1, 1))
     return GroupedConfig((128, width, 64), (1, 1 if ceil_div(shape.n, width) % 2 else 2))
 
 
 @host.cached
-def choose_grouped(target: ctm.Target, multiprocessors: int, shape: GroupedShape) -> GroupedConfig:
+def choose_grouped(
+    target: ctm.Target, multiprocessors: int, shape: GroupedShape, gathers: bool = False
+) -> GroupedConfig:
     """For 16-bit operands."""
     if target.supports("wgmma"):
-        return _choose_wgmma(shape, multiprocessors)
+        return _choose_wgmma(shape, multiprocessors, gathers)
     height, width, depth = default_tile(target, 16, shape.products)
     if not target.supports("tcgen05"):
         return GroupedConfig((32, 64, depth) if shape.mean_rows <= 24 else (height, width, depth), (1, 1))

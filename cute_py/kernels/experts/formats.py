@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import ctm_py as ctm
 from cute_py import host
@@ -20,6 +20,7 @@ class Plain:
 
     shape: GroupedShape
     views: list[ctm.ArrayView]  # all that the kernel reads; the result is made beside the first
+    indices: ctm.ArrayView | None = None  # of the rows of `a` that are multiplied
     result_type: ctm.DType  # where the caller names none
 
     @classmethod
@@ -49,15 +50,21 @@ class Plain:
         self.shape = GroupedShape(left.shape[0], left.shape[1], right.shape[2], right.shape[0], len(bs))
         self.result_type = left.dtype
 
+    def gather(self, indices: ctm.ArrayView) -> None:
+        """From here on the rows are `a[indices]`. Another format must override this to have it."""
+        if type(self) is not Plain:
+            raise ctm.LaunchError("only plain 16-bit operands have their rows gathered within the GEMM")
+        self.indices, self.shape = indices, self.shape._replace(rows=indices.size)
+
     def choose(self, target: ctm.Target, multiprocessors: int) -> GroupedConfig:
-        return choose_grouped(target, multiprocessors, self.shape)
+        return choose_grouped(target, multiprocessors, self.shape, gathers=self.indices is not None)
 
     def operands(self, offsets: ctm.ArrayView, options: ctm.LaunchOptions) -> GroupedOperands:
         """The kernel's argument, with array views for its tensors. What TMA cannot load is copied."""
         a, *bs = self.views
         staged: list[Any] = [host.loadable(a, options, rows_only=True)]
         staged += [host.loadable(host.transposed(b), options) for b in bs]
-        return GroupedOperands(staged[0], tuple(staged[1:]))
+        return GroupedOperands(staged[0], tuple(staged[1:]), indices=cast("Any", self.indices))
 
     def fused(
         self, function: ScalarFunction | None, inputs: list[ctm.ArrayView]

@@ -20,29 +20,35 @@ _THREADS = 128
 class GroupedOperands:
     """`a` is (rows, K), and each of `bs` is (groups, N, K).
 
-    Another format is a subclass, with its scales among `extras`. Fields that it adds are compile-time constants.
+    With `indices`, the rows are `a[indices]`. Another format is a subclass, with its scales among `extras`.
+    Fields that it adds are compile-time constants.
     """
 
     a: cute.Tensor
     bs: tuple[cute.Tensor, ...]
     extras: tuple[cute.Tensor, ...] = ()
+    indices: cute.Tensor | None = None
+
+    @property
+    def rows(self) -> cute.Tensor | cute.GatheredRows:
+        return self.a if self.indices is None else cute.GatheredRows(self.a, self.indices)
 
     def require_shapes(self, rows: ctm.Index, groups: ctm.Index) -> None:
-        ctm.require_tensor(self.a, shape=(rows, None))
+        ctm.require(self.rows.shape[0] == rows, "the result must have a row for each of `a`, or of the indices")
         ctm.require(self.a.shape[1] > 0, "K must not be 0")
         for b in self.bs:
             ctm.require_tensor(b, shape=(groups, self.bs[0].shape[1], self.a.shape[1]))
 
     def mainloop(self, **options: Any) -> cute.Mainloop:
-        return cute.Mainloop(self.a, *(b[0, :, :] for b in self.bs), **options)
+        return cute.Mainloop(self.rows, *(b[0, :, :] for b in self.bs), **options)
 
     def k_tiles(self, mainloop: cute.Mainloop) -> ctm.Index:
         count: ctm.Index = cute.ceil_div(self.a.shape[1], mainloop.tile[2])
         return count
 
-    def tile_of_a(self, mainloop: cute.Mainloop, tile: cute.GroupTile, k: ctm.Index) -> cute.Tensor:
+    def tile_of_a(self, mainloop: cute.Mainloop, tile: cute.GroupTile, k: ctm.Index) -> Any:
         """It runs on into the next group: those products are never stored, and TMA loads faster than it fills zeros."""
-        return mainloop.tile_of_a(self.a.domain_offset((tile.start, 0)), tile.m, k)
+        return mainloop.tile_of_a(self.rows.domain_offset((tile.start, 0)), tile.m, k)
 
     def fetch(self, mainloop: cute.Mainloop, tile: cute.GroupTile, k: ctm.Index) -> Sequence[cute.Tensor]:
         weights = (mainloop.tile_of_b(b[tile.group, :, :], tile.n, k) for b in self.bs)
@@ -65,8 +71,7 @@ def grouped_gemm_kernel(
         tile=config.tile, cluster=config.cluster, stages=config.stages, stream_b=config.stream_b
     )
     epilogue = fused_epilogue(mainloop, c, fusion, inputs, columns)
-    tiles = cute.GroupedTiles(offsets, c.shape, mainloop.tile[:2], mainloop.cluster, config.band)
-    ctm.launch_with(grid=tiles.grid())
+    tiles = mainloop.grouped_tiles(offsets, c.shape, config.band)
     mainloop.start()
     cute.follow_previous_kernel()
     mainloop.run(tiles, operands.k_tiles(mainloop), lambda tile, k: operands.fetch(mainloop, tile, k), epilogue)

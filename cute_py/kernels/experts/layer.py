@@ -42,9 +42,11 @@ def _run_experts(
     host.require_one_device(x=x, residual=added, out=host.float_view(result, "out"))
     if not result.size:
         return out
-    order = sort_by_expert(layer.indices, layer.experts, [x], options)
+    order = sort_by_expert(layer.indices, layer.experts, [] if config.gather else [x], options)
     hidden, rows = (host.scratch((pairs, width), x.dtype, like=x) for width in (layer.width, x.shape[1]))
-    up = layer.up_format(_as_operand(order.copies[0], layer, options), layer.gate_and_up)
+    up = layer.up_format(_as_operand(x if config.gather else order.copies[0], layer, options), layer.gate_and_up)
+    if config.gather:
+        up.gather(order.tokens)
     multiply_groups(up, order.offsets, hidden, options, _swiglu, config=config.up, trusted=True)
     down = layer.down_format(_as_operand(hidden, layer, options), [layer.down])
     multiply_groups(down, order.offsets, rows, options, config=config.down, trusted=True)
