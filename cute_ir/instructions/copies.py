@@ -6,12 +6,11 @@ from typing import Any
 
 from ..ir.core import builder
 from ..ir.memory import Space
-from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90, SPECIFIC_SINCE_SM100, Availability
+from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90, SINCE_SM100, SPECIFIC_SINCE_SM100
 from ..types.dtypes import DType, Int32, Uint16, Uint32, Uint64
 from .declaration import Collective, Effects, Instruction, placeholders, ptx_type
 from .roles import Action, Signal
 
-GATHER_TARGETS = Availability(100)
 PREFETCH_TENSOR_MAP = Instruction("prefetch.tensormap", "prefetch.tensormap [$0];", (), (Uint64,), SINCE_SM90)
 BULK_PREFETCH = Instruction(
     "cp.async.bulk.prefetch", "cp.async.bulk.prefetch.L2.global [$0], $1;", (), (Space.GLOBAL, Uint32), SINCE_SM90
@@ -59,7 +58,7 @@ def tma_gather(pair: bool) -> Instruction:
     ptx = f"{opcode} [$0], [$1, {placeholders(3, 5)}], [{'first' if pair else '$2'}];"
     operands: tuple[Any, ...] = (Space.SHARED, Uint64, Space.SHARED, *[Int32] * 5)
     ptx = f"{{ {_FIRST_OF_PAIR} {ptx} }}" if pair else ptx
-    return Instruction("cp.async.bulk.tensor.gather4", ptx, (), operands, GATHER_TARGETS)
+    return Instruction("cp.async.bulk.tensor.gather4", ptx, (), operands, SINCE_SM100)
 
 
 def tma_prefetch(rank: int) -> Instruction:

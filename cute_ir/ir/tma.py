@@ -17,9 +17,8 @@ from cute_layout import Layout
 
 from ..atoms.descriptors import swizzle_bytes
 from ..errors import KernelError
-from ..instructions.copies import GATHER_TARGETS
 from ..source import current_source
-from ..targets import SINCE_SM90, SPECIFIC_SINCE_SM100, TCGEN05, Availability
+from ..targets import SINCE_SM90, SINCE_SM100, SPECIFIC_SINCE_SM100, TCGEN05, Availability
 from ..types.arithmetic import check, convert, natural_divmod, select
 from ..types.dtypes import Bool, DType, Float32, Int32, Int64, Scalar, Uint16, storage_bits
 from .core import Requirement, Value, builder, define, emit
@@ -88,7 +87,7 @@ class TmaAtom:
     @property
     def targets(self) -> Availability:
         if self.gathered_rows and not self.pair:
-            return GATHER_TARGETS
+            return SINCE_SM100
         return TCGEN05 if self.pair else SPECIFIC_SINCE_SM100 if self.padded_bits else SINCE_SM90
 
     def __str__(self) -> str:

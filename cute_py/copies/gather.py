@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import ctm_py as ctm
 from ctm_py import Index
-from cute_ir.instructions.copies import GATHER_TARGETS
 from cute_ir.ir import tma
+from cute_ir.targets import SINCE_SM100
 from cute_layout import ceil_div, known_divisor
 
 from ..mma.operands import contiguous_mode, vector_size
@@ -88,7 +88,7 @@ class GatheredRows:
 
 
 def has_tma_gather(target: ctm.Target) -> bool:
-    return target in GATHER_TARGETS
+    return target in SINCE_SM100
 
 
 @ctm.traced

@@ -88,11 +88,12 @@ def test_groups_along_k_see_nothing_of_their_neighbours(run, arch):
         assert_same(result, np.stack([np.float64(a[rows].T) @ np.float64(b[rows]) for _, rows in groups_of(offsets)]))
 
 
-def test_no_rows(run_llvm):
+def test_no_rows_or_no_k(run_llvm):
     a, b, offsets = operands([0, 0], 8, 16)
     assert grouped_gemm(a, b, offsets, **run_llvm.options()).shape == (0, 8)
     along_k = grouped_gemm(a.T, a, offsets, out=poisoned((2, 16, 16), BF16), **run_llvm.options())
     assert not along_k.any()
+    assert not grouped_gemm(*operands([2, 1], 8, 0), out=poisoned((3, 8), BF16), **run_llvm.options()).any()
 
 
 @pytest.mark.parametrize("offsets", [[5, 3, 9], [-1, 3, 9], [2, 3, 10]])

@@ -68,8 +68,6 @@ def test_routing(run, arch):
 
 @pytest.mark.parametrize(("tokens", "experts"), [(7, 5), pytest.param(345, 3, marks=slow)])
 def test_the_sort_is_stable(run_llvm, tokens, experts):
-    if run_llvm.device == "gpu":
-        pytest.skip("its scratch arrays are not brought back from a GPU")
     indices = aligned(np.random.default_rng(0).integers(0, experts - 1, (tokens, 3)))
     x = normal((tokens, 8), BF16)
     order = sort_by_expert(ctm.as_array_view(indices), experts, [ctm.as_array_view(x)], run_llvm.options())

@@ -63,7 +63,9 @@ def multiply_groups(
     if not result.size:
         return
     if not shape.k:
-        raise ctm.LaunchError("a grouped GEMM needs a K of at least 1")
+        if epilogue is not None:
+            raise ctm.LaunchError("a grouped GEMM with an epilogue needs a K of at least 1")
+        return host.fill(result, 0, options)
     operands, config = given.operands(offsets, options), config or given.choose(target, multiprocessors)
     apart = [*given.views, offsets, *(view for view in own if len(view.shape) == 3)]
     same = [view for view in own if len(view.shape) == 2]
