@@ -27,6 +27,7 @@ SUITES = (
     "gemm_types",
     "experts",
     "training",
+    "gemm_steps",
 )
 
 

@@ -43,3 +43,19 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("tutorial", TUTORIALS, ids=lambda path: path.stem)
 def test_a_tutorial_checks_its_result(tutorial, arch, run):
     runpy.run_path(str(tutorial))["main"](**run.options(arch))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("step", "arch"), [*((step, "sm_90a") for step in range(5)), (4, "sm_100a"), (4, "sm_120a")])
+def test_a_step_of_the_gemm_tutorial_is_right(step, arch, run_llvm):
+    steps = runpy.run_path(str(ROOT / "examples" / "gemm_steps.py"))
+    steps["check"](steps["STEPS"][step], **run_llvm.options(arch))
+
+
+@pytest.mark.slow
+def test_its_pictures_and_excerpts_are_current(tmp_path):
+    example = ROOT / "examples" / "gemm_steps.py"
+    runpy.run_path(str(example))["draw"](tmp_path)
+    assert all(drawn.read_text() == (ROOT / "docs/images" / drawn.name).read_text() for drawn in tmp_path.iterdir())
+    excerpts = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/gemm_tutorial.md").read_text(), re.DOTALL | re.MULTILINE)
+    assert {*map(str.strip, "".join(excerpts).splitlines())} <= {*map(str.strip, example.read_text().splitlines())}
