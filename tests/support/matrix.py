@@ -1,17 +1,20 @@
 """Writes support_matrix.md from the notes of a whole test run: `matrix.py NOTES [--check]`.
 
-What ran on a GPU is kept in on_gpu.json, since most machines have none. Notes from a GPU replace those of its target.
+What ran on a GPU is kept in on_gpu.json, since most machines have none. Notes from a GPU replace those of its target,
+and gpu_commits.json then gets the checkout's commit.
 """
 
 import argparse
 import collections
 import difflib
 import json
+import subprocess
 import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
 MATRIX, ON_GPU = HERE.parent.parent / "support_matrix.md", HERE / "on_gpu.json"
+COMMITS = HERE / "gpu_commits.json"
 COLUMNS = [(arch, backend) for arch in ("sm_90a", "sm_100a", "sm_120a") for backend in ("llvm", "cutlass-mlir")]
 LEVELS = ["not tested", "compiled only", "simulated", "ran on a GPU"]
 SECTIONS = ["Library kernels", "Atoms", "Instructions"]
@@ -22,6 +25,15 @@ def keep_gpu_runs(notes):
     fresh = {(section, name, arch, backend) for section, name, _, arch, backend, level in notes if level == LEVELS[-1]}
     kept = {tuple(run) for run in json.loads(ON_GPU.read_text()) if run[2] not in {arch for *_, arch, _ in fresh}}
     return sorted(kept | fresh)
+
+
+def gpu_commits(notes):
+    """By target: the code that its GPU ran."""
+    commits = json.loads(COMMITS.read_text())
+    for arch in {arch for *_, arch, _, level in notes if level == LEVELS[-1]} & dict(COLUMNS).keys():
+        described = subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=HERE, text=True)
+        commits[arch] = f"at commit {described.strip()}"
+    return commits
 
 
 def tables(notes, gpu_runs):
@@ -54,7 +66,10 @@ def main():
     notes = [note for file in options.notes.glob("*.json") for note in json.loads(file.read_text())]
     gpu_runs = keep_gpu_runs(notes)
     text = (HERE / "template.md").read_text().replace("TABLES\n", tables(notes, gpu_runs))
+    commits = json.loads(COMMITS.read_text()) if options.check else gpu_commits(notes)
+    text = text.replace("COMMITS", ", ".join(f"{arch} {when}" for arch, when in sorted(commits.items())))
     if not options.check:
+        COMMITS.write_text(json.dumps(commits, indent=1) + "\n")
         ON_GPU.write_text("[\n" + ",\n".join(map(json.dumps, gpu_runs)) + "\n]\n")
         MATRIX.write_text(text)
     elif text != MATRIX.read_text():
