@@ -12,6 +12,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from arrays import aligned
+from int4_formats import Layer
+
+from cute_py.kernels import dequantize
 
 ROOT = Path(__file__).parent.parent
 qwen3 = SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "qwen3.py")))  # it puts the package on the path
@@ -74,6 +77,96 @@ def test_logits_in_the_simulator(tmp_path, family, layers, lengths):
     check_logits(texts, reference, prompts, 4e-3)
     texts.step()
     check_logits(texts, reference, prompts, 4e-3)
+
+
+def quantized_checkpoint(folder, reference, settings):
+    """It replaces the saved weights, and gives the reference the values that the new ones stand for."""
+    torch, tensors = pytest.importorskip("torch"), decoder.checkpoint.read_weights(folder)
+    for seed, name in enumerate([name for name in tensors if name.endswith("_proj.weight")]):
+        weight, flags = reference.get_parameter(name), (not settings.get("sym"), settings.get("desc_act"))
+        layer = Layer(weight.shape, settings["group_size"], *flags, seed=seed, step=weight.std().item() / 6)
+        stored = layer.awq() if settings["quant_method"] == "awq" else layer.gptq(settings.get("format", "gptq"))
+        tensors |= {name.replace("weight", part): array for part, array in stored.items()}
+        del tensors[name]
+        weight.copy_(torch.from_numpy(layer.values))
+    pytest.importorskip("safetensors.numpy").save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"bits": 4, **settings}}))
+
+
+def check_two_tokens(folder, reference, device, **keywords):
+    if device == "gpu" and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("this torch has no CUDA")
+    model = decoder.Decoder.load(folder, torch_device="cuda" if device == "gpu" else "cpu", dtype="f16", **keywords)
+    reference, prompts = reference(model), [[4, 9, 2], [7]]
+    texts = decoder.Generation(model, prompts, 3)
+    check_logits(texts, reference, prompts, 4e-3)
+    texts.step_and_capture()() if device == "gpu" else texts.step()
+    check_logits(texts, reference, prompts, 4e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "gptq", "group_size": 32, "desc_act": True, "sym": False},
+        {"quant_method": "awq", "group_size": 32, "version": "GEMM", "zero_point": True},
+    ],
+)
+def test_gptq_and_awq_checkpoints(tmp_path, device, settings):
+    reference = saved_model(tmp_path, {**TINY, "num_hidden_layers": 1}, "qwen2")
+    quantized_checkpoint(tmp_path, reference, settings)
+    check_two_tokens(tmp_path, lambda _: reference, device)
+
+
+@pytest.mark.slow
+def test_zero_points_of_8_and_a_g_idx_in_order_are_dropped(tmp_path):
+    reference = saved_model(tmp_path, {**TINY, "num_hidden_layers": 1}, "qwen2")
+    quantized_checkpoint(
+        tmp_path, reference, {"quant_method": "gptq", "group_size": -1, "sym": True, "format": "gptq_v2"}
+    )
+    down = decoder.Decoder.load(tmp_path, dtype="f16").layers[0].down
+    assert down.zeros is None and down.order is None
+    np.testing.assert_array_equal(dequantize(down), reference.model.layers[0].mlp.down_proj.weight)
+
+
+@pytest.mark.slow
+def test_quantising_on_load(tmp_path, device):
+    reference, torch = saved_model(tmp_path, {**TINY, "num_hidden_layers": 1}, "qwen2"), pytest.importorskip("torch")
+
+    def with_its_weights(model):
+        ours, (attention, mlp) = model.layers[0], (reference.model.layers[0].self_attn, reference.model.layers[0].mlp)
+        theirs = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj, mlp.up_proj, mlp.gate_proj]
+        qkv, *others = (
+            dequantize(weights).cpu() for weights in (ours.qkv, ours.attention_out, ours.up, ours.gate, ours.down)
+        )
+        for linear, values in zip([*theirs, mlp.down_proj], [*qkv.split([128, 64, 64]), *others], strict=True):
+            assert 0.02 < torch.dist(values, linear.weight) / linear.weight.norm() < 0.15
+            linear.weight.copy_(values)
+        return reference
+
+    check_two_tokens(tmp_path, with_its_weights, device, quantize="int4")
+
+
+def test_a_quantised_checkpoint_that_does_not_fit_is_refused(tmp_path):
+    reference = saved_model(tmp_path, {**TINY, "num_hidden_layers": 1}, "qwen2")
+    quantized_checkpoint(tmp_path, reference, {"quant_method": "gptq", "group_size": 32, "desc_act": True})
+    config, tensors = json.loads((tmp_path / "config.json").read_text()), decoder.checkpoint.read_weights(tmp_path)
+    up, gate = (f"model.layers.0.mlp.{name}_proj.g_idx" for name in ("up", "gate"))
+    cases = {
+        "gptq's bits = 4, not 8": ({"bits": 8}, {}),
+        "'gptq_v2', not 'marlin'": ({"checkpoint_format": "marlin"}, {}),
+        "awq's version = 'gemm', not 'gemv'": ({"quant_method": "awq", "version": "gemv"}, {}),
+        "a power of two from 32, not 16": ({"group_size": 16}, {}),
+        r"q_proj.qzeros is \(2, 16\), but the configuration makes it \(1, 16\)": ({"group_size": 64}, {}),
+        "must have the same g_idx": ({}, {up: tensors[up][::-1]}),
+        "must put 32 inputs in each group": ({}, dict.fromkeys((up, gate), 2 * tensors[up])),
+    }
+    for message, (settings, changed) in cases.items():
+        with pytest.raises(ValueError, match=message):
+            decoder.Decoder(
+                config | {"quantization_config": config["quantization_config"] | settings}, tensors | changed
+            )
 
 
 def check_checkpoint(folder, text, new_tokens, dtype, **keywords):

@@ -7,6 +7,7 @@ import ctm_py as ctm
 from .checkpoint import checkpoint_folder, read_json, stop_tokens
 from .config import Config
 from .model import Decoder
+from .quantization import ON_LOAD
 from .text import Tokenizer, print_growing
 
 
@@ -20,6 +21,7 @@ def _parser():
     parser.add_argument("--temperature", type=float, default=0.0, help="0 always takes the likeliest token")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", choices=("bf16", "f16"), default="bf16")
+    parser.add_argument("--quantize", choices=ON_LOAD, help="round the layers' weights to this format on loading")
     return parser
 
 
@@ -34,7 +36,8 @@ def _generate(options):
         echoes: list[list[int]] = [[] for _ in prompts]
     else:
         echoes = prompts = [*map(tokenizer.encode, options.prompts)]
-    model = Decoder.load(folder, torch_device="cuda" if ctm.gpu_target() else None, dtype=options.dtype)
+    device = "cuda" if ctm.gpu_target() else None
+    model = Decoder.load(folder, torch_device=device, dtype=options.dtype, quantize=options.quantize)
     stop = stop_tokens(folder)
     latest: list[list[int]] = []
 

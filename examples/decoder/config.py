@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from .quantization import Quantization
 from .rope import SCALINGS
 
 FAMILIES = ("llama", "qwen2", "qwen3")
@@ -9,7 +10,6 @@ FAMILIES = ("llama", "qwen2", "qwen3")
 SUPPORTED = {
     "hidden_act": ("silu",),
     "use_sliding_window": (False,),
-    "quantization_config": (None,),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "rope_type": tuple(SCALINGS),
@@ -58,6 +58,7 @@ class Config:
     biased: frozenset
     qk_norm: bool
     tied: bool
+    quantization: Quantization | None = None
 
     @staticmethod
     def parse(settings):
@@ -96,6 +97,7 @@ class Config:
             biased=frozenset(biased),
             qk_norm=family == "qwen3",
             tied=settings.get("tie_word_embeddings", False),
+            quantization=Quantization.parse(quantized) if (quantized := settings.get("quantization_config")) else None,
         )
 
     def weight_shapes(self):

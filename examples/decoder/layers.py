@@ -6,6 +6,8 @@ A step of decoding at batch 1 is then four launches for a layer, and its attenti
     decode_linear    attention's projection and the residual
     decode_linear    RMSNorm, the gate and up projections and SwiGLU
     decode_linear    the down projection and the residual
+
+Quantised weights go through `weight_only_gemm` at any number of tokens, with RMSNorm and RoPE as launches of their own.
 """
 
 import functools
@@ -56,13 +58,19 @@ def has_few_tokens(x):
     return tokens <= FEW_TOKENS and width % 8 == 0 and width <= MOST_WIDTH
 
 
+def is_quantized(weight):
+    return isinstance(weight, kernels.Int4Weights | kernels.BlockScaled)
+
+
 def project(x, weight, epilogue=None, *inputs, gate=None, norm=None, eps=0.0, **options):
     """`epilogue(rmsnorm(x, norm) @ weight.T, *inputs)`."""
-    if has_few_tokens(x):
+    if has_few_tokens(x) and not is_quantized(weight):
         fused = {"gate": gate, "norm": norm, "eps": eps}
         return kernels.decode_linear(x, weight, epilogue, *inputs, **fused, constant_weights=True, **options)
     out = options.pop("out", None)
     x = x if norm is None else kernels.rmsnorm(x, norm, eps, **options)
+    if is_quantized(weight):
+        return kernels.weight_only_gemm(x, weight, epilogue, *inputs, gate=gate, out=out, **options)
     return kernels.gemm(x, weight.T, epilogue, *inputs, gate=None if gate is None else gate.T, out=out, **options)
 
 
@@ -82,7 +90,8 @@ def fill_cache(layer, hidden, rope_tables, paged, positions, eps, options):
 def next_queries(layer, hidden, rope_tables, paged, positions, eps, options):
     """The same for one token of each sequence. It returns only the queries, as (batch, heads, size)."""
     (cos, sin), (keys, values, table) = rope_tables, paged
-    if layer.q_norm is not None or not has_few_tokens(hidden):  # no CTA of `decode_qkv` has a whole head to normalise
+    # No CTA of `decode_qkv` has a whole head to normalise.
+    if layer.q_norm is not None or is_quantized(layer.qkv) or not has_few_tokens(hidden):
         return fill_cache(layer, hidden, rope_tables, paged, positions, eps, options)[:, 0, : -2 * keys.shape[2]]
     fused = {"bias": layer.qkv_bias, "norm": layer.attention_norm, "eps": eps, "constant_weights": True}
     return kernels.decode_qkv(hidden, layer.qkv, cos, sin, keys, values, table, positions[:, 0], **fused, **options)

@@ -3,11 +3,13 @@
 import numpy as np
 
 import ctm_py as ctm
+from cute_py import kernels
 
 from .checkpoint import checkpoint_folder, read_json, read_weights
 from .config import Config
 from .generation import Generation
 from .layers import Layer, project
+from .quantization import ON_LOAD
 from .token_kernels import embed
 
 
@@ -15,20 +17,23 @@ class Decoder:
     """`config` is as in config.json, and `weights` has the checkpoint's names. `options` are those of a launch.
 
     With a `torch_device` all arrays are torch tensors there, and `weights` may be too. On the host the kernels run in
-    the simulator.
+    the simulator. `quantize` names a format for those linear layers that the checkpoint holds as floats, but the last.
     """
 
-    def __init__(self, config, weights, torch_device=None, dtype="bf16", **options):
+    def __init__(self, config, weights, torch_device=None, dtype="bf16", quantize=None, **options):
         self.config, self.torch_device, self.options = Config.parse(config), torch_device, options
         self.dtype, shapes = ctm.as_dtype(dtype).numpy, self.config.weight_shapes()
-        for name, shape in shapes.items():
+        if quantize not in (None, *ON_LOAD):
+            raise ValueError(f"`quantize` is one of {', '.join(ON_LOAD)}, not {quantize!r}")
+        self.quantize = quantize
+        for name, shape in self._stored_shapes(shapes, weights).items():
             if name not in weights:
                 raise ValueError(f"the checkpoint has no {name}, which its model_type {config['model_type']!r} needs")
             if tuple(weights[name].shape) != shape:
                 raise ValueError(f"{name} is {tuple(weights[name].shape)}, but the configuration makes it {shape}")
 
         def tensor(*names):
-            return self._joined([weights[name] for name in names]) if names[0] in shapes else None
+            return self.joined([weights[name] for name in names]) if names[0] in shapes else None
 
         def layer(prefix):
             def projections(kind):
@@ -39,7 +44,12 @@ class Decoder:
                     ["mlp.gate"],
                     ["mlp.down"],
                 )
-                return [tensor(*(f"{prefix}.{name}_proj.{kind}" for name in joined)) for joined in names]
+                modules = [[f"{prefix}.{name}_proj" for name in joined] for joined in names]
+                if kind == "bias":
+                    return [tensor(*(f"{module}.bias" for module in joined)) for joined in modules]
+                if self.config.quantization:  # one kernel multiplies by both
+                    self.config.quantization.shared_groups(weights, modules[2] + modules[3])
+                return [self._linear(weights, joined) for joined in modules]
 
             norms = "input_layernorm", "self_attn.q_norm", "self_attn.k_norm", "post_attention_layernorm"
             attention_norm, q_norm, k_norm, mlp_norm = (tensor(f"{prefix}.{name}.weight") for name in norms)
@@ -58,16 +68,38 @@ class Decoder:
         Config.parse(config)  # before gigabytes are read
         return cls(config, read_weights(folder), **keywords)
 
-    def _joined(self, parts):
+    def _is_packed(self, weights, module):
+        return self.config.quantization is not None and f"{module}.qweight" in weights
+
+    def _stored_shapes(self, shapes, weights):
+        """With a quantised layer's tensors in place of its `weight`."""
+        stored = {}
+        for name, shape in shapes.items():
+            module = name.removesuffix(".weight")
+            is_packed = module.endswith("_proj") and self._is_packed(weights, module)
+            stored |= self.config.quantization.tensor_shapes(module, *shape) if is_packed else {name: shape}
+        return stored
+
+    def _linear(self, weights, modules):
+        """The weights of these modules, one's outputs after another's."""
+        packed = [self._is_packed(weights, module) for module in modules]
+        if all(packed):
+            return self.config.quantization.repacked(weights, modules, self)
+        if any(packed):
+            raise ValueError(f"{' and '.join(modules)} must all be quantised, or none")
+        matrix = self.joined([weights[f"{module}.weight"] for module in modules])
+        return kernels.quantize(matrix, self.quantize, **self.options) if self.quantize else matrix
+
+    def joined(self, parts, axis=0):
         """One after another, in the model's type and on its device."""
         if isinstance(parts[0], np.ndarray):
-            return self.array(np.concatenate([part.astype(self.dtype, copy=False) for part in parts]))
+            return self.array(np.concatenate([part.astype(self.dtype, copy=False) for part in parts], axis))
         if self.torch_device is None:
             raise ValueError("weights that are not NumPy arrays need a `torch_device`")
         import torch
 
         moved = [part.detach().to(self.torch_device, getattr(torch, self.dtype.name)) for part in parts]
-        return torch.cat(moved) if len(moved) > 1 else moved[0].contiguous()
+        return torch.cat(moved, axis) if len(moved) > 1 else moved[0].contiguous()
 
     def array(self, values):
         """A NumPy array, moved to where the model is."""
