@@ -16,6 +16,7 @@ SUITES = (
     "gemm",
     "blockscaled",
     "blockwise",
+    "weight_only",
     "rows",
     "attention",
     "decode",

@@ -10,7 +10,7 @@ from typing import cast
 import ctm_py as ctm
 import cute_layout as cl
 
-from ..mma.choice import WGMMA_COLUMN_STEP, wgmma_for
+from ..mma.choice import WGMMA_COLUMN_STEP, WGMMA_ROWS, wgmma_for
 from ..mma.interface import Subtile
 from ..mma.operands import vector_size
 from ..mma.packed import RUN
@@ -92,11 +92,12 @@ class WgmmaLoop(RegisterLoop):
         self._start_mmas(accs, [(stage[a.name], stage[b.name]) for a, b in self.product.pairs], accumulate)
 
     def _slice_depth(self) -> int:
-        """How much of K is transformed at a time: up to four instructions' worth, and if possible at most half."""
+        """How much of K is transformed at a time: the As of up to four wgmmas, and if possible at most half."""
         left, step = self.product.pairs[0][0], self.mma.atom.shape_mnk[2]
         least, depth = max(step, RUN if left.packing else 0), left.shape[1]
-        fitting = (count * step for count in (4, 2, 1))
-        return next((own for own in fitting if own >= least and depth % own == 0 and own < depth), depth)
+        side_by_side = len(self.product.transformed) * left.shape[0] // (WGMMA_ROWS * self.mma.groups[0])
+        fitting = (max(count // side_by_side * step, least) for count in (4, 2, 1))
+        return next((own for own in fitting if depth % own == 0 and own < depth), depth)
 
     def _issue_transformed(
         self, accs: list[TensorMut], work: object, k_tile: Index, accumulate: bool | ctm.Scalar, frees: bool

@@ -57,7 +57,7 @@ def test_a_copy_is_whole_and_uses_only_public_names(name, folder):
     # Attention has three kernels each way, and the linear loss holds all of gemm and of cross_entropy.
     most = {"attention": 18, "attention_varlen": 18, "linear_cross_entropy": 20}.get(name.removesuffix("_backward"), 12)
     # These hold a kernel for each kind of quantised operand, and moe's router is a whole gemm.
-    most = {"blockscaled_gemm": 19, "grouped_gemm": 20, "moe_experts": 28, "moe": 34}.get(name, most)
+    most = {"blockscaled_gemm": 20, "grouped_gemm": 23, "moe_experts": 30, "moe": 36}.get(name, most)
     most = {"decode_attention": 14, "mla_decode": 15}.get(name, most)  # with the division of the keys and its merge
     assert len(files) <= most and list(recipes_of(package)) == [name]
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):

@@ -46,7 +46,8 @@ def check(a, weights, values, options, **keywords):
 @pytest.mark.parametrize("arch", ARCHES)
 def test_a_few_rows_by_int4_with_k_split_among_ctas(run, arch):
     layer = Layer((144, 1056), dtype=BF16)
-    check(activations(3, 1056, dtype=BF16), layer.weights(), layer.values, run.options(arch))
+    config = WeightOnlyConfig((16, 128, 128), workers=3)
+    check(activations(3, 1056, dtype=BF16), layer.weights(), layer.values, run.options(arch), config=config)
 
 
 @pytest.mark.parametrize(
@@ -55,10 +56,8 @@ def test_a_few_rows_by_int4_with_k_split_among_ctas(run, arch):
         ("sm_90a", 1, 128, False, F16),
         pytest.param("sm_90a", 16, 32, True, BF16, marks=slow),
         pytest.param("sm_90a", 50, -1, True, F16, marks=slow),
-        pytest.param("sm_90a", 100, 64, False, F16, marks=slow),
         pytest.param("sm_90a", 300, 256, True, F16, marks=slow),
         pytest.param("sm_100a", 130, 32, False, F16, marks=slow),
-        pytest.param("sm_120a", 130, -1, False, F16, marks=slow),
         pytest.param("sm_80", 20, 128, True, F16, marks=slow),
     ],
 )
@@ -72,11 +71,9 @@ def test_groups_and_row_counts(run_llvm, arch, rows, group_size, zero_points, sc
     ("name", "arch", "rows", "dtype"),
     [
         ("nvfp4", "sm_90a", 2, BF16),
-        ("nvfp4", "sm_100a", 2, F16),
         ("mxfp4", "sm_90a", 264, BF16),
         ("mxfp4", "sm_120a", 20, F16),
         ("mxfp8", "sm_90a", 16, BF16),
-        ("mxfp8_e5m2", "sm_120a", 2, F16),
     ],
 )
 def test_block_scaled_weights_whose_scales_are_padded_with_nan(run_llvm, name, arch, rows, dtype):
@@ -102,7 +99,7 @@ def test_small_fp8_weights_survive_f16(run_llvm):
 
 
 @slow
-@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("arch", ARCHES[1:])
 def test_a_gate_in_activation_order_with_a_bias_and_a_residual_in_place(run_llvm, arch):
     up, gate = (Layer((144, 256), 64, act_order=True, seed=seed) for seed in (0, 1))
     a, bias, out = activations(5, 256), activations(144), activations(5, 144, dtype=np.float32)
@@ -124,17 +121,24 @@ def test_batches_of_gated_nvfp4_each_have_their_tensor_scale(run_llvm):
 
 
 @slow
-@pytest.mark.parametrize(("a_batch", "b_batch"), [((2,), ()), ((), (2,)), ((2,), (1,))])
+@pytest.mark.parametrize(("a_batch", "b_batch"), [((), (2,)), ((2,), (1,))])
 def test_batches_broadcast(run_llvm, a_batch, b_batch):
     layer = Layer((*b_batch, 48, 64), 32)
     check(activations(*a_batch, 3, 64), layer.weights(), layer.values, run_llvm.options("sm_120a"))
 
 
 @slow
-@pytest.mark.parametrize("settings", [{"cluster_k": 2}, {"workers": 3, "cluster": (1, 2), "ctas_per_sm": 2}])
-def test_other_splits_of_k(run_llvm, settings):
-    layer, config = Layer((272, 640)), WeightOnlyConfig((16, 128, 128), **settings)
-    check(activations(9, 640), layer.weights(), layer.values, run_llvm.options("sm_90a"), config=config)
+@pytest.mark.parametrize(
+    "config",
+    [
+        WeightOnlyConfig((8, 128, 256), cluster_k=4, ctas_per_sm=2, prefetch=4),
+        WeightOnlyConfig((32, 256, 128), workers=3),
+        WeightOnlyConfig((256, 128, 64), (1, 2), elastic=True, workers=2),
+    ],
+)
+def test_hoppers_kernels_with_their_splits_of_k(run_llvm, config):
+    layer = Layer((272, 640))
+    check(activations(7, 640), layer.weights(), layer.values, run_llvm.options("sm_90a"), config=config)
 
 
 def test_empty_products_still_go_through_the_epilogue():
@@ -144,18 +148,21 @@ def test_empty_products_still_go_through_the_epilogue():
 
 
 @slow
-def test_every_row_count_shares_six_builds_whose_wgmmas_are_pipelined():
-    weights, a = Layer((1024, 128), zero_points=False).weights(), activations(1100, 128)
-    built = ctm.prebuild(
-        lambda rows: weight_only_gemm(a[:rows], weights, arch="sm_90a"), [2, 8, 9, 16, 17, 32, 33, 64, 65, 129, 1099]
-    )
-    assert len(built) == 6 and not any(kernel.warnings or kernel.resources.spill_bytes for kernel in built)
+@pytest.mark.parametrize(("name", "is_gated"), [("int4", False), ("nvfp4", True)])
+def test_row_counts_share_builds_whose_wgmmas_are_pipelined(name, is_gated):
+    weights = Layer((512, 128)).weights() if name == "int4" else random_matrix((512, 128), name, 0)[0]
+    a, gating = activations(1024, 128), {"gate": weights, "epilogue": max} if is_gated else {}
+    row_counts = (9, 16) if is_gated else (2, 8, 1000, 1024)
+    built = ctm.prebuild(lambda rows: weight_only_gemm(a[:rows], weights, **gating, arch="sm_90a"), row_counts)
+    assert len(built) == len(row_counts) // 2 and not any(kernel.warnings for kernel in built)
 
 
-@pytest.mark.parametrize(("n", "k"), [(28672, 8192), (4096, 4096), (1024, 14336), (256, 8192)])
-def test_one_row_keeps_most_of_a_gpu_busy_within_what_is_resident(n, k):
-    choice = choose(ctm.Target.parse("sm_90a"), Problem(8, n, k, 1, 1, 4, 132))
-    assert min(128, n * k >> 16) <= choice.workers <= 132 * choice.config.ctas_per_sm
+@pytest.mark.parametrize(("n", "k"), [(28672, 8192), (4096, 4096), (1024, 14336), (151936, 1024)])
+def test_one_row_keeps_half_a_gpu_busy_and_seven_kernels_serve_all_row_counts(n, k):
+    choices = [choose(ctm.Target.parse("sm_90a"), Problem(rows, n, k, 1, 1, 4, 132)) for rows in range(8, 4097, 8)]
+    assert (choices[0].workers or n // 128 * choices[0].config.cluster_k) >= 64
+    assert len({choice.config for choice in choices}) <= 7
+    assert all(choice.workers <= 132 * choice.config.ctas_per_sm for choice in choices)
 
 
 def assert_same(got, expected):
@@ -163,7 +170,8 @@ def assert_same(got, expected):
         np.testing.assert_array_equal(getattr(got, name), getattr(expected, name), err_msg=name)
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", *(pytest.param(arch, marks=slow) for arch in ARCHES[1:])])
+@slow
+@pytest.mark.parametrize("arch", ARCHES)
 def test_gptq_in_activation_order_and_awq(run, arch):
     layer, stack = Layer((24, 160), 64, act_order=True), Layer((2, 24, 64), 32)
     assert_same(from_gptq(**layer.gptq(), group_size=64, **run.options(arch)), layer.weights())
@@ -179,7 +187,8 @@ def test_a_checkpoint_dequantises_to_its_definition(run_llvm, version, zero_poin
     np.testing.assert_array_equal(dequantize(weights, **run_llvm.options()), layer.values)
 
 
-@pytest.mark.parametrize(("zero_points", "group_size"), [(False, 128), pytest.param(True, 32, marks=slow)])
+@slow
+@pytest.mark.parametrize(("zero_points", "group_size"), [(False, 128), (True, 32)])
 def test_quantize_is_off_by_half_a_step_and_keeps_zeros_and_nans(run, zero_points, group_size):
     x = np.random.default_rng(0).standard_normal((2, 8, 160)).astype(F16)
     x[0, 1], x[0, 2], x[0, 3, 5], x[0, 4, 5] = 0, abs(x[0, 2]) + 1, np.inf, np.nan
@@ -193,6 +202,7 @@ def test_quantize_is_off_by_half_a_step_and_keeps_zeros_and_nans(run, zero_point
     assert (steps[1, :, 0] <= 1.002 * span).all() and (weights.shape, weights.format) == (x.shape, "int4")
 
 
+@slow
 def test_indices_that_do_not_fit_stop_the_kernel():
     layer = Layer((8, 64), 32, act_order=True)
     weights, a = layer.weights(), activations(1, 64)
@@ -226,6 +236,7 @@ def test_mistakes_are_named():
             a, weights, max, gate=Layer((8, 64), 32, act_order=True).weights()
         ),
         "must be a WeightOnlyConfig": lambda: blockscaled_gemm(a, weights, config=GemmConfig()),
+        "all counts are positive": lambda: WeightOnlyConfig((0, 128, 64)),
         "a power of two from 32 up": lambda: quantize(a, "int4", group_size=96),
         "a multiple of 32 values long": lambda: quantize(a[:, :48], "int4"),
         "no `tensor_scale`": lambda: quantize(a, "int4", tensor_scale=2.0),

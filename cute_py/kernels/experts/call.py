@@ -44,12 +44,12 @@ def grouped_gemm(
     `a` is (rows, K) and `b` is (groups, K, N). `epilogue`, `inputs` and `gate` are as in `gemm`, and an input of
     (groups, 1, N) or (groups, 1, 1) differs by group. With `a` of (M, rows) and `b` of (rows, N) the groups lie along
     K, and the result is (groups, M, N). Block-scaled operands are (rows, K) and (groups, N, K), and give bf16.
-    `options` are those of a launch.
+    A 16-bit `a` takes quantised weights of that shape too. `options` are those of a launch.
     """
     if not callable(epilogue) and (epilogue is not None or inputs or gate is not None):
         taken = "the product" if gate is None else "the product, the gate's product"
         raise ctm.LaunchError(f"`epilogue` must be a function of {taken} and then the inputs, if any")
-    if len(getattr(b, "shape", ())) == 2 and not isinstance(b, host.BlockScaled):
+    if len(getattr(b, "shape", ())) == 2 and not isinstance(b, host.BlockScaled | host.Int4Weights):
         left, right, ends = ctm.as_array_view(a, "a"), ctm.as_array_view(b, "b"), offsets_view(offsets)
         if len(left.shape) != 2 or left.shape[1] != right.shape[0] or epilogue is not None:
             raise ctm.LaunchError(

@@ -73,6 +73,13 @@ class Plain:
         return function, inputs
 
 
+def part_of_rows(view: ctm.ArrayView, index: int, parts: int) -> ctm.ArrayView:
+    """One of so many equal parts of the second axis."""
+    each = view.shape[1] // parts
+    moved = view._replace(address=view.address + index * each * view.strides[1] * view.itemsize)
+    return moved.with_layout((view.shape[0], each, *view.shape[2:]), view.strides)
+
+
 def require_halves(views: Sequence[ctm.ArrayView]) -> None:
     if views[0].dtype not in HALVES or any(view.dtype is not views[0].dtype for view in views):
         types = " and ".join(view.dtype.short_name for view in views)

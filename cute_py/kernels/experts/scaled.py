@@ -17,7 +17,7 @@ from ..blockscaled.choice import choose_blockscaled_gemm
 from ..blockscaled.kernel import ChunkedProduct, is_dense_fp4
 from ..pointwise.call import ScalarFunction
 from .config import GroupedConfig, GroupedShape
-from .formats import Plain
+from .formats import Plain, part_of_rows
 from .kernel import GroupedOperands
 
 CHUNK_ROWS = 128  # of the scales of one byte
@@ -121,13 +121,9 @@ class _Operand(NamedTuple):
         return _Operand(ScaledViews(x.data_view(), x.scale_view(), x.form), x.tensor_scale_view(), x.format, x.shape)
 
     def part(self, index: int, parts: int) -> _Operand:
-        def cut(view: ctm.ArrayView) -> ctm.ArrayView:
-            each = view.shape[1] // parts
-            moved = view._replace(address=view.address + index * each * view.strides[1] * view.itemsize)
-            return moved.with_layout((view.shape[0], each, *view.shape[2:]), view.strides)
-
         (data, scales, form), (groups, rows, depth) = self.views, self.shape
-        return self._replace(views=ScaledViews(cut(data), cut(scales), form), shape=(groups, rows // parts, depth))
+        data, scales = (part_of_rows(view, index, parts) for view in (data, scales))
+        return self._replace(views=ScaledViews(data, scales, form), shape=(groups, rows // parts, depth))
 
 
 @host.cached

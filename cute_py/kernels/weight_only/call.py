@@ -8,18 +8,16 @@ from typing import Unpack
 
 import ctm_py as ctm
 from cute_py import StreamK, ceil_div, host, library
-from cute_py.host import Int4Weights
 
 from ..matmul.config import epilogue_inputs, fusion_of, store_empty_products
 from ..pointwise.call import ScalarFunction
 from .config import ROW_STEP, Choice, Problem, WeightOnlyConfig, choose
-from .formats import Quantized, weight_format, weight_views, with_tensor_scales
+from .convert import batched
+from .formats import Quantized, WeightViews, checked_operands, with_tensor_scales
 from .kernel import mixed_input_gemm, reorder_columns
 
 
-def _result_shape(a: ctm.ArrayView, b: Quantized) -> tuple[int, ...]:
-    if a.dtype not in (ctm.Float16, ctm.BFloat16):
-        raise ctm.LaunchError(f"activations for quantised weights hold f16 or bf16, and `a` holds {a.dtype.short_name}")
+def _result_shape(a: ctm.ArrayView, b: WeightViews) -> tuple[int, ...]:
     batches = {a.shape[:-2], b.shape[:-2]}
     if len(a.shape) not in (2, 3) or a.shape[-1] != b.shape[-1] or len(batches - {(), (1,)}) > 1:
         raise ctm.LaunchError(
@@ -40,16 +38,13 @@ def _as_rows(view: ctm.ArrayView) -> ctm.ArrayView:
     return view.with_layout((batches * rows, columns), (view.strides[rows != 1], view.strides[2]))
 
 
-def _in_order(a: ctm.ArrayView, matrices: Sequence[Quantized], options: ctm.LaunchOptions) -> ctm.ArrayView:
+def _in_order(a: ctm.ArrayView, matrices: Sequence[WeightViews], options: ctm.LaunchOptions) -> ctm.ArrayView:
     """With its columns in the order of the weights'."""
-    order, *gates = (weights.order_view() if isinstance(weights, Int4Weights) else None for weights in matrices)
-    if any((order is None) != (other is None) for other in gates):
-        raise ctm.LaunchError("`b` and `gate` must have the same `order`, but only one has any")
+    order, *gates = (weights.order for weights in matrices)
     if order is None:
         return host.loadable(a, options, rows_only=True)
     ordered = host.scratch(a.shape, a.dtype, like=a)
-    source, result = (view if len(a.shape) == 3 else view.broadcast_to((1, *a.shape)) for view in (a, ordered))
-    reorder_columns.launch(source, order, gates[0] if gates else None, result._replace(writable=True), **options)
+    reorder_columns.launch(batched(a), order, gates[0] if gates else None, batched(ordered), **options)
     return ordered
 
 
@@ -79,38 +74,34 @@ def weight_only_gemm(
     `epilogue(a @ b.T, a @ gate.T, *inputs)`. The result has the type of `out`, else `out_dtype`, else that of `a`.
     Without `split_k`, one CTA takes all of a tile's K. `options` are those of a launch.
     """
-    left, form = ctm.as_array_view(a, "a"), weight_format(b, "b")
-    matrices, shape = [b] if gate is None else [b, gate], _result_shape(left, b)
-    if gate is not None and (weight_format(gate, "gate"), gate.format, gate.shape) != (form, b.format, b.shape):
-        raise ctm.LaunchError(
-            f"`gate` must have the format, groups and shape of `b`, {b.shape} in {b.format}, "
-            f"but is {gate.shape} in {gate.format}"
-        )
+    left = ctm.as_array_view(a, "a")
+    matrices = checked_operands(left, [b] if gate is None else [b, gate])
+    shape, form = _result_shape(left, matrices[0]), matrices[0].form
     if not isinstance(config, WeightOnlyConfig | None):
         raise ctm.LaunchError(f"for 16-bit activations, `config` must be a WeightOnlyConfig, not {config!r}")
-    function, extras = with_tensor_scales(matrices, form, epilogue, shape)
+    function, factors = with_tensor_scales(matrices, epilogue)
+    extras = [view.broadcast_to(shape) for view in factors]
     extras += epilogue_inputs(epilogue, inputs, shape, gated=gate is not None)
     out, c = host.output(out, "out", shape, left, out_dtype)
-    target, sms = ctm.placement(left, *(weights.data_view() for weights in matrices), c, *extras, **options)
+    target, sms = ctm.placement(left, *(weights.data for weights in matrices), c, *extras, **options)
     library.require_target(weight_only_gemm, target)
     if not c.size or not left.shape[-1]:
         store_empty_products(c, function, len(matrices), extras, options)
         return out
 
-    left, views = _in_order(left, matrices, options), [weight_views(weights, options) for weights in matrices]
-    views = [own.at(0) for own in views] if b.shape[:-2] == (1,) else views
+    left, views = _in_order(left, matrices, options), [weights.loadable(options) for weights in matrices]
+    views = [own.map(lambda view: view.at(0)) for own in views] if b.shape[:-2] == (1,) else views
     if len(views[0].data.shape) < len(shape) and all(map(_rows_merge, (left, c, *extras))):  # weights are read once
         left, c, *extras = map(_as_rows, (left, c, *extras))
     left = host.with_tidy_strides(left.at(0) if left.shape[:-2] == (1,) else left)
-    rows, bits = ceil_div(c.shape[-2], ROW_STEP) * ROW_STEP, 4 if form.packing else 8
-    problem = Problem(rows, shape[-1], left.shape[-1], math.prod(c.shape[:-2]), len(views), bits, sms, bool(split_k))
-    choice = choose(target, problem, config)
-    read = [left, *(view for own in views for view in own)]
+    sizes = ceil_div(c.shape[-2], ROW_STEP) * ROW_STEP, shape[-1], left.shape[-1], math.prod(c.shape[:-2]), len(views)
+    choice = choose(target, Problem(*sizes, form.bits, sms, bool(split_k), b.format == "int4"), config)
+    read = [left, *(view for own in views for view in own[:3])]
     with host.written_safely(c, options, in_place=extras, apart=read, tma=True) as written:
         mixed_input_gemm.launch(
             *(left, views[0].argument(), views[1].argument() if views[1:] else None, written, *extras),
             height=choice.height if choice.config.elastic else None,
-            workspace=_workspace(choice, len(views), written) if split_k else None,
+            workspace=_workspace(choice, len(views), written) if split_k and choice.config.cluster_k == 1 else None,
             split_tiles=choice.split_tiles,
             workers=choice.workers,
             form=form,

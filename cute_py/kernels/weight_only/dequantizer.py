@@ -79,9 +79,9 @@ class Dequantizer:
         column_of: Callable[[Any], ctm.Index] = lambda work: work[1],
     ) -> None:
         self._matrices, self._form, self._dtype, self._column_of = matrices, form, dtype, column_of
-        self._stored_tile = tile[0], tile[1] // (2 if form.packing else 1)
+        self._stored_tile = tile[0], tile[1] * form.bits // 8
         self._tile_k = tile[1]
-        self.depth = matrices[0].data.shape[-1] * (2 if form.packing else 1)
+        self.depth = matrices[0].data.shape[-1] * (8 // form.bits)
         self.operands = [one_of(weights.data, 0) for weights in matrices]
         self._blocks = {
             f"{name}{product}": BlockTiles(numbers, form, tile)
