@@ -17,6 +17,15 @@ from ..flash_attention.problem import MOST_TOKENS, Copy, Work
 from ..flash_attention.softmax import LOG2_E, OnlineSoftmax
 
 
+class _RowsPipeline(cute.CpAsyncPipeline):
+    """It loads 16 rows at a time, since the addresses of a whole tile of queries would be spilled."""
+
+    def load(self, source: cute.Tensor, destination: cute.TensorMut, *how: Any, **options: Any) -> None:
+        part = 16, source[0, :].size
+        for index in ctm.runtime_range(source[:, 0].size // part[0], unroll=1):
+            super().load(source.local_tile(part, (index, 0)), destination.local_tile(part, (index, 0)), *how, **options)
+
+
 @dataclass(frozen=True)
 class PagedPacking(Packing):
     """The kernel's `k` and `v` are then caches, whose lengths and pages have been checked.
@@ -35,7 +44,7 @@ class PagedPacking(Packing):
     def pipeline(self, stages: int, consumers: cute.TiledMma, **tiles: Any) -> cute.TmaPipeline | cute.CpAsyncPipeline:
         if self.by_tma:
             return cute.TmaPipeline(stages, consumers, **tiles)
-        return cute.CpAsyncPipeline(stages, consumers, ctm.warpgroup.SIZE, **tiles)
+        return _RowsPipeline(stages, consumers, ctm.warpgroup.SIZE, **tiles)
 
     def problem_type(self) -> type[PagedProblem]:
         return TmaPagedProblem if self.by_tma else ThreadPagedProblem
