@@ -28,6 +28,7 @@ _LARGE_SHARED_BYTES = 128 << 10
 _RESERVED_SHARED_BYTES = 1 << 10  # of each CTA
 _MOST_WARPS = 8  # of each SM, which fill its registers
 _FEWEST_EVEN_TILES = 8  # that the table must be able to hold for each worker, or finding its stretch would not pay
+_FEWEST_WORKERS = 4  # each is a warp for every tile of rows, so fewer could leave many places empty
 _MOST_QUERIES = 65535  # a grid's second axis
 
 
@@ -131,7 +132,7 @@ def decode_attention(
     visible = capacity if scoring.behind is None else min(capacity, int(scoring.behind) + queries)
     workers, even = max(_resident_warps(target, tile_size, keys.itemsize, config) * sms // teams, 1), config.even
     if even is None and splits is None and not batch_invariant and batches > 1:
-        even = batches * visible >= _FEWEST_EVEN_TILES * workers * config.keys
+        even = workers >= _FEWEST_WORKERS and batches * visible >= _FEWEST_EVEN_TILES * workers * config.keys
 
     def attend(out: ctm.ArrayView, lse: ctm.ArrayView | None, parts: Parts | None = None) -> None:
         constants = tile_size, math.gcd(page_size, 16), replace(config, even=None, warps=None)

@@ -109,6 +109,10 @@ class EvenDivision:
             batch += passed
         return self._segment(*map(ctm.warp.uniform, (batch, start + stretch - position, stretch)))
 
+    def has_more(self, segment: Segment) -> ctm.Condition:
+        """Whether the one `after` it exists, with no load."""
+        return (segment.batch + 1 < self.batches) & (segment.room > self.gap)
+
     def after(self, segment: Segment) -> Segment:
         return self._segment(segment.batch + 1, segment.room, segment.stretch)
 

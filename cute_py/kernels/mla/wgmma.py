@@ -172,13 +172,17 @@ def hopper_mla(operands: Operands, run: ctm.Const[int], config: ctm.Const[MlaCon
             if is_loader:
                 loader.load_next()
 
+        def pass_queries(exist: ctm.Condition) -> None:
+            if exist:
+                loads.wait()
+                refill()
+
         if is_loader:
             problem.start_records(ctm.warp.lane() == 0)
             for _ in ctm.runtime_range(_STAGES, unroll=1):
                 loader.load_next()
+        pass_queries(first.exists)
         for segment in problem.division.starting_at(first):
-            loads.wait()  # Q
-            refill()
             factors.wait()
             factors.release()
             acc = pv.accumulator((ROWS, VALUE_DIM), initial=0)
@@ -188,6 +192,7 @@ def hopper_mla(operands: Operands, run: ctm.Const[int], config: ctm.Const[MlaCon
                 pv.multiply(acc, _rope(keys), _latent(keys).T)
                 pv.wait()
                 refill()
+            pass_queries(problem.division.has_more(segment))  # first, so that the stores hold up no load
             problem.store(pv, acc.load() * next_factors(), segment, VALUE_DIM, 0)
         if is_loader:
             loads.drain()
