@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import ctm_py as ctm
 from cute_ir.instructions.tensor_maps import TENSOR_MAP_BYTES
-from cute_ir.ir import tma
+from cute_ir.ir import tensor_maps
 from cute_ir.types.dtypes import storage_bits
 
 from ..tensor.tensor import Tensor, TensorMut
@@ -50,4 +50,6 @@ class TensorMapSlot:
         assert 0 <= offset <= self._workspace.size - TENSOR_MAP_BYTES
         matrix = tensor.slice((*[0] * (tensor.rank - buffer.rank), *[None] * buffer.rank))
         tile = matrix.local_tile(mode_sizes(buffer.shape), (0,) * buffer.rank).coordinates().layout
-        return tensor.__from_view__(tma.describe(tensor._view, tile, buffer._view, start + offset, self._staging))
+        return tensor.__from_view__(
+            tensor_maps.describe(tensor._view, tile, buffer._view, start + offset, self._staging)
+        )
