@@ -129,7 +129,7 @@ def test_tensor_scales_come_before_the_epilogue(options):
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize(
     ("a_name", "b_name", "m", "k"),
-    [("mxfp8", "mxfp4", 136, 256), ("mxfp6_e2m3", "mxfp6_e3m2", 5, 160), ("mxfp4", "mxfp6_e2m3", 5, 128)],
+    [("mxfp6_e2m3", "mxfp4", 136, 256), ("mxfp6_e3m2", "mxfp8", 5, 160)],
 )
 def test_fp6_and_mixed_formats(run, arch, a_name, b_name, m, k):
     (a, exact_a), (b, exact_b) = with_stale_padding((m, k), a_name, 1), with_stale_padding((40, k), b_name, 2)

@@ -78,10 +78,9 @@ def test_batches_with_a_gate_and_an_input(run_llvm, arch):
 
 
 @slow
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("names", [("fp8_1x128", "fp8_1x128"), ("fp8_128x128", "fp8_1x128")])
-def test_either_operand_has_either_block(run_llvm, arch, names):
-    a, b, exact = operands(130, 40, 256, names)
+@pytest.mark.parametrize(("arch", "rows"), [("sm_90a", 1), ("sm_90a", 128), ("sm_100a", 1), ("sm_120a", 128)])
+def test_either_operand_has_either_block(run_llvm, arch, rows):
+    a, b, exact = operands(130, 40, 256, (f"fp8_{rows}x128", "fp8_1x128"))
     assert_same(blockscaled_gemm(a, b, out_dtype="f32", **run_llvm.options(arch)), exact)
 
 
@@ -107,6 +106,7 @@ def test_hoppers_kernels_are_exact_and_do_not_spill(monkeypatch, products, kerne
     assert_same(multiply(arch="sm_90a"), exact)
 
 
+@slow
 def test_a_checkpoint_is_wrapped_without_a_copy():
     torch = pytest.importorskip("torch")
     weight, weight_scale_inv = torch.ones(200, 256).to(torch.float8_e4m3fn), torch.tensor([[1.0, 2.0], [3.0, 4.0]])

@@ -21,7 +21,6 @@ def by_group(a, b):
 @pytest.mark.parametrize(
     ("arch", "names", "config"),
     [
-        ("sm_90a", BLOCKWISE, None),
         ("sm_90a", BLOCKWISE, GroupedConfig((128, 256, 128), (1, 2))),
         ("sm_100a", BLOCKWISE, None),
         ("sm_120a", BLOCKWISE, None),

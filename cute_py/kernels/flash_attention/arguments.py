@@ -36,15 +36,15 @@ def tile_head_dims(head_dim: int, value_dim: int) -> tuple[int, int]:
 
 
 def check_operands(
-    q: ctm.ArrayView, k: ctm.ArrayView, v: ctm.ArrayView, *, shown: Sequence[tuple[int, ...]] = ()
+    q: ctm.ArrayView, k: ctm.ArrayView, v: ctm.ArrayView, *, shown: Sequence[tuple[int, ...]] = (), fp8: bool = False
 ) -> None:
-    """`shown` are the shapes that the caller gave, if those are others."""
+    """`shown` are the shapes that the caller gave, if those are others. With `fp8`, all may be e4m3."""
     of_q, of_k, of_v = shown or (q.shape, k.shape, v.shape)
     for name, view in zip("qkv", (q, k, v), strict=True):
         if len(view.shape) != 4:
             raise ctm.LaunchError(f"`{name}` must be (batch, heads, tokens, head size), but it is {view.shape}")
-        if view.dtype not in (ctm.Float16, ctm.BFloat16):
-            raise ctm.LaunchError(f"`{name}` must hold f16 or bf16, not {view.dtype.short_name}")
+        if view.dtype not in (ctm.Float16, ctm.BFloat16) and not (fp8 and view.dtype is ctm.Float8E4M3):
+            raise ctm.LaunchError(f"`{name}` must hold {'e4m3, ' * fp8}f16 or bf16, not {view.dtype.short_name}")
         if view.dtype is not q.dtype:
             raise ctm.LaunchError(f"`{name}` holds {view.dtype.short_name}, but `q` holds {q.dtype.short_name}")
         if view.shape[2] > MOST_TOKENS:
@@ -149,7 +149,8 @@ def results_of(
     q: ctm.ArrayView, out: ctm.Array | None, lse: ctm.Array | None, return_lse: bool, value_dim: int | None = None
 ) -> tuple[ctm.Array | tuple[ctm.Array, ctm.Array], ctm.ArrayView, ctm.ArrayView | None]:
     """What the call returns, and the views of `out` and of `lse` if that is wanted."""
-    out, result = host.output(out, "out", (*q.shape[:-1], value_dim or q.shape[-1]), q, q.dtype)
+    dtype = ctm.BFloat16 if q.dtype.is_narrow else q.dtype
+    out, result = host.output(out, "out", (*q.shape[:-1], value_dim or q.shape[-1]), q, dtype)
     if lse is None and not return_lse:
         return out, result, None
     lse, log_sums = host.output(lse, "lse", q.shape[:-1], q, ctm.Float32)

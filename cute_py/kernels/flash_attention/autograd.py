@@ -13,7 +13,9 @@ _SHARED = ("causal", "scale", "window", "score_mod", "sinks", "mma")
 
 
 def _fake_out(q: Any, k: Any, v: Any, *rest: object, **named: object) -> object:
-    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+    import torch
+
+    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=torch.bfloat16 if q.element_size() == 1 else q.dtype)
 
 
 def _fake_with_lse(q: Any, k: Any, v: Any, *rest: object, **named: object) -> object:

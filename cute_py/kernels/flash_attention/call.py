@@ -22,6 +22,7 @@ from .arguments import (
 )
 from .autograd import backward_by, forward_ops
 from .backward import attention_backward
+from .fp8.launch import Scale, checked_scales, launch_fp8_attention
 from .mma_sync import mma_sync_attention
 from .problem import AttentionConfig
 from .softmax import MOST_SLACK, ScoreMod
@@ -70,6 +71,7 @@ def _suits_three_warpgroups(q: ctm.ArrayView, default: AttentionConfig, sms: int
 _KEYWORDS = (
     "bool causal=False, float? scale=None, SymInt? window=None, bool batch_invariant=False, bool deterministic=True"
 )
+_SCALES = "Tensor? q_scale=None, Tensor? k_scale=None, Tensor? v_scale=None, "
 
 
 class AttentionOptions(ctm.LaunchOptions, total=False):
@@ -80,6 +82,9 @@ class AttentionOptions(ctm.LaunchOptions, total=False):
     score_mod: ScoreMod | None
     score_inputs: tuple[ctm.Array, ...]
     sinks: ctm.Array | None
+    q_scale: Scale
+    k_scale: Scale
+    v_scale: Scale
     batch_invariant: bool
     deterministic: bool
     mma: str | None
@@ -139,7 +144,7 @@ def attention(
     autocasts=["q", "k", "v"],
     needs=["mma.sync"],
     backward=backward_by(attention_backward, lambda *given, **named: attention(*given, **named)),
-    ops=forward_ops("attention", "Tensor q, Tensor k, Tensor v", _KEYWORDS),
+    ops=forward_ops("attention", "Tensor q, Tensor k, Tensor v", _KEYWORDS, _SCALES),
 )
 def attention(
     q: ctm.Array,
@@ -152,6 +157,9 @@ def attention(
     score_mod: ScoreMod | None = None,
     score_inputs: tuple[ctm.Array, ...] = (),
     sinks: ctm.Array | None = None,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     return_lse: bool = False,
     out: ctm.Array | None = None,
     lse: ctm.Array | None = None,
@@ -169,13 +177,16 @@ def attention(
     the softmax's denominator. With `return_lse`, or an `lse` to write to, the result is (out, each query's
     log-sum-exp). `mma` picks the kernel: "wgmma", "tcgen05" or "mma.sync". With `batch_invariant`, a query's bits do
     not depend on the other queries. Without `deterministic`, the last bits of q's gradient may differ from run to run.
-    `options` are those of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
+    Operands of e4m3 give bf16, and are multiplied by `q_scale`, `k_scale` and `v_scale`: numbers, or f32 that broadcast
+    to (batch, heads). `options` are those of a launch: `arch`, `backend`, `device`, `stream` and `debug`.
     """
     operands = [ctm.as_array_view(tensor, name) for name, tensor in zip("qkv", (q, k, v), strict=True)]
-    check_operands(*operands)
+    check_operands(*operands, fp8=True)
+    scales = checked_scales(operands, (q_scale, k_scale, v_scale))
     (_, heads, _, head_dim), value_dim = operands[0].shape, operands[2].shape[3]
     tile_dim, tile_value_dim = tile_head_dims(head_dim, value_dim)
     scoring, inputs = checked_scoring(head_dim, causal, scale, window, score_mod, score_inputs, sinks, heads)
+    inputs += scales.tensors if scales else ()
     returned, result, log_sums = results_of(operands[0], out, lse, return_lse, value_dim)
     target, sms = ctm.placement(*operands, result, log_sums or result, *inputs, **options)
     library.require_target(attention, target)
@@ -183,7 +194,6 @@ def attention(
     is_plain = not causal and window is None and score_mod is None
     if kernel is hopper_attention and is_plain and tile_dim == HEAD_DIMS[0]:
         default = _THREE_WARPGROUPS if _suits_three_warpgroups(operands[0], default, sms) else default
-    config = replace(config or default, slack=MOST_SLACK) if batch_invariant else config or default
 
     if not result.size or not operands[1].size:
         fill_for_no_keys(result, log_sums, scoring, options)
@@ -193,5 +203,9 @@ def attention(
         host.written_safely(result, options, apart=[*operands, *inputs], tma=True) as written,
         host.written_safely(log_sums, options, apart=[*operands, *inputs]) as written_lse,
     ):
-        kernel.launch(*operands, written, scoring, written_lse, tile_dim, config, tile_value_dim, **options)
+        if scales:
+            launch_fp8_attention(operands, written, written_lse, scoring, scales, mma, config, options)
+        else:
+            config = replace(config or default, slack=MOST_SLACK) if batch_invariant else config or default
+            kernel.launch(*operands, written, scoring, written_lse, tile_dim, config, tile_value_dim, **options)
     return returned

@@ -100,6 +100,8 @@ class AttentionProblem:
     It sets the grid.
     """
 
+    result_types: tuple[ctm.DType, ...] = ()  # if not that of q
+
     def __init__(
         self,
         q: cute.Tensor,
@@ -137,7 +139,8 @@ class AttentionProblem:
 
     def _state_contract(self) -> None:
         q, k, v, out = tensors = self.q, self.k, self.v, self.out
-        if any(tensor.rank != 4 or tensor.dtype is not q.dtype for tensor in tensors):
+        types_agree = k.dtype is v.dtype is q.dtype and out.dtype in (self.result_types or [q.dtype])
+        if any(tensor.rank != 4 for tensor in tensors) or not types_agree:
             raise ctm.KernelError("q, k, v and out are (batch, heads, tokens, head size), and of one type")
 
         def same(a: cute.Tensor, b: cute.Tensor) -> bool:

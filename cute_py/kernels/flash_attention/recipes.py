@@ -9,8 +9,10 @@ import numpy as np
 import ctm_py as ctm
 from cute_py.jobs import HostArray, Job, RandomInput, configured, wide
 
+from .arguments import chosen_mma, tile_head_dims
 from .backward import attention_backward
 from .call import attention, choose_attention
+from .fp8.launch import choose_fp8_attention
 from .varlen import attention_varlen
 
 
@@ -90,13 +92,18 @@ def attention_recipe(
     stages: int = 0,
 ) -> Job:
     """out = softmax(q @ k.T / sqrt(head_size)) @ v; mma is wgmma, tcgen05 or mma.sync, and tile is queries x keys"""
-    config = configured(choose_attention(target, head_size, mma or None)[1], tile=tile, stages=stages)
+    is_fp8 = ctm.as_dtype(dtype) is ctm.Float8E4M3
+    default = choose_attention(target, head_size, mma or None)[1]
+    if is_fp8:
+        default = choose_fp8_attention(chosen_mma(target, mma or None), tile_head_dims(head_size, head_size)[0])
+    config = configured(default, tile=tile, stages=stages)
     random = RandomInput()
     q = random((batch, heads, queries, head_size), dtype)
     k, v = (random((batch, kv_heads, keys, head_size), dtype) for _ in "kv")
     job = Job.calling(attention, q, k, v, causal, window=window or None, return_lse=lse, mma=mma or None, config=config)
     reach = window - 1 if window else None
-    return job.expecting(lambda: exact_attention(q, k, v, reach, 0 if causal else reach)[: 1 + lse], roundings=8)
+    roundings = 32 if is_fp8 else 8  # of the result, where the probabilities have four bits fewer
+    return job.expecting(lambda: exact_attention(q, k, v, reach, 0 if causal else reach)[: 1 + lse], roundings)
 
 
 def attention_backward_recipe(

@@ -69,6 +69,15 @@ class RowMax(NamedTuple):
     def minus(self, other: RowMax) -> PerRow:
         return ctm.math.fma(self.half - other.half, 2.0, self.rest - other.rest)
 
+    def lowered(self, amount: int) -> RowMax:
+        """A large `half` would round the amount away."""
+        if not amount:
+            return self
+        is_small = abs(self.half) < _LARGE
+        return RowMax(
+            cute.where(is_small, self.half - amount / 2, self.half), cute.where(is_small, 0.0, self.rest - amount)
+        )
+
     def replaced(self, condition: PerRow, other: RowMax) -> RowMax:
         return RowMax(cute.where(condition, other.half, self.half), cute.where(condition, other.rest, self.rest))
 
@@ -92,10 +101,13 @@ class OnlineSoftmax:
 
     `weigh_settled` is slow in a row whose largest score so far is beyond about ±45,000, as under an additive mask.
     With `often_large` it is not, but takes a second fma for each score. The results are the same.
+    With `lift`, `row_max` stays so far below the score that moved it, whose probability is then 2^lift and not 1.
     """
 
-    def __init__(self, holder: ThreadValueLayout, rows: int, slack: float = 0, often_large: bool = False) -> None:
-        self.holder, self.slack, self.often_large = holder, slack, often_large
+    def __init__(
+        self, holder: ThreadValueLayout, rows: int, slack: float = 0, often_large: bool = False, lift: int = 0
+    ) -> None:
+        self.holder, self.slack, self.often_large, self.lift = holder, slack + lift, often_large, lift
         self.row_max = RowMax(holder.per_row(rows, NO_MAX.half), holder.per_row(rows, NO_MAX.rest))
         self.row_sum = holder.per_row(rows, 0.0)
 
@@ -111,7 +123,7 @@ class OnlineSoftmax:
     def _move(self, largest: cute.Fragment, factor: ctm.Number) -> cute.Fragment:
         """Brings `row_max` up to each row's largest score, and returns the correction."""
         moves, moved = self.row_max.taken_off(largest, factor) > self.slack, RowMax.to(largest, factor)
-        row_max = self.row_max.replaced(moves, moved)
+        row_max = self.row_max.replaced(moves, moved.lowered(self.lift))
         correction: cute.Fragment = ctm.math.fast.exp2(self.row_max.minus(row_max))
         self.row_max = row_max
         return correction
@@ -120,7 +132,7 @@ class OnlineSoftmax:
         """The same bits in fewer steps, where neither `row_max` nor the score is large."""
         before = self._small_max
         moves = ctm.math.fma(largest, factor, -before) > self.slack
-        half = cute.where(moves, largest * (factor * 0.5), self.row_max.half)
+        half = cute.where(moves, RowMax(largest * (factor * 0.5), 0.0).lowered(self.lift).half, self.row_max.half)
         self.row_max = RowMax(half, self.row_max.rest)
         correction: cute.Fragment = ctm.math.fast.exp2(before - 2 * half)
         return correction

@@ -14,6 +14,7 @@ import operator
 import ctm_py as ctm
 import cute_py as cute
 
+from .fp8.problem import Fp8Problem, Fp8Scales
 from .packed_problem import problem_of
 from .packing import Packing
 from .problem import AttentionConfig, TensorT, Work
@@ -55,6 +56,7 @@ def blackwell_attention(
     config: ctm.Const[AttentionConfig] = AttentionConfig((256, 128)),
     value_dim: ctm.Const[int | None] = None,
     packing: Packing | None = None,
+    scales: Fp8Scales | None = None,
 ) -> None:
     """out = softmax(scores of q and k) @ v, for heads of up to `head_dim`, or in v and out `value_dim`."""
     value_dim = value_dim or head_dim
@@ -72,9 +74,12 @@ def blackwell_attention(
     acc = cute.AccumulatorPipeline(tmem, 1, pv.accumulator_tile((rows, value_dim)), threads=rows)
     scores = cute.AccumulatorPipeline(tmem, 1, qk.accumulator_tile((ROWS, columns)))
     probabilities = cute.OperandPipeline(tmem, groups, pv.a_tile((ROWS, columns)))
-    stores = cute.TmaStorePipeline(dtype, cute.operand_layout(dtype, (ROWS, STORED_COLUMNS)), 1, groups)
+    stores = cute.TmaStorePipeline(out.dtype, cute.operand_layout(out.dtype, (ROWS, STORED_COLUMNS)), 1, groups)
     followers = roles.threads_of("softmax") + roles.threads_of("mma")
-    problem = problem_of(packing, q, k, v, out, lse, scoring, head_dim, config, value_dim, followers=followers)
+    given = q, k, v, out, lse, scoring, head_dim, config, value_dim
+    if scales and packing:
+        raise ctm.KernelError("packed sequences have 16 bits, and so take no `scales`")
+    problem = Fp8Problem(scales, *given) if scales else problem_of(packing, *given, followers=followers)
     cute.publish_barriers()
     cute.follow_previous_kernel()
 
