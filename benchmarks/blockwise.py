@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from cute_py.kernels import BlockScaled, GemmConfig, blockscaled_gemm, dequantize, quantize, row_scales
+from cute_py.kernels import BlockScaled, GemmConfig, blockscaled_gemm, dequantize, grouped_gemm, quantize, row_scales
 
 from .timing import Call, Result, check, gpu_seconds, poisoned
 
@@ -64,6 +64,20 @@ def product(m: int, n: int, k: int, config: GemmConfig | None = None) -> Result:
     return Result(label, peer, *times, work / 1e12, unit)
 
 
+def grouped(groups: int, rows: int, n: int, k: int) -> Result:
+    """With uneven loads, beside the same product in bf16."""
+    x, weights = torch.randn(rows, k, device="cuda").bfloat16(), torch.randn(groups, n, k, device="cuda").bfloat16()
+    offsets = torch.multinomial(torch.rand(groups) + 0.2, rows, True).bincount(minlength=groups).cumsum(0).int().cuda()
+    a, b, out = quantize(x, "fp8_1x128"), quantize(weights, "fp8_128x128"), poisoned(rows, n, dtype=torch.bfloat16)
+    label = f"blockwise fp8 grouped GEMM {rows}×{n}×{k}, {groups} experts"
+    rounded = dequantize(a, out=x), dequantize(b, out=weights).mT
+    check(label, grouped_gemm(a, b, offsets, out=out), torch._grouped_mm(*rounded, offsets).float(), _TOLERANCE)
+    times = gpu_seconds(
+        lambda: grouped_gemm(a, b, offsets, out=out), lambda: torch._grouped_mm(*rounded, offsets), rounds=_ROUNDS
+    )
+    return Result(label, "torch._grouped_mm in bf16", *times, 2 * rows * n * k / 1e12, "TFLOP/s")
+
+
 def conversions(name: str, rows: int = 16384, depth: int = 7168) -> Iterator[Result]:
     """The copy moves as many bytes."""
     x = torch.randn(rows, depth, device="cuda").bfloat16()
@@ -82,6 +96,7 @@ def conversions(name: str, rows: int = 16384, depth: int = 7168) -> Iterator[Res
 
 def run() -> Iterator[Result]:
     yield from (product(*shape) for shape in (*LARGE, *FEW_ROWS))
+    yield from (grouped(32, rows, 4096, 7168) for rows in (32768, 256))
     for name in ("fp8_1x128", "fp8_128x128"):
         yield from conversions(name)
 

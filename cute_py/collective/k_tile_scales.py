@@ -97,7 +97,7 @@ class ScaleRing:
             ctm.require(scales.shape[-1] > 0 and scales.shape[-2] > 0, f"`{scales.name}` must hold some scales")
 
     def allocate(self, consumers: int) -> None:
-        tiles = {name: (ctm.Float32, cl.Layout((count,))) for name, count in self.counts.items()}
+        tiles = {f"{name}_scales": (ctm.Float32, cl.Layout((count,))) for name, count in self.counts.items()}
         self.scales = CpAsyncPipeline(_STAGES, consumers, _LOADERS, **tiles)
 
     def _along_k(self, name: str, work: object, place: Index) -> Tensor:
@@ -122,14 +122,14 @@ class ScaleRing:
                 for name, place, is_own, row in copies:
                     if is_own:  # a split of K may end with a k-tile of zeros, which takes the last scale
                         source = row.local_tile(1, min(k_tile, row.size - 1))
-                        copy_async(source, stage[name].local_tile(1, place), clip=False)
+                        copy_async(source, stage[f"{name}_scales"].local_tile(1, place), clip=False)
 
     def tiles(self, stage: Stage, pair: tuple[Operand, Operand]) -> list[Tensor]:
         """The scales of the MMA's A and of its B, each spread over the MMA's (M, N)."""
         left, right = (cl.coalesce(cl.Layout((self.runs[o.name], self.counts[o.name]), (0, 1))) for o in pair)
         rows, columns = (cl.Layout(extent, 0) for extent in self.product.mma_shape)
         layouts = cl.make_layout(left, columns), cl.make_layout(rows, right)
-        return [make_tensor(stage[o.name].pointer, layout) for o, layout in zip(pair, layouts, strict=True)]
+        return [make_tensor(stage[f"{o.name}_scales"].pointer, layout) for o, layout in zip(pair, layouts, strict=True)]
 
 
 @ctm.traced
@@ -150,6 +150,10 @@ class _ScaledLoop(MmaLoop):
 
     def inner_steps(self) -> dict[str, Step]:
         return super().inner_steps() | {"scales": self.ring.load}
+
+    def finish_role(self, name: str) -> None:
+        if name == "scales":  # its threads must outlive their copies
+            self.ring.scales.drain()
 
 
 @ctm.traced

@@ -534,6 +534,7 @@ class Mainloop:
             if name != "mma" or self.mma.is_leader():
                 for item in items():
                     step(*parts_of(item))
+            self._loop.finish_role(name)
 
         inner = {name: functools.partial(run_inner, name, step) for name, step in self._loop.inner_steps().items()}
         self.roles.run(**inner | own | {"producer": produce, "consumer": consume})

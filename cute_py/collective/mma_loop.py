@@ -59,6 +59,9 @@ class MmaLoop(abc.ABC):
         """Of the roles between the producer and the consumer."""
         return {}
 
+    def finish_role(self, name: str) -> None:  # noqa: B027  (most leave nothing in flight)
+        """The last step of one of those roles."""
+
     def own_share(self, name: str, tile: Tensor) -> Tensor:
         """The part of a fetched tile that this block holds."""
         return tile
