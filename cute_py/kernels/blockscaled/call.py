@@ -48,7 +48,8 @@ def require_instructions(name: str, target: ctm.Target, format: str) -> None:
         if not (target.supports("tcgen05") or target.supports("mma.sync.block_scale")):
             raise ctm.KernelError(
                 f"there is no {name} for {target} in {format}, since its tensor cores take no block scales",
-                remedy='Build for sm_100a or sm_120a, take "fp8_1x128" by "fp8_128x128", or leave `a` in 16 bits.',
+                remedy='Build for sm_100a or sm_120a, or take "fp8_1x128" by "fp8_128x128". '
+                "Weights of 4 or 8 bits also go with a 16-bit `a`.",
             )
     elif not target.supports("tma"):
         raise ctm.KernelError(f"there is no {name} for {target} in {format}", remedy="Build for sm_90a or newer.")
