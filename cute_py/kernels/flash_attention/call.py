@@ -22,7 +22,7 @@ from .arguments import (
 )
 from .autograd import backward_by, forward_ops
 from .backward import attention_backward
-from .fp8.launch import Scale, checked_scales, launch_fp8_attention
+from .fp8_launch import Scale, checked_scales, launch_fp8_attention
 from .mma_sync import mma_sync_attention
 from .problem import AttentionConfig
 from .softmax import MOST_SLACK, ScoreMod

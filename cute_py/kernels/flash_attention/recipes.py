@@ -12,7 +12,7 @@ from cute_py.jobs import HostArray, Job, RandomInput, configured, wide
 from .arguments import chosen_mma, tile_head_dims
 from .backward import attention_backward
 from .call import attention, choose_attention
-from .fp8.launch import choose_fp8_attention
+from .fp8_launch import choose_fp8_attention
 from .varlen import attention_varlen
 
 

@@ -14,7 +14,7 @@ import operator
 import ctm_py as ctm
 import cute_py as cute
 
-from .fp8.problem import Fp8Problem, Fp8Scales
+from .fp8_problem import Fp8Problem, Fp8Scales
 from .packed_problem import problem_of
 from .packing import Packing
 from .problem import AttentionConfig, TensorT, Work

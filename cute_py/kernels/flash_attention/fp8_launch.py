@@ -11,13 +11,13 @@ import ctm_py as ctm
 import cute_py as cute
 from cute_py import host
 
-from ..arguments import chosen_mma, tile_head_dims
-from ..problem import AttentionConfig
-from ..softmax import Scoring
-from ..tcgen05 import blackwell_attention
-from .kernel import WIDEST_VALUES, fp8_attention
-from .problem import Fp8Scales
-from .values import KEYS, transpose_values
+from .arguments import chosen_mma, tile_head_dims
+from .fp8_kernel import WIDEST_VALUES, fp8_attention
+from .fp8_problem import Fp8Scales
+from .fp8_values import KEYS, transpose_values
+from .problem import AttentionConfig
+from .softmax import Scoring
+from .tcgen05 import blackwell_attention
 
 Scale = ctm.Array | float | None
 

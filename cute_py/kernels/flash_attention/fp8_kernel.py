@@ -12,10 +12,10 @@ from __future__ import annotations
 import ctm_py as ctm
 import cute_py as cute
 
-from ..problem import AttentionConfig, Work
-from ..softmax import Scoring, correct
-from .problem import Fp8Problem, Fp8Scales
-from .values import GROUP
+from .fp8_problem import Fp8Problem, Fp8Scales
+from .fp8_values import GROUP
+from .problem import AttentionConfig, Work
+from .softmax import Scoring, correct
 
 WIDEST_VALUES = 128  # the registers hold no wider accumulator twice
 

@@ -16,8 +16,8 @@ from typing import Any
 import ctm_py as ctm
 import cute_py as cute
 
-from ..problem import AttentionProblem, Work
-from ..softmax import OnlineSoftmax, ThreadValueLayout
+from .problem import AttentionProblem, Work
+from .softmax import OnlineSoftmax, ThreadValueLayout
 
 MOST_FP8_SLACK = 4
 _LOG2_LARGEST = 8.8  # just below that of 448
