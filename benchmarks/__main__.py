@@ -24,6 +24,7 @@ SUITES = (
     "paged",
     "latency",
     "attention_backward",
+    "attention_fp8",
     "row_gradients",
     "gemm_types",
     "experts",
