@@ -59,6 +59,7 @@ def test_a_copy_is_whole_and_uses_only_public_names(name, folder):
     # These hold a kernel for each kind of quantised operand, and moe's router is a whole gemm.
     most = {"blockscaled_gemm": 20, "grouped_gemm": 23, "moe_experts": 30, "moe": 36}.get(name, most)
     most = {"decode_attention": 14, "mla_decode": 15}.get(name, most)  # with the division of the keys and its merge
+    most = 21 if name == "prefill_attention" else most  # attention's forward kernels, on pages
     assert len(files) <= most and list(recipes_of(package)) == [name]
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
         if isinstance(node, ast.ImportFrom) and not node.level and node.module.startswith(("cute_", "ctm_")):

@@ -10,11 +10,11 @@ from typing import NamedTuple, Unpack, cast
 
 import ctm_py as ctm
 from cute_py import StreamK, ceil_div, host, library
-from cute_py.host import BlockFormat, BlockScaled
+from cute_py.host import BlockFormat, BlockScaled, Int4Weights
 
 from ..matmul.config import SPAN_STEP, Choice, GemmConfig, GemmShape, epilogue_inputs, fusion_of, store_empty_products
 from ..pointwise.call import ScalarFunction, identity
-from ..weight_only import Int4Weights, WeightOnlyConfig, weight_only_gemm
+from ..weight_only import WeightOnlyConfig, weight_only_gemm
 from .blockwise import BLOCK, persistent_blockwise_gemm
 from .choice import choose_blockscaled_gemm, choose_blockwise_gemm
 from .kernel import is_dense_fp4, persistent_blockscaled_gemm

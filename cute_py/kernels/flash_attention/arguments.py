@@ -44,7 +44,8 @@ def check_operands(
         if len(view.shape) != 4:
             raise ctm.LaunchError(f"`{name}` must be (batch, heads, tokens, head size), but it is {view.shape}")
         if view.dtype not in (ctm.Float16, ctm.BFloat16) and not (fp8 and view.dtype is ctm.Float8E4M3):
-            raise ctm.LaunchError(f"`{name}` must hold {'e4m3, ' * fp8}f16 or bf16, not {view.dtype.short_name}")
+            also = ", unless all three hold e4m3" * fp8
+            raise ctm.LaunchError(f"`{name}` must hold f16 or bf16, not {view.dtype.short_name}{also}")
         if view.dtype is not q.dtype:
             raise ctm.LaunchError(f"`{name}` holds {view.dtype.short_name}, but `q` holds {q.dtype.short_name}")
         if view.shape[2] > MOST_TOKENS:
