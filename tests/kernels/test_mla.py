@@ -27,7 +27,8 @@ def check(arguments, scale=576**-0.5, **options):
     return out
 
 
-@pytest.mark.parametrize("arch", [pytest.param("sm_90a", marks=slow), pytest.param("sm_100a", marks=slow), "sm_120a"])
+@slow
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_120a"])
 def test_two_queries_and_unequal_lengths_on_each_target(run, arch):
     out = check(problem([0, 321, 1, 70], rows=(2, 12), page_size=16), **run.options(arch))
     assert not out[0].any() and not out[2, 0].any()

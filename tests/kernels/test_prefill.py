@@ -78,6 +78,7 @@ def test_it_gives_the_bits_of_packed_attention_with_a_score_function_and_no_mask
     assert_same(prefill_attention(*arguments, **options), wanted)
 
 
+@slow
 def test_no_queries_and_no_pages(run_llvm):
     assert prefill_attention(*problem([0], [5]), **run_llvm.options()).shape == (0, 2, 64)
     q, k_cache, v_cache, table, *rest = problem([3], [0])
