@@ -62,11 +62,10 @@ def test_batches_a_small_head_and_a_gradient_for_lse(options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mma", ["tcgen05", "mma.sync"])
 def test_wide_heads_and_values_of_their_own_size(options):
     _, q, k, _ = operands(20, 70, 192)
     d_out, _, _, v = operands(20, 70, 136)
-    check([d_out, q, k, v], options)
+    check([d_out, q, k, v], options, (None, 0))
 
 
 @pytest.mark.slow

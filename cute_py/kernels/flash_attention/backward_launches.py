@@ -16,6 +16,7 @@ from .softmax import Scoring
 from .statistics import prepare_backward, sum_sink_terms
 from .tcgen05_backward import blackwell_attention_backward
 from .wgmma_backward import KEYS, WARPGROUPS, finish_dq, hopper_attention_backward
+from .wgmma_wide_backward import hopper_wide_attention_backward
 
 
 class HopperPlan(NamedTuple):
@@ -113,6 +114,10 @@ def launch_backward(
             *given, sums, dk, dv, counters, together, head_dim, *plan, bool(deterministic), by_key, **options
         )
         finish_dq.launch(*given, sums, dq, head_dim, plan.queries, by_query, **options)
+    elif kind == "wgmma":
+        given, by_query, by_key = _prepare(call, lists, d_sinks)
+        for name, gradient, packing in (("q", dq, by_query), ("k", dk, by_key), ("v", dv, by_key)):
+            hopper_wide_attention_backward.launch(*given, gradient, name, head_dim, packing, **options)
     else:
         kernel = blackwell_attention_backward if kind == "tcgen05" else mma_sync_attention_backward
         given, by_query, by_key = _prepare(call, lists, d_sinks)

@@ -25,7 +25,6 @@ from .tickets import in_bands
 
 PASS_ROWS = 128  # the most tokens that a CTA holds
 STATISTICS = 3  # for each query
-_WIDEST_RESULT = 128
 _MOST_TILES = 1 << 30
 
 
@@ -278,11 +277,11 @@ class Order:
 
 
 class Pass:
-    """One of two launches that need no sum across CTAs: for dk and dv if `by_key`, and else for dq. It sets the grid.
+    """A launch that needs no sum across CTAs: for dk and dv if `by_key`, and else for dq. It sets the grid.
 
-    They are one algorithm. A CTA holds two tiles of `rows` tokens, (k, v) or (q, d_out), and the other two stream by,
-    `columns` tokens at a time. The first of each pair give the scores, and the second dP. Heads of over 128
-    are shared among CTAs that each find all the scores, and `width` columns of the gradients.
+    Both are one algorithm. A CTA holds two tiles of `rows` tokens, (k, v) or (q, d_out), and the other two stream by,
+    `columns` tokens at a time. The first of each pair give the scores, and the second dP. Heads of over `width`
+    are shared among CTAs that each find all the scores, and so many columns of the gradients.
     """
 
     def __init__(
@@ -294,9 +293,10 @@ class Pass:
         tile: tuple[int, int],
         by_key: bool,
         packing: Packing | None,
+        width: int = 128,
     ) -> None:
         """`tile` is (rows, columns). With a `packing`, it waits for the previous kernel."""
-        self.by_key, self.width = by_key, min(head_dim, _WIDEST_RESULT)
+        self.by_key, self.width = by_key, min(head_dim, width)
         whole = GradientProblem(operands, statistics, scoring, head_dim, tile[::-1] if by_key else tile)
         order = Order(whole, packing, by_key)
         ctm.launch_with(grid=(order.count, head_dim // self.width))

@@ -15,6 +15,8 @@ from .packing import Packing
 from .problem import AttentionConfig, Work
 from .softmax import OnlineSoftmax, Scoring, correct
 
+_STORED_COLUMNS = 64  # at a time from registers, which have no room for a second copy of a wide result
+
 
 @ctm.kernel
 def hopper_attention(
@@ -41,6 +43,7 @@ def hopper_attention(
     early = cute.ceil_div(3 * (columns // depth), 4)
     producer = cute.Role(1, 24) if packing is None else packing.producer()
     roles = cute.WarpRoles(consumer=qk.threads // ctm.warp.SIZE, producer=producer)
+    out = out.require_multiple(cute.vector_size(out.dtype)) if head_dim > 128 else out
     problem = problem_of(packing, q, k, v, out, lse, scoring, head_dim, config, value_dim, followers=qk.threads)
 
     is_wide = head_dim > 128  # which leaves no room for a second tile of queries, nor for a buffer of results
@@ -82,7 +85,9 @@ def hopper_attention(
     def store(acc: cute.TensorMut, softmax: OnlineSoftmax, work: Work) -> None:
         factors = problem.finish(softmax, work, pv.leads_rows())
         if stores is None:
-            return pv.store_c(acc.load() * factors, problem.out_tile(work))
+            for part in pv.subtiles(acc, _STORED_COLUMNS):
+                part.store(part.values() * factors.reshape((1, 2, 1)), part.of(problem.out_tile(work)))
+            return
         (subtile,) = pv.subtiles(acc, value_dim)
         with stores.send(subtile.of(problem.out_tile(work))) as buffer:
             subtile.store(acc.load() * factors, buffer)

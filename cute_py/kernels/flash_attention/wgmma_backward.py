@@ -21,6 +21,8 @@ from .tickets import TicketQueue
 
 KEYS, WARPGROUPS = 128, 2
 
+_Result = tuple[cute.TensorMut, ctm.Number, cute.TensorMut]  # an accumulator, its factor, and where it goes
+
 
 class QueryGradient:
     """The product dS @ k, of which each warpgroup has 64 rows. For heads of 128 it is transposed, to allow any tile.
@@ -78,6 +80,8 @@ def hopper_attention_backward(
     key_tile, query_tile = kq.a_tile((KEYS, head_dim)), kq.b_tile((queries, head_dim))
     ctm.launch_with(grid=min(order.count, ctm.resident_blocks()))
     keys = cute.TmaPipeline(1, kq, k=key_tile, v=key_tile)
+    stored = cute.operand_layout(dtype, (KEYS // WARPGROUPS, head_dim))
+    stores = cute.TmaStorePipeline(dtype, stored, 1, WARPGROUPS) if head_dim <= 64 else None  # else there is no room
     d_scores = cute.HandoffPipeline(2, kq, dq.mma, tile=kq.b_tile((queries, KEYS)))
     shares = cute.HandoffPipeline(
         WARPGROUPS, ctm.warpgroup.SIZE, ctm.warp.SIZE, dq=(ctm.Float32, cute.Layout(dq.share))
@@ -142,6 +146,18 @@ def hopper_attention_backward(
             part.store(share.load().reshape(part.shape))
         shares.skip_fills(WARPGROUPS - 1)
 
+    def store_through(buffers: list[cute.TensorMut], results: list[_Result]) -> None:
+        kq.sync()
+        for buffer, (acc, factor, _) in zip(buffers, results, strict=True):
+            dkv.store_c(acc.load() * factor, buffer)
+        ctm.fence.async_shared()
+        kq.sync()
+        if ctm.warp.index() == 0:
+            for buffer, (_, _, destination) in zip(buffers, results, strict=True):
+                cute.tma_store(buffer, destination)
+            ctm.tma.commit_stores()
+            ctm.tma.wait_stores(0, reads_only=True)
+
     def differentiate(problem: GradientProblem, sweep: Sweep) -> None:
         acc_k, acc_v = (dkv.accumulator((KEYS, head_dim)) for _ in "kv")
         held = keys.wait()
@@ -182,22 +198,25 @@ def hopper_attention_backward(
             acc_k.store(0.0)
             acc_v.store(0.0)
 
-        kq.sync()  # k and v are free, and hold their gradients on the way out
-        dkv.store_c(acc_k.load() * scoring.scale, held.k)
-        dkv.store_c(acc_v.load(), held.v)
-        ctm.fence.async_shared()
-        kq.sync()
-        if ctm.warp.index() == 0:
-            cute.tma_store(held.k, problem.of_keys(dk, sweep.first))
-            cute.tma_store(held.v, problem.of_keys(dv, sweep.first))
-            ctm.tma.commit_stores()
-            ctm.tma.wait_stores(0, reads_only=True)
+        results: list[_Result] = [
+            (acc_k, scoring.scale, problem.of_keys(dk, sweep.first)),
+            (acc_v, 1.0, problem.of_keys(dv, sweep.first)),
+        ]
+        if stores is None:
+            store_through([held.k, held.v], results)
         keys.release()
+        if stores is not None:  # beside the loads of the next keys
+            for acc, factor, destination in results:
+                (subtile,) = dkv.subtiles(acc, head_dim)
+                with stores.send(subtile.of(destination)) as buffer:
+                    subtile.store(acc.load() * factor, buffer)
 
     def consume() -> None:
         shares.skip_fills(ctm.warpgroup.index())
         for place in queue.follow():
             differentiate(*order.sweep(place))
+        if stores is not None:
+            stores.drain()
 
     roles.run(consumer=consume, adder=add, producer=produce)
 
