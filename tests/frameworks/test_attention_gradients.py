@@ -99,6 +99,33 @@ def test_padding_by_a_finite_mask_and_sinks(leaves, randn, wrap):
         assert np.linalg.norm(leaf.grad.cpu().numpy() - wanted) <= 2e-3 * np.linalg.norm(wanted)
 
 
+def with_tables(score, batch, head, query, key, slopes, buckets, bias):
+    """One input is not learned, and one is read twice or not at all."""
+    score += slopes[head] * (key - query)
+    return score if key > 20 else score * bias[buckets[key], head] + bias[0, 0] ** 2
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_learned_score_inputs(leaves, randn, wrap):
+    d_out, places = randn(*leaves[0].shape, dtype=torch.float16), torch.arange(24, device=leaves[0].device)
+    slopes, bias = (
+        randn(2, dtype=torch.float32).div(4).requires_grad_(),
+        randn(3, 2, dtype=torch.float32).requires_grad_(),
+    )
+
+    def learning(q, k, v, *inputs):
+        return attend(q, k, v, score_mod=with_tables, score_inputs=inputs, deterministic=False)
+
+    found = torch.autograd.grad(wrap(learning)(*leaves, slopes, places % 3, bias), (*leaves, slopes, bias), d_out)
+    q, k, v, slopes, bias = wide = [leaf.detach().double().requires_grad_() for leaf in (*leaves, slopes, bias)]
+    ahead = places - places[:, None]
+    scores = 0.2 * q @ k.mT + slopes[:, None, None] * ahead
+    scores = torch.where(places > 20, scores, scores * bias[places % 3].T[:, None] + bias[0, 0] ** 2)
+    out = scores.masked_fill((ahead > 0) | (ahead < -7), -np.inf).softmax(-1) @ v
+    for got, wanted in zip(found, torch.autograd.grad(out, wide, d_out.double()), strict=True):
+        assert (got - wanted).norm() <= 2e-3 * wanted.norm()
+
+
 def test_a_second_derivative_is_refused(leaves):
     (dq,) = torch.autograd.grad(attend(*leaves).sum(), leaves[0], create_graph=True)
     with pytest.raises(ctm.LaunchError, match="attention_backward has no backward"):

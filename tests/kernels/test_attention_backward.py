@@ -164,6 +164,28 @@ def test_sinks_both_ways(options):
     np.testing.assert_allclose(d_sinks, exact_sinks, rtol=0.01, atol=0.03)
 
 
+@pytest.mark.parametrize(
+    ("read", "keywords", "message"),
+    [
+        (lambda bias: bias[0, 0], {"deterministic": True}, "summed in no fixed order. Pass `deterministic=False`"),
+        (lambda bias: bias[0, 0], {"learned": (1,)}, "`learned` is a tuple of different positions"),
+        pytest.param(lambda bias: bias[0, :][0], {}, "read one element at a time", marks=pytest.mark.slow),
+        pytest.param(lambda bias: sum(bias[0, at] for at in (0, 1, 2, 3, 4)), {}, "at most 4", marks=pytest.mark.slow),
+    ],
+)
+def test_inputs_that_cannot_be_learned(read, keywords, message):
+    d_out, q, k, v = operands(8, 8)
+    keywords = {
+        "score_mod": lambda s, b, h, i, j, bias: s + read(bias),
+        "learned": (0,),
+        "deterministic": False,
+        **keywords,
+    }
+    lse = np.zeros(q.shape[:3], np.float32)
+    with pytest.raises((ctm.LaunchError, ctm.KernelError), match=message):
+        attention_backward(d_out, q, k, v, q, lse, score_inputs=(np.zeros((8, 8), np.float32),), **keywords)
+
+
 def test_with_no_keys_lse_is_the_sink():
     d_out, q, k, v = operands(5, 0, heads=2)
     sinks, d_lse = np.float16([1, -2]), normal((1, 2, 5), np.float32)

@@ -127,10 +127,27 @@ def view_like(array: ctm.Array, name: str, shape: tuple[int, ...], dtype: ctm.DT
     return view
 
 
-def new_gradients(operands: Sequence[ctm.ArrayView], scoring: Scoring) -> tuple[tuple[Any, ...], list[ctm.ArrayView]]:
-    """What a backward returns, for q, k, v and any sinks; and their views."""
-    sinks: Any = [] if scoring.sinks is None else [scoring.sinks]
-    made: list[tuple[Any, ctm.ArrayView]] = [host.output(None, "", view.shape, view) for view in (*operands, *sinks)]
+def checked_learned(learned: Sequence[int], scoring: Scoring, deterministic: bool) -> tuple[int, ...]:
+    inputs: Any = scoring.inputs
+    is_list = isinstance(learned, tuple | list) and all(type(at) is int and 0 <= at < len(inputs) for at in learned)
+    if not is_list or len(set(learned)) < len(learned):
+        raise ctm.LaunchError(f"`learned` is a tuple of different positions in `score_inputs`, not {learned!r}")
+    for at in learned:
+        host.float_view(inputs[at], f"score_inputs[{at}]", inputs[at].shape)
+        if deterministic:
+            raise ctm.LaunchError(
+                f"the gradient of `score_inputs[{at}]` is summed in no fixed order. "
+                "Pass `deterministic=False` to allow that, or detach the tensor."
+            )
+    return tuple(learned)
+
+
+def new_gradients(
+    operands: Sequence[ctm.ArrayView], scoring: Scoring, learned: Sequence[int]
+) -> tuple[tuple[Any, ...], list[ctm.ArrayView]]:
+    """What a backward returns, for q, k, v, any sinks and the `learned` inputs; and their views."""
+    others: Any = [*[scoring.sinks] * (scoring.sinks is not None), *(scoring.inputs[at] for at in learned)]
+    made: list[tuple[Any, ctm.ArrayView]] = [host.output(None, "", view.shape, view) for view in (*operands, *others)]
     return tuple(array for array, _ in made), [view for _, view in made]
 
 

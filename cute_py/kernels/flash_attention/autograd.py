@@ -40,11 +40,16 @@ def forward_ops(name: str, tensors: str, keywords: str, later: str = "") -> list
 
 
 def backward_ops(name: str, tensors: str, keywords: str) -> list[library.Op]:
-    """With and without a score function, and one that also gives the gradient of the sinks."""
+    """With and without a score function, and those that also give the gradients of sinks and of its inputs."""
     place = tensors.count("Tensor")
 
     def fake_with_sinks(*given: Any) -> object:
         return *_fake_gradients(*given), given[place].new_empty(given[place].shape)
+
+    def fake_with_inputs(*given: Any) -> object:
+        _, inputs, learned, sinks = given[place : place + 4]
+        others = [*[sinks] * (sinks is not None), *(inputs[at] for at in learned)]
+        return [*_fake_gradients(*given), *(own.new_empty(own.shape) for own in others)]
 
     return [
         library.Op(f"{name}({tensors}, {keywords}) -> (Tensor, Tensor, Tensor)", _fake_gradients),
@@ -53,6 +58,10 @@ def backward_ops(name: str, tensors: str, keywords: str) -> list[library.Op]:
             f"{name}_with_sinks({tensors}, Tensor sinks, Tensor[] score_inputs, Function? score_mod=None, {keywords}) "
             "-> (Tensor, Tensor, Tensor, Tensor)",
             fake_with_sinks,
+        ),
+        library.Op(
+            f"{name}_with_inputs({tensors}, {_MODIFIED}, SymInt[] learned, Tensor? sinks=None, {keywords}) -> Tensor[]",
+            fake_with_inputs,
         ),
     ]
 
@@ -82,7 +91,10 @@ def backward_by(
             d_out, d_lse, (out, lse) = gradient, None, forward(*operands, *others, return_lse=True, **shared)
         d_out = out.new_zeros(out.shape) if d_out is None else d_out
         shared |= {"d_lse": d_lse, "deterministic": arguments["deterministic"]}
+        names = ["q", "k", "v", *["sinks"] * (shared["sinks"] is not None)]
+        if learned := [at for at in range(len(shared.get("score_inputs", ()))) if f"score_inputs[{at}]" in needed]:
+            shared["learned"], names = tuple(learned), [*names, *(f"score_inputs[{at}]" for at in learned)]
         found = backward(d_out, *operands, out, lse, *others, **shared)
-        return {name: own for name, own in zip(("q", "k", "v", "sinks"), found, strict=False) if name in needed}
+        return {name: own for name, own in zip(names, found, strict=True) if name in needed}
 
     return ctm.Backward(gradients, covers=_has_backward, keeps_result=True, extra_keywords=_asking_for_lse)

@@ -7,7 +7,7 @@ from typing import Unpack
 import ctm_py as ctm
 from cute_py import library
 
-from .arguments import Window, check_operands, checked_scoring, chosen_mma, new_gradients, view_like
+from .arguments import Window, check_operands, checked_learned, checked_scoring, chosen_mma, new_gradients, view_like
 from .autograd import backward_ops
 from .backward_launches import BackwardCall, launch_backward
 from .softmax import ScoreMod
@@ -32,6 +32,7 @@ def attention_backward(
     score_mod: ScoreMod | None = None,
     score_inputs: tuple[ctm.Array, ...] = (),
     sinks: ctm.Array | None = None,
+    learned: tuple[int, ...] = (),
     deterministic: bool = True,
     mma: str | None = None,
     **options: Unpack[ctm.LaunchOptions],
@@ -39,8 +40,9 @@ def attention_backward(
     """(dq, dk, dv) of `out, lse = attention(q, k, v, causal, ...)`, from the gradients of those results.
 
     The mask, the scale, the score function and the sinks must be that call's. With `sinks`, their gradient comes
-    fourth. Without `deterministic`, the last bits of dq may differ from run to run. `mma` picks the kernel, and
-    `options` are those of a launch.
+    fourth. Then come those of the `score_inputs` at the positions `learned`, which need `deterministic=False`. With
+    that, their last bits and those of dq may differ from run to run. `mma` picks the kernel, and `options` are those
+    of a launch.
     """
     operands = [ctm.as_array_view(tensor, name) for name, tensor in zip("qkv", (q, k, v), strict=True)]
     check_operands(*operands)
@@ -52,7 +54,8 @@ def attention_backward(
     scoring, inputs = checked_scoring(lead.shape[3], causal, scale, window, score_mod, score_inputs, sinks, shape[1])
     target, sms = ctm.placement(*operands, log_sums, d_log_sums or log_sums, *inputs, **options)
     library.require_target(attention_backward, target)
-    returned, gradients = new_gradients(operands[:3], scoring)
-    call = BackwardCall._make((*operands, log_sums, d_log_sums, scoring, None, options))
+    learned = checked_learned(learned, scoring, deterministic)
+    returned, gradients = new_gradients(operands[:3], scoring, learned)
+    call = BackwardCall._make((*operands, log_sums, d_log_sums, scoring, learned, None, options))
     launch_backward(call, gradients, chosen_mma(target, mma), deterministic, sms)
     return returned

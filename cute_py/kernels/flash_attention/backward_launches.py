@@ -38,6 +38,7 @@ class BackwardCall(NamedTuple):
     lse: ctm.ArrayView
     d_lse: ctm.ArrayView | None
     scoring: Scoring
+    learned: tuple[int, ...]  # the positions of the score function's inputs that get gradients
     offsets: Offsets | None
     options: ctm.LaunchOptions
 
@@ -92,18 +93,33 @@ def _prepare(
     return _Prepared(given, *lists)
 
 
+def _learn_inputs(call: BackwardCall, prepared: _Prepared, gradients: list[ctm.ArrayView]) -> None:
+    """In a pass of its own, by mma.sync on every target."""
+    sums = [own if own.dtype is ctm.Float32 else host.scratch(own.shape, ctm.Float32, own) for own in gradients]
+    for own in sums:
+        host.fill(own, 0.0, call.options)
+    by_position = dict(zip(call.learned, sums, strict=True))
+    input_sums = tuple(by_position.get(at) for at in range(len(call.scoring.inputs)))
+    given = *prepared.given, None, None, call.head_dim, prepared.by_query, input_sums
+    mma_sync_attention_backward.launch(*given, **call.options)
+    for gradient, own in zip(gradients, sums, strict=True):
+        if gradient.dtype is not ctm.Float32:
+            host.copy_into(gradient, own, call.options)
+
+
 def launch_backward(
     call: BackwardCall, gradients: list[ctm.ArrayView], kind: cute.MmaKind, deterministic: bool, sms: int
 ) -> None:
-    """`gradients` are new arrays for those of q, k and v, and of the sinks if there are any."""
-    (dq, dk, dv), d_sinks = gradients[:3], gradients[3] if gradients[3:] else None
+    """`gradients` are new arrays for those of q, k and v, of any sinks, and of the learned inputs."""
+    (dq, dk, dv), d_sinks = gradients[:3], None if call.scoring.sinks is None else gradients[3]
     lists, head_dim, options = _lists(call, sms), call.head_dim, call.options
     if not dq.size or not dk.size:
         for gradient in gradients:
             host.fill(gradient, 0.0, options)
         if d_sinks is not None and call.d_lse is not None and dq.size:  # each `lse` is its sink
             sum_sink_terms.launch(call.d_lse, d_sinks, **options)
-    elif kind == "wgmma" and head_dim in HOPPER_PLANS:
+        return
+    if kind == "wgmma" and head_dim in HOPPER_PLANS:
         (batches, heads), plan = dq.shape[:2], HOPPER_PLANS[head_dim]
         sums = host.scratch((batches, heads, call.padded_queries * head_dim), ctm.Float32, dq)
         turns = batches * heads * (call.padded_queries // plan.queries) * WARPGROUPS if deterministic else 0
@@ -123,3 +139,5 @@ def launch_backward(
         given, by_query, by_key = _prepare(call, lists, d_sinks)
         kernel.launch(*given, dk, dv, head_dim, by_key, **options)
         kernel.launch(*given, dq, None, head_dim, by_query, **options)
+    if call.learned:
+        _learn_inputs(call, _Prepared(given, by_query, by_key), gradients[-len(call.learned) :])

@@ -155,16 +155,19 @@ class GradientProblem:
         queries, keys = tv_layout.coordinates(self.tile[::-1])[::-1] if by_key else tv_layout.coordinates(self.tile)
         return queries + step.query_tile * self.tile[0], keys + step.key_tile * self.tile[1]
 
+    def indices(self, tv_layout: ThreadValueLayout, step: Step, by_key: bool) -> tuple[cute.Fragment | ctm.Index, ...]:
+        """What a score function gets, none of which is beyond the end."""
+        queries, keys = self._places(tv_layout, step, by_key)
+        inside = ctm.math.minimum(queries, self.queries - 1), ctm.math.minimum(keys, self.keys - 1)
+        return step.batch if self.sequence is None else self.sequence.number, step.head, *inside
+
     def scores(
         self, tv_layout: ThreadValueLayout, products: cute.Fragment, step: Step, by_key: bool
     ) -> tuple[cute.Fragment, cute.Fragment | None]:
         """In units of `unit`, from a tile of q · k whose rows are keys if `by_key`; and a score function's slopes."""
         if self.scoring.modify is None:
             return products, None
-        queries, keys = self._places(tv_layout, step, by_key)
-        inside = ctm.math.minimum(queries, self.queries - 1), ctm.math.minimum(keys, self.keys - 1)
-        batch = step.batch if self.sequence is None else self.sequence.number
-        return self.scoring.with_slopes(products, batch, step.head, *inside)
+        return self.scoring.with_slopes(products, *self.indices(tv_layout, step, by_key))
 
     def masked(self, tv_layout: ThreadValueLayout, scores: cute.Fragment, step: Step, by_key: bool) -> cute.Fragment:
         """Only a tile on an edge of the mask pays for it."""

@@ -10,6 +10,7 @@ from cute_py import host, library
 from .arguments import (
     Window,
     check_operands,
+    checked_learned,
     checked_scoring,
     chosen_mma,
     fill_for_no_keys,
@@ -88,6 +89,7 @@ def attention_varlen_backward(
     score_mod: ScoreMod | None = None,
     score_inputs: tuple[ctm.Array, ...] = (),
     sinks: ctm.Array | None = None,
+    learned: tuple[int, ...] = (),
     deterministic: bool = True,
     mma: str | None = None,
     **options: Unpack[ctm.LaunchOptions],
@@ -102,9 +104,10 @@ def attention_varlen_backward(
     scoring, inputs = checked_scoring(head_dim, causal, scale, window, score_mod, score_inputs, sinks, heads)
     target, sms = ctm.placement(*operands, *starts, log_sums, d_log_sums or log_sums, *inputs, **options)
     library.require_target(attention_varlen_backward, target)
-    returned, gradients = new_gradients(operands[:3], scoring)
+    learned = checked_learned(learned, scoring, deterministic)
+    returned, gradients = new_gradients(operands[:3], scoring, learned)
     offsets = Offsets.on_host(*starts, tokens, keys)
-    call = BackwardCall._make((*map(by_head, operands), log_sums, d_log_sums, scoring, offsets, options))
+    call = BackwardCall._make((*map(by_head, operands), log_sums, d_log_sums, scoring, learned, offsets, options))
     launch_backward(call, [*map(by_head, gradients[:3]), *gradients[3:]], chosen_mma(target, mma), deterministic, sms)
     return returned
 
