@@ -79,7 +79,7 @@ def hopper_attention_backward(
 
     key_tile, query_tile = kq.a_tile((KEYS, head_dim)), kq.b_tile((queries, head_dim))
     ctm.launch_with(grid=min(order.count, ctm.resident_blocks()))
-    keys = cute.TmaPipeline(1, kq, k=key_tile, v=key_tile)
+    keys = cute.TmaPipeline(1, kq.threads, k=key_tile, v=key_tile)  # by warps, as keys that no query sees take no MMA
     stored = cute.operand_layout(dtype, (KEYS // WARPGROUPS, head_dim))
     stores = cute.TmaStorePipeline(dtype, stored, 1, WARPGROUPS) if head_dim <= 64 else None  # else there is no room
     d_scores = cute.HandoffPipeline(2, kq, dq.mma, tile=kq.b_tile((queries, KEYS)))
