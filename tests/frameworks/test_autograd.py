@@ -85,14 +85,10 @@ def in_place_gemm(ints):
     return kernels.gemm(a, ints(16, 16), out=a)
 
 
-def score_bias(score, batch, head, query, key, bias):
-    return score + bias[key]
-
-
 WITHOUT_BACKWARD = {
     "append_to_cache": lambda ints: paged(ints, True)[0][0],
-    "attention": lambda ints: kernels.attention(
-        *ints(3, 1, 1, 8, 64), score_mod=score_bias, score_inputs=(ints(8, grad=True),), return_lse=True
+    "attention with these": lambda ints: kernels.attention(
+        *ints(3, 1, 1, 8, 64, grad=True), out=ints(2, 1, 1, 8, 64)[1], return_lse=True
     )[1],
     "decode_attention": decode,
     "dequantize": lambda ints: kernels.dequantize(scaled(ints)),

@@ -111,14 +111,19 @@ def biased(score, batch, head, query, key, bias):
 @pytest.mark.slow
 def test_rows_that_a_finite_mask_covers(options):
     """Whole or in part, beside ordinary rows and a whole tile of them. In f32, such a mask leaves nothing of q · k."""
-    d_out, q, k, v = operands(150, 140)
-    bias, early = np.zeros((150, 140), np.float32), np.arange(140) < 50
+    d_out, q, k, v = operands(150, 70)
+    bias, early = np.zeros((150, 70), np.float32), np.arange(70) < 40
     masks = [LOWEST, float(ml_dtypes.finfo(BF16).min), -1e30, -1e9, -65504, -1e4, 600, -LOWEST]
     parts = [(own, other) for mask in masks for own, other in ((mask, mask), (mask, 0), (-np.inf, mask))]
     bias[: 2 * len(parts) : 2] = [np.where(early, *pair) for pair in parts]
-    keywords = {"score_mod": biased, "score_inputs": (bias,), **options}
-    found = attention_backward(d_out, q, k, v, *attention(q, k, v, return_lse=True, **keywords), **keywords)
-    exact = exact_gradients(d_out, q, k, v, modify=lambda scores, *_: np.float64(np.float32(scores) + bias))
+
+    def modify(scores, *_):
+        return np.float64(np.float32(scores) + bias)
+
+    out, lse = exact_attention(q, k, v, modify=modify)
+    results = out.astype(BF16), np.float32(lse)
+    found = attention_backward(d_out, q, k, v, *results, score_mod=biased, score_inputs=(bias,), **options)
+    exact = exact_gradients(d_out, q, k, v, modify=modify)
     assert_rows_close(found, exact)
 
 

@@ -74,6 +74,13 @@ def test_sequences_see_only_themselves(run, mma):
 
 
 @pytest.mark.slow
+def test_one_cta_takes_every_ticket_with_its_warps_out_of_step():
+    """Some of those are keys that no query sees."""
+    found = both_ways(operands(), arch="sm_90a", simulator={"seed": 5, "multiprocessors": 1})
+    assert_all_close(found, exact(*operands()))
+
+
+@pytest.mark.slow
 def test_a_score_function_and_sinks(options):
     """The function gets the sequence and indices within it. A finite mask covers one whole, and its sink too."""
     bias, sinks = normal((len(KEYS) - 1, 140), np.float32), np.float32([1, -1e9])

@@ -126,7 +126,7 @@ class Packing:
 
     def producer(self) -> cute.Role:
         """Hopper's."""
-        return cute.Role(1, 32)
+        return cute.Role(1, 24)
 
     def pipeline(self, stages: int, consumers: cute.TiledMma, **tiles: Any) -> cute.TmaPipeline | cute.CpAsyncPipeline:
         """For that producer to fill."""

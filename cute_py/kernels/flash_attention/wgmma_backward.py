@@ -238,7 +238,7 @@ def finish_dq(
     ctm.launch_with(grid=order.count)
     buffer = cute.shared_tensor(*product.mma.b_tile((queries, head_dim)))
     cute.follow_previous_kernel()
-    place = order.at(ctm.block.index())
+    place = order.at(order.count - 1 - ctm.block.index())  # the last sums are still in the L2 cache
     if place.tile < 0:
         return
     problem, sweep = order.sweep(place)
