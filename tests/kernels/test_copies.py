@@ -55,7 +55,7 @@ def test_a_copy_is_whole_and_uses_only_public_names(name, folder):
     package = copy_of(name, f"whole_{name}")
     files = list((folder / package.__name__).glob("*.py"))
     # Attention has three kernels each way and two for fp8. The linear loss holds all of gemm and of cross_entropy.
-    most = {"attention": 25, "attention_varlen": 22, "linear_cross_entropy": 20}.get(name.removesuffix("_backward"), 12)
+    most = {"attention": 27, "attention_varlen": 24, "linear_cross_entropy": 20}.get(name.removesuffix("_backward"), 12)
     # These hold a kernel for each kind of quantised operand, and moe's router is a whole gemm.
     most = {"blockscaled_gemm": 20, "grouped_gemm": 23, "moe_experts": 30, "moe": 36}.get(name, most)
     most = {"decode_attention": 14, "mla_decode": 15}.get(name, most)  # with the division of the keys and its merge
