@@ -32,6 +32,8 @@ FAMILIES = {
     "llama with biases": {"rope_scaling": {"type": "linear", "factor": 3.0}, "attention_bias": True, "mlp_bias": True},
     "qwen2": {"rope_scaling": YARN},
     "qwen3": {},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [1]},
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
 }
 
 
@@ -82,8 +84,10 @@ def test_logits_in_the_simulator(tmp_path, family, layers, lengths):
 def quantized_checkpoint(folder, reference, settings):
     """It replaces the saved weights, and gives the reference the values that the new ones stand for."""
     torch, tensors = pytest.importorskip("torch"), decoder.checkpoint.read_weights(folder)
+    mixture, live = decoder.Config.parse(reference.config.to_dict()).mixture, reference.state_dict()
+    live = mixture.as_in_a_checkpoint(live) if mixture else live
     for seed, name in enumerate([name for name in tensors if name.endswith("_proj.weight")]):
-        weight, flags = reference.get_parameter(name), (not settings.get("sym"), settings.get("desc_act"))
+        weight, flags = live[name], (not settings.get("sym"), settings.get("desc_act"))
         layer = Layer(weight.shape, settings["group_size"], *flags, seed=seed, step=weight.std().item() / 6)
         stored = layer.awq() if settings["quant_method"] == "awq" else layer.gptq(settings.get("format", "gptq"))
         tensors |= {name.replace("weight", part): array for part, array in stored.items()}
@@ -146,6 +150,23 @@ def test_quantising_on_load(tmp_path, device):
         return reference
 
     check_two_tokens(tmp_path, with_its_weights, device, quantize="int4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "layers"), [("qwen3_moe", 2), ("mixtral", 1)])
+def test_a_mixture_of_experts(tmp_path, device, family, layers):
+    reference = saved_model(tmp_path, {**TINY, "num_hidden_layers": layers}, family)
+    check_two_tokens(tmp_path, lambda _: reference, device)
+    saved = decoder.Decoder.load(tmp_path, torch_device="cpu").layers[0].experts
+    live = decoder.Decoder(reference.config.to_dict(), reference.state_dict(), "cpu").layers[0].experts
+    assert all(a.equal(b) for a, b in zip(saved[:3], live[:3], strict=True)) and saved[3:] == live[3:]
+
+
+@pytest.mark.slow
+def test_experts_of_a_gptq_checkpoint(tmp_path, device):
+    reference = saved_model(tmp_path, {**TINY, "num_hidden_layers": 1}, "qwen3_moe")
+    quantized_checkpoint(tmp_path, reference, {"quant_method": "gptq", "group_size": 32, "sym": False})
+    check_two_tokens(tmp_path, lambda _: reference, device)
 
 
 def test_a_quantised_checkpoint_that_does_not_fit_is_refused(tmp_path):
@@ -384,7 +405,9 @@ def test_tokens_are_drawn_by_their_probability(run_llvm):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "qwen3_moe"}, "model_type = 'llama' or 'qwen2' or 'qwen3', but the checkpoint has 'qwen3_moe'"),
+        ({"model_type": "qwen2_moe"}, "model_type = 'llama' or 'qwen2' or .*, but the checkpoint has 'qwen2_moe'"),
+        ({"model_type": "qwen3_moe"}, "number of experts must be a positive whole number"),
+        ({"model_type": "mixtral", "sliding_window": 4096}, "sliding_window"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "factor must be a positive number"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),

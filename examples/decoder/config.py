@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from .experts import Mixture
 from .quantization import Quantization
 from .rope import SCALINGS
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral")
 # Where a checkpoint has one of these settings, it must have one of these values.
 SUPPORTED = {
     "hidden_act": ("silu",),
@@ -39,7 +40,8 @@ def _rope_settings(settings):
     rope = _without_nulls(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
     context = "original_max_position_embeddings"
     rope[context] = settings.get(context) or rope.get(context) or settings.get("max_position_embeddings")
-    return {"rope_type": rope.get("type", "default"), "rope_theta": settings.get("rope_theta", 10000)} | rope
+    base = 1e6 if settings.get("model_type") == "mixtral" else 10000
+    return {"rope_type": rope.get("type", "default"), "rope_theta": settings.get("rope_theta", base)} | rope
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Config:
     qk_norm: bool
     tied: bool
     quantization: Quantization | None = None
+    mixture: Mixture | None = None
 
     @staticmethod
     def parse(settings):
@@ -70,6 +73,8 @@ class Config:
             _require(name, value, SUPPORTED.get(name, (value,)))
         for kind in settings.get("layer_types", ()):
             _require("layer_types", kind, ("full_attention",))
+        if family == "mixtral":  # the others heed it only with `use_sliding_window`
+            _require("sliding_window", settings.get("sliding_window"), (None,))
         sizes = "num_hidden_layers", "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads"
         _require_positive(settings, sizes, "the checkpoint's")
         _require_positive(rope, SCALINGS[rope["rope_type"]][1], f"with rope_type {rope['rope_type']!r}, its")
@@ -92,13 +97,17 @@ class Config:
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            eps=settings.get("rms_norm_eps", 1e-6),
+            eps=settings.get("rms_norm_eps", 1e-5 if family == "mixtral" else 1e-6),
             rope=rope,
             biased=frozenset(biased),
-            qk_norm=family == "qwen3",
+            qk_norm=family in ("qwen3", "qwen3_moe"),
             tied=settings.get("tie_word_embeddings", False),
             quantization=Quantization.parse(quantized) if (quantized := settings.get("quantization_config")) else None,
+            mixture=Mixture.parse(settings),
         )
+
+    def has_experts(self, layer):
+        return self.mixture is not None and layer in self.mixture.layers
 
     def weight_shapes(self):
         """Of every tensor that the model reads, by its name in the checkpoint. Matrices are (outputs, inputs)."""
@@ -113,6 +122,10 @@ class Config:
             layer |= {f"{module}.{part}_proj.bias": shape[:1] for part, shape in parts.items() if part in self.biased}
         if self.qk_norm:
             layer |= {f"self_attn.{part}_norm.weight": (self.head_dim,) for part in "qk"}
-        shapes = {f"model.layers.{n}.{name}": shape for n in range(self.layers) for name, shape in layer.items()}
+        shapes = {}
+        for number in range(self.layers):
+            prefix, is_sparse = f"model.layers.{number}", self.has_experts(number)
+            shapes |= {f"{prefix}.{name}": own for name, own in layer.items() if not (is_sparse and "mlp." in name)}
+            shapes |= self.mixture.weight_shapes(prefix, width) if is_sparse else {}
         shapes |= {"model.embed_tokens.weight": (self.vocabulary, width), "model.norm.weight": (width,)}
         return shapes if self.tied else shapes | {"lm_head.weight": (self.vocabulary, width)}

@@ -37,6 +37,7 @@ class Layer(NamedTuple):
     up_bias: object = None
     gate_bias: object = None
     down_bias: object = None
+    experts: object = None  # in place of `up`, `gate` and `down`
 
 
 def present(*biases):
@@ -104,5 +105,9 @@ def finish_layer(layer, hidden, attended, eps, options):
         project(x, weight, add, hidden, *present(bias), out=hidden, **options)
 
     add_to_hidden(attended.reshape(len(hidden), -1), layer.attention_out, layer.attention_out_bias)
+    if layer.experts:
+        *arguments, renormalize = kernels.rmsnorm(hidden, layer.mlp_norm, eps, **options), *layer.experts
+        kernels.moe(*arguments, renormalize=renormalize, residual=hidden, out=hidden, **options)
+        return
     biases, fused = present(layer.up_bias, layer.gate_bias), {"gate": layer.gate, "norm": layer.mlp_norm, "eps": eps}
     add_to_hidden(project(hidden, layer.up, swiglu, *biases, **fused, **options), layer.down, layer.down_bias)

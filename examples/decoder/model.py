@@ -7,6 +7,7 @@ from cute_py import kernels
 
 from .checkpoint import checkpoint_folder, read_json, read_weights
 from .config import Config
+from .experts import Experts
 from .generation import Generation
 from .layers import Layer, project
 from .quantization import ON_LOAD
@@ -26,6 +27,7 @@ class Decoder:
         if quantize not in (None, *ON_LOAD):
             raise ValueError(f"`quantize` is one of {', '.join(ON_LOAD)}, not {quantize!r}")
         self.quantize = quantize
+        weights = self.config.mixture.as_in_a_checkpoint(weights) if self.config.mixture else weights
         for name, shape in self._stored_shapes(shapes, weights).items():
             if name not in weights:
                 raise ValueError(f"the checkpoint has no {name}, which its model_type {config['model_type']!r} needs")
@@ -35,28 +37,28 @@ class Decoder:
         def tensor(*names):
             return self.joined([weights[name] for name in names]) if names[0] in shapes else None
 
-        def layer(prefix):
-            def projections(kind):
-                names = (
-                    ["self_attn.q", "self_attn.k", "self_attn.v"],
-                    ["self_attn.o"],
-                    ["mlp.up"],
-                    ["mlp.gate"],
-                    ["mlp.down"],
-                )
-                modules = [[f"{prefix}.{name}_proj" for name in joined] for joined in names]
-                if kind == "bias":
-                    return [tensor(*(f"{module}.bias" for module in joined)) for joined in modules]
-                if self.config.quantization:  # one kernel multiplies by both
-                    self.config.quantization.shared_groups(weights, modules[2] + modules[3])
-                return [self._linear(weights, joined) for joined in modules]
+        def layer(number):
+            prefix, is_sparse = f"model.layers.{number}", self.config.has_experts(number)
+            names = (
+                ["self_attn.q", "self_attn.k", "self_attn.v"],
+                ["self_attn.o"],
+                ["mlp.up"],
+                ["mlp.gate"],
+                ["mlp.down"],
+            )
+            modules = [[f"{prefix}.{name}_proj" for name in joined] for joined in names]
+            biases = [tensor(*(f"{module}.bias" for module in joined)) for joined in modules]
+            if self.config.quantization:  # one kernel multiplies by both
+                self.config.quantization.shared_groups(weights, modules[2] + modules[3])
+            qkv, attention_out = (self._linear(weights, joined) for joined in modules[:2])
+            mlp = [None if is_sparse else self._linear(weights, joined) for joined in modules[2:]]
+            experts = self._experts(weights, prefix) if is_sparse else None
 
             norms = "input_layernorm", "self_attn.q_norm", "self_attn.k_norm", "post_attention_layernorm"
             attention_norm, q_norm, k_norm, mlp_norm = (tensor(f"{prefix}.{name}.weight") for name in norms)
-            qkv, attention_out, *mlp = projections("weight")
-            return Layer(attention_norm, qkv, q_norm, k_norm, attention_out, mlp_norm, *mlp, *projections("bias"))
+            return Layer(attention_norm, qkv, q_norm, k_norm, attention_out, mlp_norm, *mlp, *biases, experts)
 
-        self.layers = [layer(f"model.layers.{number}") for number in range(self.config.layers)]
+        self.layers = [layer(number) for number in range(self.config.layers)]
         self.embedding, self.final_norm = tensor("model.embed_tokens.weight"), tensor("model.norm.weight")
         self.unembedding = self.embedding if self.config.tied else tensor("lm_head.weight")
 
@@ -76,19 +78,28 @@ class Decoder:
         stored = {}
         for name, shape in shapes.items():
             module = name.removesuffix(".weight")
-            is_packed = module.endswith("_proj") and self._is_packed(weights, module)
+            is_packed = (module.endswith("_proj") or ".experts." in module) and self._is_packed(weights, module)
             stored |= self.config.quantization.tensor_shapes(module, *shape) if is_packed else {name: shape}
         return stored
 
-    def _linear(self, weights, modules):
-        """The weights of these modules, one's outputs after another's."""
+    def _linear(self, weights, modules, experts=None):
+        """The weights of these modules, one's outputs after another's, and cut into a matrix for each of `experts`."""
         packed = [self._is_packed(weights, module) for module in modules]
         if all(packed):
-            return self.config.quantization.repacked(weights, modules, self)
+            return self.config.quantization.repacked(weights, modules, self, experts)
         if any(packed):
-            raise ValueError(f"{' and '.join(modules)} must all be quantised, or none")
+            raise ValueError(
+                f"{modules[packed.index(True)]} is quantised, and so {modules[packed.index(False)]} must be"
+            )
         matrix = self.joined([weights[f"{module}.weight"] for module in modules])
+        matrix = matrix.reshape(experts, -1, matrix.shape[1]) if experts else matrix
         return kernels.quantize(matrix, self.quantize, **self.options) if self.quantize else matrix
+
+    def _experts(self, weights, prefix):
+        mixture = self.config.mixture
+        router, *projections = mixture.modules(prefix)
+        gate_up, down = (self._linear(weights, modules, mixture.count) for modules in projections)
+        return Experts(self.joined([weights[f"{router}.weight"]]), gate_up, down, mixture.k, mixture.renormalize)
 
     def joined(self, parts, axis=0):
         """One after another, in the model's type and on its device."""

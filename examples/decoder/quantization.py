@@ -72,8 +72,8 @@ class Quantization:
     def _is_in_order(self, g_idx):
         return np.array_equal(g_idx, np.arange(g_idx.size) // (g_idx.size if self.group_size < 0 else self.group_size))
 
-    def repacked(self, weights, modules, model):
-        """The modules' outputs one after another, as the model's kernels take them."""
+    def repacked(self, weights, modules, model, experts=None):
+        """The modules' outputs one after another, as the model's kernels take them. `experts` have equal shares."""
         qweight, qzeros = (
             np.concatenate([_on_host(weights[f"{module}.{name}"]) for module in modules], axis=1)
             for name in ("qweight", "qzeros")
@@ -81,6 +81,10 @@ class Quantization:
         scales = model.joined([weights[f"{module}.scales"] for module in modules], axis=1)
         is_symmetric = (qzeros.view(np.uint32) == _SYMMETRIC_WORDS[self.layout]).all()
         tensors = model.array(qweight), None if is_symmetric else model.array(qzeros), scales
+        if experts:
+            if any(self.shared_groups(weights, [module]) is not None for module in modules):
+                raise ValueError("this decoder takes no experts that were quantised with desc_act")
+            tensors = [own if own is None else own.reshape(len(own), experts, -1).swapaxes(0, 1) for own in tensors]
         if self.layout == "awq":
             return kernels.from_awq(*tensors, group_size=self.group_size, **model.options)
         g_idx = self.shared_groups(weights, modules)
