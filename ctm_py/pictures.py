@@ -41,7 +41,8 @@ def _pipelines(module: Module) -> Iterator[Panel]:
             if isinstance(result, View):
                 views.setdefault(result.pointer.origin, result)
     for pipeline in dict.fromkeys(op.attrs["pipeline"] for op in walk(module.body) if op.name == "pipeline"):
-        names, cells = [], []
+        names: list[str] = []
+        cells: list[list[Cell]] = []
         for origin, ring in views.items():
             if f"{origin.name}.".startswith(f"{pipeline.name}.") and origin not in pipeline.barriers:
                 swizzle = f", {swizzle_bytes(ring.swizzle)}B swizzle" if ring.swizzle else ""
