@@ -37,6 +37,7 @@ from . import _moved as _moved
 from . import lazy
 from .derivatives.transforms import grad, stop_gradient, value_and_grad
 from .disjoint import DisjointSlice, ThreadIndex
+from .divisor import Divisor
 from .errors import BundleError, LaunchError
 from .hints import Array, ArrayT, LaunchOptions
 from .interop.arrays import ArrayView, as_array_view, broadcast_shapes, empty
@@ -44,7 +45,7 @@ from .interop.autograd import differentiable
 from .interop.backward import Backward
 from .interop.driver import gpu_target
 from .interop.dynamo import opaque_to_dynamo as _opaque_to_dynamo
-from .intrinsics import atomic, block, cluster, fence, grid, thread, tma, tmem, warp, warpgroup
+from .intrinsics import atomic, block, clock, cluster, fence, grid, thread, tma, tmem, warp, warpgroup
 from .intrinsics.block import NamedBarrier
 from .intrinsics.external import external_function
 from .intrinsics.inline import inline_ptx
@@ -56,7 +57,7 @@ from .kernel import Kernel, kernel
 from .launch import launch_with, multiprocessors, on_host, require, require_tensor, resident_blocks, target, warn
 from .numbers import math
 from .numbers import numpy_functions as numpy_functions
-from .numbers.bits import lop3, prmt
+from .numbers.bits import addc, brev, lop3, mul_hi, prmt, subc
 from .numbers.mapping import where
 from .numbers.packed import BFloat16x2, Float16x2, Float32x2
 from .runtime.ahead import forbid_builds, prebuild
@@ -87,6 +88,7 @@ __all__ = [
     "DType",
     "DTypeLike",
     "DisjointSlice",
+    "Divisor",
     "Float4E2M1",
     "Float4E2M1Unpacked",
     "Float6E2M3",
@@ -128,6 +130,7 @@ __all__ = [
     "Uint16",
     "Uint32",
     "Uint64",
+    "addc",
     "allocate_registers",
     "allocate_shared",
     "arguments_read",
@@ -136,7 +139,9 @@ __all__ = [
     "atomic",
     "autotune",
     "block",
+    "brev",
     "broadcast_shapes",
+    "clock",
     "cluster",
     "differentiable",
     "empty",
@@ -154,6 +159,7 @@ __all__ = [
     "load",
     "lop3",
     "math",
+    "mul_hi",
     "multiprocessors",
     "numpy_functions",
     "on_host",
@@ -172,6 +178,7 @@ __all__ = [
     "static_range",
     "stop_gradient",
     "strips",
+    "subc",
     "target",
     "thread",
     "tma",

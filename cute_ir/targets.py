@@ -121,6 +121,7 @@ HOPPER_ONLY = Availability(only=("sm_90a",))
 SPECIFIC_SINCE_SM90 = Availability(only=tuple(name for name, target in TARGETS.items() if target.suffix))
 SPECIFIC_SINCE_SM100 = Availability(only=tuple(name for name, t in TARGETS.items() if t.suffix and t.number >= 100))
 TCGEN05 = Availability(only=tuple(name for name, t in TARGETS.items() if t.suffix and t.number // 10 in (10, 11)))
+SM100_FAMILY = Availability(only=tuple(name for name, t in TARGETS.items() if t.suffix and t.number // 10 == 10))
 SM120_FAMILY = Availability(only=tuple(name for name, t in TARGETS.items() if t.suffix and t.number // 10 == 12))
 
 

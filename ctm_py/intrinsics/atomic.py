@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from cute_ir import KernelError
 from cute_ir.instructions import atomics
 from cute_ir.ir.memory import Pointer, Space
+from cute_ir.types.arithmetic import select
 from cute_ir.types.dtypes import BFloat16, DType, Float16, Float32, Float64, Int32, Int64, Scalar, Uint32, Uint64
 from cute_ir.types.hints import Index, NumberLike
 from cute_layout.hints import Point
@@ -24,7 +25,7 @@ __all__ = ["add", "and_", "compare_and_swap", "exchange", "load", "max", "min", 
 
 _INTEGERS: tuple[DType, ...] = (Int32, Uint32, Int64, Uint64)
 _WORDS = (*_INTEGERS, Float32, Float64)
-_TYPES = {"add": (*_WORDS, Float16, BFloat16), "exch": _WORDS, "cas": _WORDS}
+_TYPES = {"add": (*_WORDS, Float16, BFloat16), "min": _WORDS, "max": _WORDS, "exch": _WORDS, "cas": _WORDS}
 
 
 def _form(pointer: Pointer, order: str, scope: str | None, rank: Any) -> tuple[Space, str, bool]:
@@ -48,8 +49,15 @@ def _update(
         raise KernelError(
             f"there is no atomic {operation} of {pointer.dtype}", remedy=f"It takes {', '.join(map(str, allowed))}."
         )
-    instruction = atomics.update(operation, pointer.dtype, *_form(pointer, ptx_order(order), scope, rank))
-    old: Scalar = instruction(pointer, *values, *_ranks(rank))
+    form, dtype = _form(pointer, ptx_order(order), scope, rank), pointer.dtype
+    old: Scalar
+    if dtype.is_float and operation in ("min", "max"):
+        value, bits = dtype(values[0]), Int32 if dtype is Float32 else Int64
+        winning_nan = bits(bits.max if operation == "max" else -1)
+        code = select(value != value, winning_nan, value.bitcast(bits))
+        old = atomics.float_extreme(operation, bits, *form)(pointer, code, *_ranks(rank)).bitcast(dtype)
+    else:
+        old = atomics.update(operation, dtype, *form)(pointer, *values, *_ranks(rank))
     return old
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cute_ir import KernelError
-from cute_ir.instructions import barriers
+from cute_ir.instructions import barriers, threads
 from cute_ir.ir.core import builder
 from cute_ir.types.arithmetic import assume
 from cute_ir.types.dtypes import Int32, Scalar
@@ -15,7 +15,7 @@ from cute_ir.types.hints import Condition, Index
 
 from .coordinates import axis_name, read_register
 
-__all__ = ["NamedBarrier", "count", "index", "size", "sync"]
+__all__ = ["NamedBarrier", "count", "index", "size", "sm", "sync"]
 
 
 def index(axis: int = 0) -> Int32:
@@ -27,6 +27,11 @@ def size(axis: int | None = None) -> int:
     """Its threads along an axis, or in all."""
     shape = builder().module.block_shape
     return math.prod(shape) if axis is None else shape["xyz".index(axis_name(axis))]
+
+
+def sm() -> Int32:
+    """The number of the SM that it runs on now. The numbers may have gaps, and so reach `ctm.multiprocessors()`."""
+    return Int32(assume(threads.SM_NUMBER(), low=0))
 
 
 def sync() -> None:

@@ -1,6 +1,6 @@
 """The 32 threads that run together.
 
-The whole warp must reach a shuffle, a vote or a `sync`, unless `mask` has a bit for each of the lanes that do.
+The whole warp must reach a shuffle, a vote, a match, `redux` or `sync`, unless `mask` names the lanes that do.
 A shuffle's `width` cuts the warp into runs of that many lanes, each of which exchanges by itself.
 """
 
@@ -13,7 +13,7 @@ from cute_ir.instructions import barriers, threads
 from cute_ir.ir.core import builder
 from cute_ir.ir.memory import code_of, from_code, reinterpret
 from cute_ir.types.arithmetic import as_scalar, assume
-from cute_ir.types.dtypes import NUMBERS, Bool, Int32, Scalar, Uint32, integer_type
+from cute_ir.types.dtypes import NUMBERS, Bool, Float32, Int32, Scalar, Uint32, integer_type
 from cute_ir.types.hints import Condition, Index, NumberLike, ScalarT
 
 from ..numbers.hints import ValueT
@@ -22,12 +22,16 @@ from . import thread
 
 __all__ = [
     "SIZE",
+    "active_mask",
     "all",
     "any",
     "ballot",
     "elect",
     "index",
     "lane",
+    "match_all",
+    "match_any",
+    "redux",
     "shuffle",
     "shuffle_down",
     "shuffle_up",
@@ -106,6 +110,44 @@ def all(condition: Condition | Index, mask: Index | None = None) -> Bool:
 def ballot(condition: Condition | Index, mask: Index | None = None) -> Uint32:
     """A Uint32 with a bit for each lane in which the condition holds."""
     return cast(Uint32, _vote("ballot", condition, mask))
+
+
+def redux(operation: str, value: NumberLike, mask: Index | None = None) -> Scalar:
+    """The "add", "min", "max", "and", "or" or "xor" of the lanes' 32-bit integers, in one instruction, from sm_80.
+
+    sm_100a also takes the "min" and "max" of `Float32`, which pass over NaN. `cute.warp_reduce` takes anything.
+    """
+    scalar, operations = as_scalar(value), ("add", "min", "max", "and", "or", "xor")
+    if operation not in operations:
+        raise KernelError(f"redux's operation is one of {', '.join(operations)}, not {operation!r}")
+    if type(scalar) not in (Int32, Uint32) and not (type(scalar) is Float32 and operation in ("min", "max")):
+        raise KernelError(f"there is no redux {operation} of {type(scalar)}", remedy="Use cute.warp_reduce.")
+    return cast(Scalar, threads.redux(operation, type(scalar), mask is not None)(scalar, *_members(mask)))
+
+
+def _match(mode: str, value: NumberLike, mask: Any) -> Uint32:
+    scalar = as_scalar(value)
+    if type(scalar).is_narrow:
+        scalar = code_of(scalar)
+    elif scalar.is_float:
+        scalar = scalar.bitcast(integer_type(scalar.bits, False))
+    word = integer_type(max(scalar.bits, 32), False)
+    return cast(Uint32, threads.match(mode, word, mask is not None)(scalar, *_members(mask)))
+
+
+def match_any(value: NumberLike, mask: Index | None = None) -> Uint32:
+    """A bit for each lane whose value has the same bits as this lane's."""
+    return _match("any", value, mask)
+
+
+def match_all(value: NumberLike, mask: Index | None = None) -> Bool:
+    """Whether the value has the same bits in every lane."""
+    return Bool(_match("all", value, mask) != 0)
+
+
+def active_mask() -> Uint32:
+    """A bit for each lane that happens to run this together. It may lack lanes that take the same branch."""
+    return cast(Uint32, threads.ACTIVE_MASK())
 
 
 @overload

@@ -1,4 +1,4 @@
-"""`lop3` and `prmt`: any bitwise function of three words, and any four bytes of two."""
+"""Integer instructions that no operator stands for."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from cute_ir import KernelError
 from cute_ir.instructions import bitwise
-from cute_ir.types.dtypes import Scalar, Uint32
+from cute_ir.types.arithmetic import as_scalar
+from cute_ir.types.dtypes import Bool, Integer, Scalar, Uint32
 from cute_ir.types.hints import Index
 
 
@@ -45,3 +46,51 @@ def prmt(a: Index, b: Index, selector: Sequence[int] | Index) -> Uint32:
             raise KernelError(f"prmt's selector lists four compile-time numbers from 0 to 15, not {selector!r}")
         selector = sum(byte << 4 * at for at, byte in enumerate(selector))
     return Uint32(bitwise.PERMUTE_BYTES(*(_word(word, "prmt") for word in (a, b, selector))))
+
+
+def _integer(value: Index, function: str) -> Scalar:
+    number = as_scalar(value)
+    if not isinstance(number, Integer) or number.bits < 32:
+        raise KernelError(f"{function} takes integers of 32 or 64 bits, not {type(number)}")
+    return number
+
+
+def brev(value: Index) -> Scalar:
+    """The 32 or 64 bits of an integer in reverse order, as the same type."""
+    number = _integer(value, "brev")
+    result: Scalar = bitwise.reverse_bits(type(number))(number)
+    return result
+
+
+def mul_hi(a: Index, b: Index) -> Scalar:
+    """The high half of the whole product of two integers of one type. A Python number takes the other's type."""
+    dtype = type(_integer(a if isinstance(a, Scalar) else b, "mul_hi"))
+    for factor in (a, b):
+        fits = (
+            type(factor) is dtype
+            if isinstance(factor, Scalar)
+            else isinstance(factor, int) and dtype.min <= factor <= dtype.max
+        )
+        if not fits:
+            given = type(factor) if isinstance(factor, Scalar) else repr(factor)
+            raise KernelError(f"mul_hi takes two integers of one type, not {dtype} and {given}", remedy="Convert one.")
+    result: Scalar = bitwise.multiply_high(dtype)(a, b)
+    return result
+
+
+def _chain(operation: str, a: Sequence[Index], b: Sequence[Index]) -> tuple[list[Uint32], Bool]:
+    name = f"{operation}c"
+    if not isinstance(a, Sequence) or not isinstance(b, Sequence) or len(a) != len(b) or not a:
+        raise KernelError(f"{name} takes two lists of as many words, the lowest first")
+    *words, carry = bitwise.carry_chain(operation, len(a))(*(_word(word, name) for word in (*a, *b)))
+    return words, Bool(carry != 0)
+
+
+def addc(a: Sequence[Index], b: Sequence[Index]) -> tuple[list[Uint32], Bool]:
+    """The sum of two numbers that are lists of 32-bit words, the lowest first, and whether the last word carries."""
+    return _chain("add", a, b)
+
+
+def subc(a: Sequence[Index], b: Sequence[Index]) -> tuple[list[Uint32], Bool]:
+    """As `addc`, for `a - b` and whether it borrows."""
+    return _chain("sub", a, b)

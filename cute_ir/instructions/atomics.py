@@ -58,6 +58,17 @@ def update(operation: str, dtype: DType, space: Space, ordering: str, remote: bo
     return _access(f"atom.{operation}", ptx, (dtype,), space, values, remote, observes=True)
 
 
+def float_extreme(operation: str, bits: DType, space: Space, ordering: str, remote: bool) -> Instruction:
+    """A min or a max of floats, on their `bits`. Those order as signed integers, or if negative the other way round."""
+    opposite, atom = "min" if operation == "max" else "max", f"atom.{ordering}.SPACE"
+    ptx = (
+        f"{{ .reg .pred negative; setp.lt.s{bits.bits} negative, $2, 0; "
+        f"@negative {atom}.{opposite}.u{bits.bits} $0, [ADDRESS], $2; "
+        f"@!negative {atom}.{operation}.s{bits.bits} $0, [ADDRESS], $2; }}"
+    )
+    return _access(f"atom.{operation} of floats", ptx, (bits,), space, (bits,), remote, observes=True)
+
+
 def load(dtype: DType, count: int, space: Space, ordering: str, remote: bool) -> Instruction:
     """An empty `ordering` makes an ordinary access."""
     form, data = _data(dtype, 0, count)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from ..targets import EVERYWHERE, SINCE_SM80, SINCE_SM90, SPECIFIC_SINCE_SM90
-from ..types.dtypes import Bool, DType, Int32, Uint32
-from .declaration import Collective, Effects, Instruction
+from dataclasses import replace
+
+from ..targets import EVERYWHERE, SINCE_SM80, SINCE_SM90, SM100_FAMILY, SPECIFIC_SINCE_SM90
+from ..types.dtypes import Bool, DType, Int32, Int64, Uint32
+from .declaration import Collective, Effects, Instruction, ptx_type
 
 
 def special_register(name: str) -> Instruction:
@@ -32,15 +34,34 @@ def vote(mode: str, masked: bool = False) -> Instruction:
     return _among_lanes("vote.sync", f"vote.sync.{mode}.{form} $0, $1", result, (Bool,), masked)
 
 
+def redux(operation: str, dtype: DType, masked: bool = False) -> Instruction:
+    """`operation` is add, min, max, and, or or xor."""
+    form = "b32" if operation in ("and", "or", "xor") else ptx_type(dtype)
+    plain = _among_lanes("redux.sync", f"redux.sync.{operation}.{form} $0, $1", dtype, (dtype,), masked)
+    return (
+        replace(plain, name="redux.sync.f32", targets=SM100_FAMILY)
+        if dtype.is_float
+        else replace(plain, targets=SINCE_SM80)
+    )
+
+
+def match(mode: str, dtype: DType, masked: bool = False) -> Instruction:
+    """`mode` is any or all. The result is a mask of lanes, which for all is empty unless they agree."""
+    return _among_lanes("match.sync", f"match.{mode}.sync.b{dtype.bits} $0, $1", Uint32, (dtype,), masked)
+
+
 def set_max_registers(direction: str, count: int) -> Instruction:
     ptx = f"setmaxnreg.{direction}.sync.aligned.u32 {count};"
     return Instruction("setmaxnreg", ptx, targets=SPECIFIC_SINCE_SM90, collective=Collective.WARPGROUP)
 
 
 ELECT = Instruction("elect.sync", "elect.sync _|$0, -1;", (Bool,), (), SINCE_SM90, Effects.ORDERED, Collective.WARP)
-WARP_MINIMUM = Instruction(
-    "redux.sync", "redux.sync.min.u32 $0, $1, -1;", (Uint32,), (Uint32,), SINCE_SM80, Effects.ORDERED, Collective.WARP
-)
+WARP_MINIMUM = redux("min", Uint32)
+ACTIVE_MASK = Instruction("activemask", "activemask.b32 $0;", (Uint32,), effects=Effects.ORDERED)
+SM_NUMBER = Instruction("%smid", "mov.u32 $0, %smid;", (Int32,), effects=Effects.ORDERED)  # preemption may change it
+# Their effect on memory keeps the accesses that they time between them.
+CYCLES = Instruction("%clock64", "mov.u64 $0, %clock64;", (Int64,))
+NANOSECONDS = Instruction("%globaltimer", "mov.u64 $0, %globaltimer;", (Int64,))
 TRAP_UNLESS = Instruction("trap", "@!$0 trap;", (), (Bool,), effects=Effects.ORDERED)
 WAIT_FOR_PREVIOUS_GRID = Instruction("griddepcontrol", "griddepcontrol.wait;", targets=SINCE_SM90)
 LAUNCH_DEPENDENTS = Instruction("griddepcontrol", "griddepcontrol.launch_dependents;", targets=SINCE_SM90)
