@@ -11,7 +11,7 @@ import ctm_py as ctm
 from cute_ir.targets import TARGETS
 from cute_py.cli.library import LIBRARY
 
-WITHOUT_PDL = ("quantize", "dequantize", "from_row_scales", "row_scales")
+WITHOUT_PDL = ("quantize", "dequantize", "from_row_scales", "row_scales", "from_gptq", "from_awq")
 ACCESSES = r"\b(?:ld|st|atom|red)\S*\.global|\bcp\.(?:reduce\.)?async\S*\.global"
 
 

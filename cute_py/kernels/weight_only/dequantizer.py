@@ -112,6 +112,10 @@ class Dequantizer:
         if values.dtype.bits == 8 and self._dtype is ctm.Float16:  # the scale of ordinary weights may underflow f16
             scales = scales.to(ctm.Float32)
         weights = cute.dequantize(values, self._dtype, scales, zeros, exponent=self._form.exponent)
-        if self._form.is_ragged:  # the scales of what lies past the end of K may be NaN
-            weights = cute.where(place.coordinates()[1] < self.depth - place.k_tile * self._tile_k, weights, 0)
-        return weights
+        return self._within_k(weights, place) if self._form.is_ragged else weights
+
+    def _within_k(self, weights: cute.Fragment, place: cute.OperandPlace) -> cute.Fragment:
+        """Zeros past the end of K, where scales may be NaN. A pair of neighbours takes one choice."""
+        block = self._form.block[1]
+        is_inside = place.coordinates()[1][::2] // block < (self.depth - place.k_tile * self._tile_k) // block
+        return cute.where(is_inside, weights.recast(ctm.Uint32), 0).recast(self._dtype).reshape(weights.shape)
