@@ -43,6 +43,7 @@ from .hints import Array, ArrayT, LaunchOptions
 from .interop.arrays import ArrayView, as_array_view, broadcast_shapes, empty
 from .interop.autograd import differentiable
 from .interop.backward import Backward
+from .interop.device_buffer import DeviceBuffer
 from .interop.driver import gpu_target
 from .interop.dynamo import opaque_to_dynamo as _opaque_to_dynamo
 from .intrinsics import atomic, block, clock, cluster, fence, grid, thread, tma, tmem, warp, warpgroup
@@ -52,6 +53,7 @@ from .intrinsics.inline import inline_ptx
 from .intrinsics.mbarrier import Mbarrier
 from .intrinsics.memory import allocate_registers, allocate_shared, pointer_to
 from .intrinsics.scopes import shared_scope
+from .intrinsics.spans import span
 from .intrinsics.tmem import TmemGuard
 from .kernel import Kernel, kernel
 from .launch import launch_with, multiprocessors, on_host, require, require_tensor, resident_blocks, target, warn
@@ -66,6 +68,7 @@ from .runtime.launch.placement import placement
 from .runtime.launch.replay import replayed
 from .signature import Const
 from .simd import Simd, Strip, strips
+from .timelines import Timeline, timeline
 from .torch_op import torch_op
 from .tracing.calls import traced
 from .tracing.ranges import Range, runtime_range, static_range
@@ -87,6 +90,7 @@ __all__ = [
     "Const",
     "DType",
     "DTypeLike",
+    "DeviceBuffer",
     "DisjointSlice",
     "Divisor",
     "Float4E2M1",
@@ -122,6 +126,7 @@ __all__ = [
     "Strip",
     "Target",
     "ThreadIndex",
+    "Timeline",
     "TmemGuard",
     "TunedKernel",
     "Tuning",
@@ -174,6 +179,7 @@ __all__ = [
     "result_type",
     "runtime_range",
     "shared_scope",
+    "span",
     "static_print",
     "static_range",
     "stop_gradient",
@@ -181,6 +187,7 @@ __all__ = [
     "subc",
     "target",
     "thread",
+    "timeline",
     "tma",
     "tmem",
     "torch_op",

@@ -42,6 +42,7 @@ from .runtime.launch.plan import dimensions
 from .runtime.launch.replay import replayed_launch
 from .runtime.manifest import Manifest
 from .signature import Bound, Signature, enclosing_names, option_hint
+from .timelines import Instrumented, Timeline
 from .tracing.entry import trace_function
 from .tracing.state import Immutable
 
@@ -168,6 +169,11 @@ class Kernel(Immutable):
                 recorder.postponed, gpu, version, bound, block, target, backend or DEFAULT_BACKEND, debug
             )
         try:
+            if recorder and (timeline := recorder.timeline):
+                build = self._instrumented(timeline, version, bound, block, target, backend or DEFAULT_BACKEND, debug)
+                if build:
+                    timeline._run(build, bound.values, grid, gpu, stream, simulator)
+                    return
             compiled, retraced = self._specialise(version, bound, block, target, backend or DEFAULT_BACKEND, debug)
             found = time.perf_counter()
             compiled._run(bound.values, grid, gpu, stream, simulator)
@@ -275,7 +281,23 @@ class Kernel(Immutable):
         cause = f"reads {unknown}" if unknown else "changes Python state that it also reads"
         return compiled, cause if len(self._by_ir) == builds_before else None
 
-    def _trace(self, bound: Bound, block: Any, target: Target, debug: bool) -> Module:
+    def _instrumented(
+        self, timeline: Timeline, version: _Version, bound: Bound, block: Any, target: Target, backend: str, debug: bool
+    ) -> Instrumented | None:
+        """The build that records its spans, if it has any."""
+        constants, key = self._key(version, bound, block, target, backend, debug)
+        if (self, key) in timeline._builds:
+            return timeline._builds[self, key]
+        with _TRACING:
+            module = self._trace(bound, block, target, debug, timeline)
+        build = None
+        if getattr(module.span_log, "names", None):
+            build = Instrumented.of(self._built(module, timeline._with_log(bound), backend)[0], module)
+        if version.reads.is_current() and constants.is_current():
+            timeline._builds[self, key] = build
+        return build
+
+    def _trace(self, bound: Bound, block: Any, target: Target, debug: bool, timeline: Timeline | None = None) -> Module:
         if block is not None and math.prod(dimensions(block, "the block")) > MAX_THREADS_PER_BLOCK:
             raise LaunchError(f"`block={block}` exceeds the limit of {MAX_THREADS_PER_BLOCK} threads")
         code = self.function.__code__
@@ -292,6 +314,8 @@ class Kernel(Immutable):
             launch_with(block=block)
             launch_with(**self._shape)
             traced = self.signature.traced_arguments(bound)
+            if timeline:
+                timeline._start_log(len(bound.values))
             builder().source = None
             return traced
 

@@ -24,6 +24,7 @@ from ..errors import LaunchError
 from ..hints import Array
 from ..symbolic.symbols import both_positive
 from . import dlpack, torch_tensors
+from .device_buffer import DeviceBuffer
 from .driver import device_of_address
 from .recorder import current_recorder
 
@@ -173,6 +174,8 @@ def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _read(array: Any) -> ArrayView:
     if isinstance(array, np.ndarray):
         return _from_interface(array, array.__array_interface__, None)
+    if isinstance(array, DeviceBuffer):
+        return _from_interface(array, array.__cuda_array_interface__, array.device)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
         return _from_torch(array)
@@ -294,6 +297,8 @@ def _allocate(shape: tuple[int, ...], element: DType, view: ArrayView) -> Any:
         return array
     if view.device is None:
         return np.empty(shape, element.numpy)
+    if isinstance(view.owner, DeviceBuffer):
+        return DeviceBuffer(shape, element, view.device)
     if framework == "cupy":
         with view.owner.device:
             return sys.modules["cupy"].empty(shape, element.numpy)

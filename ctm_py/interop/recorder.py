@@ -26,6 +26,7 @@ class Recorder(Generic[LaunchT]):
     seen_by_autograd: bool = False  # a replay would leave autograd out
     is_replayable: bool = True
     postponed: dict[Hashable, Callable[[], Any]] | None = None  # where it is a dict, builds are put there, not made
+    timeline: Any = None  # that gathers the launches' spans
 
 
 current_recorder: ContextVar[Recorder[Any] | None] = ContextVar("recorder", default=None)

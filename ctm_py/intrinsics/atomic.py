@@ -6,7 +6,7 @@ holds every thread that can reach the memory. `rank` names another block of the 
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from cute_ir import KernelError
 from cute_ir.instructions import atomics
@@ -50,7 +50,6 @@ def _update(
             f"there is no atomic {operation} of {pointer.dtype}", remedy=f"It takes {', '.join(map(str, allowed))}."
         )
     form, dtype = _form(pointer, ptx_order(order), scope, rank), pointer.dtype
-    old: Scalar
     if dtype.is_float and operation in ("min", "max"):
         value, bits = dtype(values[0]), Int32 if dtype is Float32 else Int64
         winning_nan = bits(bits.max if operation == "max" else -1)
@@ -58,7 +57,7 @@ def _update(
         old = atomics.float_extreme(operation, bits, *form)(pointer, code, *_ranks(rank)).bitcast(dtype)
     else:
         old = atomics.update(operation, dtype, *form)(pointer, *values, *_ranks(rank))
-    return old
+    return cast(Scalar, old)
 
 
 class _Update(Protocol):

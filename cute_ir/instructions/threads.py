@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ..ir.spaces import Space
 from ..targets import EVERYWHERE, SINCE_SM80, SINCE_SM90, SM100_FAMILY, SPECIFIC_SINCE_SM90
-from ..types.dtypes import Bool, DType, Int32, Int64, Uint32
+from ..types.dtypes import Bool, DType, Int32, Int64, Uint32, Uint64
 from .declaration import Collective, Effects, Instruction, ptx_type
 
 
@@ -62,6 +63,7 @@ SM_NUMBER = Instruction("%smid", "mov.u32 $0, %smid;", (Int32,), effects=Effects
 # Their effect on memory keeps the accesses that they time between them.
 CYCLES = Instruction("%clock64", "mov.u64 $0, %clock64;", (Int64,))
 NANOSECONDS = Instruction("%globaltimer", "mov.u64 $0, %globaltimer;", (Int64,))
+STORE_IF = Instruction("st", "@$2 st.global.b64 [$0], $1;", (), (Space.GLOBAL, Uint64, Bool))
 TRAP_UNLESS = Instruction("trap", "@!$0 trap;", (), (Bool,), effects=Effects.ORDERED)
 WAIT_FOR_PREVIOUS_GRID = Instruction("griddepcontrol", "griddepcontrol.wait;", targets=SINCE_SM90)
 LAUNCH_DEPENDENTS = Instruction("griddepcontrol", "griddepcontrol.launch_dependents;", targets=SINCE_SM90)
