@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from cute_ir import KernelError
-from cute_ir.instructions import bitwise
+from cute_ir.instructions import bitwise, floats
 from cute_ir.types.arithmetic import as_scalar
 from cute_ir.types.dtypes import Bool, Integer, Scalar, Uint32
 from cute_ir.types.hints import Index
@@ -25,7 +25,7 @@ def lop3(function: Callable[[int, int, int], int] | int, a: Index, b: Index, c: 
     table = function
     if callable(function):
         # Twice over, with other bits as neighbours, which tells a bitwise function from a sum or a shift.
-        probes = [byte | int(f"{byte:08b}"[::-1], 2) << 8 | byte << 24 for byte in bitwise.LOOKUP_INPUTS]
+        probes = [byte | int(f"{byte:08b}"[::-1], 2) << 8 | byte << 24 for byte in floats.LOOKUP_INPUTS]
         found = function(*probes)
         table = found & 0xFF if isinstance(found, int) else -1
         expected = table | int(f"{table & 0xFF:08b}"[::-1], 2) << 8 | -(table & 1) & 0xFF_0000 | table << 24
@@ -33,7 +33,7 @@ def lop3(function: Callable[[int, int, int], int] | int, a: Index, b: Index, c: 
             raise KernelError("lop3's function combines its three arguments with &, |, ^ and ~, and nothing else")
     if type(table) is not int or not 0 <= table <= 0xFF:
         raise KernelError(f"lop3 takes a function or a truth table from 0 to 255, not {function!r}")
-    return Uint32(bitwise.lookup(table)(*(_word(word, "lop3") for word in (a, b, c))))
+    return Uint32(floats.lookup(table)(*(_word(word, "lop3") for word in (a, b, c))))
 
 
 def prmt(a: Index, b: Index, selector: Sequence[int] | Index) -> Uint32:
@@ -45,7 +45,7 @@ def prmt(a: Index, b: Index, selector: Sequence[int] | Index) -> Uint32:
         if len(selector) != 4 or not all(type(byte) is int and 0 <= byte < 16 for byte in selector):
             raise KernelError(f"prmt's selector lists four compile-time numbers from 0 to 15, not {selector!r}")
         selector = sum(byte << 4 * at for at, byte in enumerate(selector))
-    return Uint32(bitwise.PERMUTE_BYTES(*(_word(word, "prmt") for word in (a, b, selector))))
+    return Uint32(floats.PERMUTE_BYTES(*(_word(word, "prmt") for word in (a, b, selector))))
 
 
 def _integer(value: Index, function: str) -> Scalar:

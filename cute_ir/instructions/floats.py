@@ -1,4 +1,4 @@
-"""Floating-point instructions that LLVM's own operations do not pin down."""
+"""Instructions that LLVM's own operations do not pin down: on floats, and on the bits that conversions move."""
 
 from __future__ import annotations
 
@@ -35,6 +35,18 @@ def packed(opcode: str, half: DType, operands: int) -> Instruction:
 def count_bits(opcode: str, bits: int) -> Instruction:
     return Instruction(
         opcode, f"{opcode}.b{bits} $0, $1;", (Int32,), (integer_type(bits, False),), effects=Effects.PURE
+    )
+
+
+PERMUTE_BYTES = Instruction("prmt", "prmt.b32 $0, $1, $2, $3;", (Uint32,), (Uint32,) * 3, effects=Effects.PURE)
+
+LOOKUP_INPUTS = 0xF0, 0xCC, 0xAA
+"""A bitwise function of these is its own truth table."""
+
+
+def lookup(table: int) -> Instruction:
+    return Instruction(
+        "lop3", f"lop3.b32 $0, $1, $2, $3, {table:#04x};", (Uint32,), (Uint32,) * 3, effects=Effects.PURE
     )
 
 

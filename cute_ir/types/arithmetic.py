@@ -75,18 +75,16 @@ def convert(number: Any, dtype: type[ScalarT]) -> ScalarT:
 
 def convert_all(numbers: Iterable[Any], dtype: type[ScalarT]) -> list[ScalarT]:
     """`convert` of each number. Narrow types go two to an instruction."""
-    from . import narrow_floats, narrow_integers, unpacking
+    from . import narrow_floats
 
     values = list(numbers)
     kinds = set(map(type, values))
     if kinds <= {dtype}:
         return values
     if len(kinds) == 1 and getattr(values[0], "is_narrow", False):
-        if unpacking.suits(values, dtype):
-            return unpacking.unpack(values, dtype)  # type: ignore[return-value]
-        values = (narrow_floats if values[0].is_float else narrow_integers).decode(values)
+        values = narrow_floats.widen(values, dtype)
     if dtype.is_narrow:
-        return (narrow_floats if dtype.is_float else narrow_integers).encode(values, dtype)  # type: ignore[no-any-return]
+        return narrow_floats.narrow(values, dtype)  # type: ignore[return-value]
     return [convert(value, dtype) for value in values]
 
 

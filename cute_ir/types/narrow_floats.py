@@ -14,6 +14,7 @@ import ml_dtypes
 
 from ..instructions import floats
 from ..ir.core import builder
+from . import narrow_integers, unpacking
 from .arithmetic import bitcast, convert, select
 from .bits import code_of, from_code, reinterpret
 from .dtypes import BFloat16, DType, Float8E5M2, Float8E8M0, Float16, Float32, Scalar, Uint8, Uint16, Uint32
@@ -119,3 +120,15 @@ def decode(values: Sequence[Scalar]) -> list[Scalar]:
         return reinterpret([instruction(both)], BFloat16 if dtype is Float8E8M0 else Float16)
 
     return _in_pairs(values, pair)
+
+
+def widen(values: Sequence[Scalar], wanted: DType) -> list[Scalar]:
+    """Values of any one narrow type, exactly: as `wanted` where that is fastest, and else on the way to it."""
+    if unpacking.suits(values, wanted):
+        return unpacking.unpack(values, wanted)
+    return decode(values) if values[0].is_float else narrow_integers.decode(values)
+
+
+def narrow(values: Sequence[Any], dtype: DType) -> list[Scalar]:
+    """Numbers as any narrow type."""
+    return encode(values, dtype) if dtype.is_float else narrow_integers.encode(values, dtype)

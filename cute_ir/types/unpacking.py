@@ -12,15 +12,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..instructions import bitwise, floats
+from ..instructions import floats
 from ..ir.core import builder
 from .bits import Nibble, nibble_of, reinterpret
 from .dtypes import BFloat16, DType, Float16, Scalar, Uint32
 
 BOTH_HALVES = 0x0001_0001
 _PER_WORD = 8
-_A, _B, _C = bitwise.LOOKUP_INPUTS
-_MASK_AND_FLIP = bitwise.lookup(_A & _B ^ _C)
+_A, _B, _C = floats.LOOKUP_INPUTS
+_MASK_AND_FLIP = floats.lookup(_A & _B ^ _C)
 _SIGN_OF_BYTE = 8  # in a selector of prmt
 
 
@@ -76,7 +76,7 @@ def integer_pairs(values: Sequence[Scalar], dtype: DType) -> list[BiasedPair]:
             both = low.word >> 4 * low.index - shift
         else:
             sources = (nibble.word >> 4 * (nibble.index % 2) for nibble in (low, high))
-            both = bitwise.PERMUTE_BYTES(*sources, low.index // 2 | 4 + high.index // 2 << 8)
+            both = floats.PERMUTE_BYTES(*sources, low.index // 2 | 4 + high.index // 2 << 8)
         bias = form.power(form.mantissa_bits - shift) | flip << shift
         pairs.append(
             BiasedPair(_MASK_AND_FLIP(both, (15 << shift) * BOTH_HALVES, bias * BOTH_HALVES), bias, 1 << shift)
@@ -90,7 +90,7 @@ def fp4_pairs(values: Sequence[Scalar], dtype: DType) -> list[Scalar]:
     for low, high in _neighbours(values):
         sources = (nibble.word << 4 * (1 - nibble.index % 2) for nibble in (low, high))
         first, second = (byte | (byte | _SIGN_OF_BYTE) << 4 for byte in (low.index // 2, 4 + high.index // 2))
-        both = bitwise.PERMUTE_BYTES(*sources, first | second << 8)
+        both = floats.PERMUTE_BYTES(*sources, first | second << 8)
         pairs.append(both << lowest - 4 & (0x8000 | 7 << lowest) * BOTH_HALVES)
     return pairs
 
