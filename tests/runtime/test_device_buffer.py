@@ -58,7 +58,7 @@ def card(request):
 @ctm.kernel(block=32)
 def wrap_around(x: cute.Tensor, out: cute.TensorMut):
     with ctm.span("gather"):
-        out[ctm.thread.index()] = x[ctm.thread.index() % ctm.Divisor(x.size)]
+        out[ctm.thread.index() % out.size] = x[ctm.thread.index() % ctm.Divisor(x.size)]
 
 
 def test_kernels_and_the_library_take_buffers(card):
