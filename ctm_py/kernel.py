@@ -381,7 +381,7 @@ def kernel(
     min_resident_blocks: int | None = None,
     **unknown: object,
 ) -> Any:
-    """Makes a function a kernel. The options are those of `launch_with`, which the kernel may call instead."""
+    """Makes a function a kernel. The kernel may give its options to `launch_with` instead, which has more."""
     shape = {"block": block, "cluster": cluster, "min_resident_blocks": min_resident_blocks}
     for name in unknown:
         raise KernelError(f"@ctm.kernel has no option `{name}`. It takes {', '.join(shape)}.", remedy=option_hint(name))

@@ -48,11 +48,14 @@ def launch_with(
     cluster: Dimensions | None = None,
     grid: Dimensions | None = None,
     min_resident_blocks: int | None = None,
+    cooperative: bool = False,
+    shared_carveout: int | None = None,
 ) -> None:
     """Sets the kernel's block and cluster shapes, and the grid that a launch without `grid=` gets.
 
     The grid may depend on sizes and scalar arguments. `min_resident_blocks` caps the registers so that this many
-    blocks fit on an SM.
+    blocks fit on an SM. All blocks of a `cooperative` launch are resident together, or it is refused.
+    `shared_carveout` asks for so many percent of the SM's largest shared memory, which leaves the rest to L1.
     """
     _unconditional("ctm.launch_with")
     module = builder().module
@@ -69,6 +72,13 @@ def launch_with(
         module.grid = tuple(to_expression(extent, "the grid", module) for extent in extents)
     if min_resident_blocks is not None:
         module.min_resident_blocks = _shape(min_resident_blocks, "min_resident_blocks")[0]
+    if type(cooperative) is not bool:
+        raise KernelError(f"`cooperative` is a compile-time True or False, not {cooperative!r}")
+    module.cooperative |= cooperative
+    if shared_carveout is not None:
+        if type(shared_carveout) is not int or not 0 <= shared_carveout <= 100:
+            raise KernelError(f"`shared_carveout` is a compile-time percentage from 0 to 100, not {shared_carveout!r}")
+        module.shared_carveout = shared_carveout
 
 
 def require(condition: object, message: str | None = None) -> None:

@@ -9,7 +9,7 @@ from typing import Literal, Protocol, TypeAlias
 from .errors import KernelError
 
 MAX_THREADS_PER_BLOCK = 1024
-MAX_BLOCKS_PER_CLUSTER = 8
+MAX_BLOCKS_PER_CLUSTER = 8  # that every GPU with clusters takes
 
 # Shared memory that one block may ask for, in KiB.
 _SHARED_KIB = {
@@ -73,6 +73,11 @@ class Target:
     def max_shared_bytes(self) -> int:
         return _SHARED_KIB[self.number] * 1024
 
+    @property
+    def max_cluster_blocks(self) -> int:
+        """Past 8 a cluster is not portable: a part of such a GPU may have no room for it."""
+        return 16 if self.number // 10 in (9, 10) else MAX_BLOCKS_PER_CLUSTER
+
     def supports(self, feature: Feature | HasTargets) -> bool:
         """Whether kernels for this target can use a feature, by its name, or an instruction or an atom."""
         if not isinstance(feature, str):
@@ -131,6 +136,7 @@ class HasTargets(Protocol):
 
 
 Feature: TypeAlias = Literal[
+    "cluster_launch_control",
     "clusters",
     "cp.async",
     "mma.sync",
@@ -144,6 +150,7 @@ Feature: TypeAlias = Literal[
     "wgmma",
 ]
 FEATURES: dict[Feature, Availability] = {
+    "cluster_launch_control": SPECIFIC_SINCE_SM100,
     "clusters": SINCE_SM90,
     "cp.async": SINCE_SM80,
     "mma.sync": SINCE_SM80,  # of 16 × 8 × 16

@@ -26,12 +26,12 @@ from .cooperative.reductions import Combine, block_reduce, cluster_reduce, warp_
 from .cooperative.scan import block_scan, warp_scan
 from .cooperative.sort import block_sort, warp_sort
 from .cooperative.topk import block_topk, warp_topk
-from .copies.cache_hints import load_streaming
+from .copies.cache_hints import load_hinted, load_streaming, prefetch, store_hinted
 from .copies.gather import GatheredRows, gather_async, tma_gather
 from .copies.map_slots import TensorMapSlot
 from .copies.matrices import load_matrix, store_matrix
 from .copies.threads import TiledCopy, cooperative_copy, copy, copy_async, cp_async_commit_group, cp_async_wait_group
-from .copies.tma import Multicast, bulk_load, bulk_prefetch, bulk_store, tma_load, tma_prefetch, tma_store
+from .copies.tma import Multicast, bulk_load, bulk_prefetch, bulk_send, bulk_store, tma_load, tma_prefetch, tma_store
 from .mma.choice import MmaKind, make_mma, mma_kind
 from .mma.interface import Mma, PaddedTile, Piece, Subtile
 from .mma.operands import contiguous_mode, operand_layout, staged_layout, vector_size
@@ -119,6 +119,7 @@ __all__ = [
     "block_topk",
     "bulk_load",
     "bulk_prefetch",
+    "bulk_send",
     "bulk_store",
     "ceil_div",
     "cli",
@@ -142,6 +143,7 @@ __all__ = [
     "in_registers",
     "jobs",
     "library",
+    "load_hinted",
     "load_matrix",
     "load_packed",
     "load_streaming",
@@ -151,6 +153,7 @@ __all__ = [
     "mma_kind",
     "operand_layout",
     "peel",
+    "prefetch",
     "publish_barriers",
     "register_tensor",
     "scale_layout",
@@ -160,6 +163,7 @@ __all__ = [
     "shared_tensor",
     "staged_layout",
     "stages_that_fit",
+    "store_hinted",
     "store_matrix",
     "tma_gather",
     "tma_load",

@@ -18,7 +18,7 @@ from .findings import Findings, Reporter
 from .instructions.dependent_launch import EarlierLaunches
 from .machine import Machine, releases_through_memory
 from .memory import lay_out_shared
-from .parameters import bind
+from .parameters import bind, bind_grid_workspace
 from .parser import parse
 from .profiling.profile import Profile
 from .profiling.profiler import Profiler
@@ -91,6 +91,7 @@ def run(
     accumulation: Accumulation = "f64",
     profile: Profile | None = None,
     dependent: bool = False,
+    cooperative: bool = False,
 ) -> None:
     """Runs the kernel `entry`, and raises `SimulationError` at its first fault.
 
@@ -103,6 +104,7 @@ def run(
 
     With `accumulation="hopper"`, MMAs round as that card's do. `profile` gets the counts of what the launch does.
     A `dependent` launch may start before the previous one has ended, as with programmatic dependent launch.
+    A `cooperative` one has all its blocks resident, and the driver's workspace for a barrier of the grid.
     """
     program, names = parse(ptx, entry), names or Names()
     kernel = names.kernel or entry
@@ -116,6 +118,7 @@ def run(
     if not isinstance(profile, Profile | None):
         raise ValueError(f"profile is a cute_sim.Profile, which collects the counts, not {profile!r}")
     resident = min(_resident_blocks(program, block, shared_bytes, multiprocessors), math.prod(grid))
+    resident = math.prod(grid) if cooperative else resident
     slots = max(resident // math.prod(cluster), 1) * math.prod(cluster)
     threads, findings = Threads(grid, block, cluster, slots, multiprocessors), findings or Findings()
     machine = Machine(program, threads, shared_bytes, names, check, seed, Reporter(findings, kernel))
@@ -127,6 +130,7 @@ def run(
     try:
         with np.errstate(all="ignore"):
             bind(machine, args, names.parameters, memory or {})
+            bind_grid_workspace(machine, cooperative)
             if earlier:
                 earlier.overlap(running)
             Scheduler(machine, max_steps, progress.update).run()

@@ -79,3 +79,9 @@ def bind(machine: Machine, args: Sequence[Any], names: Sequence[str], reachable:
         if variable.space in ("global", "const"):
             content, writable = _initial_bytes(machine, variable), variable.space == "global"
             memory.addresses[variable] = _allocate(machine, variable.name, content, variable.size, writable)
+
+
+def bind_grid_workspace(machine: Machine, cooperative: bool) -> None:
+    """The driver passes its address in two registers: a word for its size, and then the barrier's counter."""
+    address = _allocate(machine, "the grid's barrier", b"", 8, writable=True) if cooperative else 0
+    machine.threads.specials |= {"%envreg1": address >> 32, "%envreg2": address & 0xFFFF_FFFF}

@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
-from cute_ir.instructions import threads
-from cute_ir.ir.core import builder
-from cute_ir.types.dtypes import Int32
+from cute_ir.instructions import barriers, threads
+from cute_ir.ir.core import builder, when
+from cute_ir.types.arithmetic import select
+from cute_ir.types.dtypes import Bool, Int32, Uint32
 
+from . import block, thread
 from .coordinates import axis_name, read_register
 
-__all__ = ["launch_dependents", "size", "wait_for_previous"]
+__all__ = ["launch_dependents", "size", "sync", "wait_for_previous"]
 
 
 def size(axis: int = 0) -> Int32:
     """The number of blocks along an axis."""
     return read_register(f"nctaid.{axis_name(axis)}", 1, 65535 if axis else Int32.max)
+
+
+def sync() -> None:
+    """Waits for every thread of the grid, and makes their earlier writes visible to each other.
+
+    A kernel that calls this is launched as a cooperative one, so its grid is at most `ctm.resident_blocks()`.
+    """
+    builder().module.cooperative = True
+    block.sync()
+    is_first = Bool(block.index(0) | block.index(1) | block.index(2) == 0)
+    others = Uint32(size(0)) * Uint32(size(1)) * Uint32(size(2)) - 1
+    share = select(is_first, Uint32(1 << 31) - others, Uint32(1))  # together, the counter's top bit
+    with when(Bool(thread.index() == 0)):
+        barriers.MEET_GRID(share)
+    block.sync()
 
 
 def wait_for_previous() -> None:

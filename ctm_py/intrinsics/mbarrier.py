@@ -43,6 +43,10 @@ class Mbarrier:
             raise KernelError(f"an mbarrier counts 1 to {_LARGEST_COUNT} arrivals, not {arrivals}")
         barriers.MBARRIER_INIT(self.pointer, arrivals)
 
+    def invalidate(self) -> None:
+        """Frees its memory for another `init`, or for data. One thread calls it, once all have finished with it."""
+        barriers.MBARRIER_INVALIDATE(self.pointer)
+
     def arrive(self, expect_bytes: Index | None = None) -> None:
         if expect_bytes is None:
             barriers.MBARRIER_ARRIVE(self.pointer)

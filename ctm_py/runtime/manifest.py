@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from cute_ir.ir.core import Module, walk
 from cute_ir.ir.host import DEVICE_FACTS, Expression, terms_of
 from cute_ir.ir.memory import Origin, Pointer, shared_bytes, shared_offsets
 from cute_ir.ir.views import View
+from cute_ir.targets import MAX_BLOCKS_PER_CLUSTER
 from cute_ir.types.dtypes import Scalar, storage_bits
 
 from ..errors import LaunchError
@@ -80,6 +82,9 @@ class Manifest:
     resources: Resources | None
     dependent: bool
     absent: list[str]  # the parameters and their parts that were None, which is built in
+    # Older bundles lack these.
+    cooperative: bool = False
+    shared_carveout: int | None = None
 
     @staticmethod
     def describe(
@@ -115,7 +120,14 @@ class Manifest:
             resources=resources,
             dependent=module.dependent,
             absent=absent,
+            cooperative=module.cooperative,
+            shared_carveout=module.shared_carveout,
         )
+
+    @property
+    def has_large_cluster(self) -> bool:
+        """Whether the driver must be told to allow its size."""
+        return math.prod(self.cluster) > MAX_BLOCKS_PER_CLUSTER
 
     def expressions(self) -> Iterator[Expression]:
         yield from self.grid or ()
@@ -148,7 +160,7 @@ class Manifest:
                 return Argument(item["name"], item["scalar"])
             return Argument(item["name"], TensorType(**{**item["tensor"], "strides": tuple(item["tensor"]["strides"])}))
 
-        fields = {field.name: data[field.name] for field in dataclasses.fields(Manifest)}
+        fields = {field.name: data[field.name] for field in dataclasses.fields(Manifest) if field.name in data}
         fields["arguments"] = list(map(argument, data["arguments"]))
         fields["resources"] = data["resources"] and Resources(**data["resources"])
         return Manifest(**fields)

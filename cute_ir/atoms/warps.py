@@ -11,7 +11,16 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from cute_layout import Layout, draw_mma
 
 from ..errors import KernelError
-from ..targets import HOPPER_ONLY, SINCE_SM75, SINCE_SM80, SINCE_SM90, SM120_FAMILY, SPECIFIC_SINCE_SM100, Availability
+from ..targets import (
+    HOPPER_ONLY,
+    SINCE_SM75,
+    SINCE_SM80,
+    SINCE_SM90,
+    SINCE_SM100,
+    SM120_FAMILY,
+    SPECIFIC_SINCE_SM100,
+    Availability,
+)
 from ..types.dtypes import DType, Float8E4M3, Float8E8M0, Float16, Float32, Int32, as_dtype
 from .tcgen05 import Scaling
 
@@ -272,9 +281,19 @@ class BulkCopyAtom:
     size_bytes: int
     total_bytes: int
     reduce: str | None = None
+    evict: str | None = None
+    # Each of these has a last operand: a mask of blocks, a block's rank, or a mask of bytes.
+    multicast: bool = False
+    remote: bool = False
+    masked: bool = False
 
-    name = "cp.async.bulk"
-    targets = SINCE_SM90
+    @property
+    def name(self) -> str:
+        return "cp.async.bulk" + " with a byte mask" * self.masked
+
+    @property
+    def targets(self) -> Availability:
+        return SINCE_SM100 if self.masked else SINCE_SM90
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..ir.memory import Space
 from ..targets import EVERYWHERE, SINCE_SM80, SINCE_SM90
-from ..types.dtypes import Bool, Int32
+from ..types.dtypes import Bool, Int32, Uint32
 from .declaration import Collective, Instruction
 from .roles import Action, Signal, Sync
 
@@ -32,6 +32,18 @@ CLUSTER_ARRIVE = Instruction(
 CLUSTER_WAIT = Instruction(
     "barrier.cluster", "barrier.cluster.wait;", targets=SINCE_SM90, collective=Collective.CLUSTER, sync=Sync.CLUSTER
 )
+# It adds its operand to the counter that the driver gives a cooperative launch, and waits for the top bit to flip.
+MEET_GRID = Instruction(
+    "grid barrier",
+    "{ .reg .b32 high, low, before, now; .reg .b64 workspace; .reg .pred holds; "
+    "mov.u32 high, %envreg1; mov.u32 low, %envreg2; mov.b64 workspace, {low, high}; "
+    "setp.eq.u64 holds, workspace, 0; @holds trap; atom.release.gpu.add.u32 before, [workspace+4], $0; "
+    "again: ld.acquire.gpu.u32 now, [workspace+4]; xor.b32 now, now, before; setp.ge.s32 holds, now, 0; "
+    "@holds bra again; }",
+    (),
+    (Uint32,),
+    sync=Sync.OTHER,
+)
 
 FENCE_ASYNC_SHARED = Instruction("fence.proxy.async", "fence.proxy.async.shared::cta;", targets=SINCE_SM90)
 FENCE_ASYNC_GLOBAL = Instruction("fence.proxy.async", "fence.proxy.async.global;", targets=SINCE_SM90)
@@ -45,6 +57,9 @@ MBARRIER_INIT = Instruction(
     (_SHARED, Int32),
     SINCE_SM80,
     signal=Signal(Action.INIT, amount=1),
+)
+MBARRIER_INVALIDATE = Instruction(
+    "mbarrier.inval", "mbarrier.inval.shared.b64 [$0];", (), (_SHARED,), SINCE_SM80, signal=Signal(Action.TOUCH)
 )
 MBARRIER_ARRIVE = Instruction(
     "mbarrier.arrive", "mbarrier.arrive.shared.b64 _, [$0];", (), (_SHARED,), SINCE_SM80, signal=_ARRIVE

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..errors import KernelError
 from ..ir.core import builder
 from ..ir.memory import Space
 from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90, SINCE_SM100, SPECIFIC_SINCE_SM100
-from ..types.dtypes import DType, Int32, Uint16, Uint32, Uint64
+from ..types.dtypes import DType, Int32, Scalar, Uint16, Uint32, Uint64
 from .declaration import Collective, Effects, Instruction, placeholders, ptx_type
 from .roles import Action, Signal
 
@@ -16,13 +17,28 @@ BULK_PREFETCH = Instruction(
     "cp.async.bulk.prefetch", "cp.async.bulk.prefetch.L2.global [$0], $1;", (), (Space.GLOBAL, Uint32), SINCE_SM90
 )
 BULK_COMMIT = Instruction("cp.async.bulk.commit_group", "cp.async.bulk.commit_group;", targets=SINCE_SM90)
-EVICT_FIRST = Instruction(
-    "createpolicy", "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", (Uint64,), (), SINCE_SM80, Effects.PURE
-)
+L2_EVICTIONS = ("first", "normal", "last", "unchanged")
 _FIRST_OF_PAIR = (
     ".reg .b32 first; mov.u32 first, %cluster_ctarank; and.b32 first, first, -2; "
     "mapa.shared::cluster.u32 first, $2, first;"
 )
+
+
+def check_eviction(evict: str | None) -> None:
+    if evict not in (None, *L2_EVICTIONS):
+        raise KernelError(f"L2 has no eviction priority {evict!r}", remedy=f"Choose one of {', '.join(L2_EVICTIONS)}.")
+
+
+def policy_operands(evict: str | None) -> list[Scalar]:
+    """The cache policy of an instruction that has one."""
+    if evict is None:
+        return []
+    ptx = f"createpolicy.fractional.L2::evict_{evict}.b64 $0, 1.0;"
+    return [Instruction("createpolicy", ptx, (Uint64,), (), SINCE_SM80, Effects.PURE)()]
+
+
+def _further(first: int, count: int) -> str:
+    return "".join(f", ${first + index}" for index in range(count))
 
 
 def bulk_wait(pending: int, reads_only: bool) -> Instruction:
@@ -44,7 +60,7 @@ def tma_load(rank: int, multicast: bool, pair: bool = False, hinted: bool = Fals
     opcode = f"cp.async.bulk.tensor.{rank}d.{space}.global.mbarrier::complete_tx::bytes"
     opcode += ".multicast::cluster" * multicast + ".cta_group::2" * pair + ".L2::cache_hint" * hinted
     extras = (Uint16,) * multicast + (Uint64,) * hinted
-    rest = "".join(f", ${3 + rank + index}" for index, _ in enumerate(extras))
+    rest = _further(3 + rank, len(extras))
     ptx = f"{opcode} [$0], [$1, {placeholders(3, rank)}], [{'first' if pair else '$2'}]{rest};"
     ptx = f"{{ {_FIRST_OF_PAIR} {ptx} }}" if pair else ptx
     operands: tuple[Any, ...] = (Space.SHARED, Uint64, Space.SHARED, *[Int32] * rank, *extras)
@@ -67,28 +83,55 @@ def tma_prefetch(rank: int) -> Instruction:
     return Instruction("cp.async.bulk.prefetch.tensor", ptx, (), (Uint64, *[Int32] * rank), SINCE_SM90)
 
 
-def tma_store(rank: int, reduce: str | None = None) -> Instruction:
-    """Operands: source, tensor map, the coordinates."""
+def tma_store(rank: int, reduce: str | None = None, hinted: bool = False) -> Instruction:
+    """Operands: source, tensor map, the coordinates, and any cache policy."""
     name, how = ("cp.reduce.async.bulk.tensor", f".{reduce}") if reduce else ("cp.async.bulk.tensor", "")
-    ptx = f"{name}.{rank}d.global.shared::cta{how}.bulk_group [$1, {placeholders(2, rank)}], [$0];"
-    return Instruction(name, ptx, (), (Space.SHARED, Uint64, *[Int32] * rank), SINCE_SM90)
+    opcode = f"{name}.{rank}d.global.shared::cta{how}.bulk_group" + ".L2::cache_hint" * hinted
+    ptx = f"{opcode} [$1, {placeholders(2, rank)}], [$0]{_further(2 + rank, hinted)};"
+    return Instruction(name, ptx, (), (Space.SHARED, Uint64, *[Int32] * rank, *[Uint64] * hinted), SINCE_SM90)
 
 
-def bulk_load(size_bytes: int) -> Instruction:
-    """Operands: destination, source, mbarrier."""
-    ptx = f"cp.async.bulk.{_own_shared_memory()}.global.mbarrier::complete_tx::bytes [$0], [$1], {size_bytes}, [$2];"
-    return Instruction("cp.async.bulk", ptx, (), (Space.SHARED, Space.GLOBAL, Space.SHARED), SINCE_SM90)
+def bulk_load(size_bytes: int, multicast: bool = False, hinted: bool = False) -> Instruction:
+    """Operands: destination, source, mbarrier, any mask of receivers, and any cache policy."""
+    opcode = f"cp.async.bulk.{'shared::cluster' if multicast else _own_shared_memory()}.global"
+    opcode += ".mbarrier::complete_tx::bytes" + ".multicast::cluster" * multicast + ".L2::cache_hint" * hinted
+    extras = (Uint16,) * multicast + (Uint64,) * hinted
+    ptx = f"{opcode} [$0], [$1], {size_bytes}, [$2]{_further(3, len(extras))};"
+    name = "cp.async.bulk" + ".multicast" * multicast
+    return Instruction(name, ptx, (), (Space.SHARED, Space.GLOBAL, Space.SHARED, *extras), SINCE_SM90)
 
 
-def bulk_store(size_bytes: int, reduce: str | None, dtype: DType) -> Instruction:
-    """Operands: destination, source."""
+def bulk_send(size_bytes: int) -> Instruction:
+    """Operands: destination, source, mbarrier, and the rank of the block that has the first and the last."""
+    ptx = (
+        "{ .reg .b32 remote, signal; mapa.shared::cluster.u32 remote, $0, $3; mapa.shared::cluster.u32 signal, $2, $3; "
+        "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
+        f"[remote], [$1], {size_bytes}, [signal]; }}"
+    )
+    return Instruction(
+        "cp.async.bulk.shared::cluster", ptx, (), (Space.SHARED, Space.SHARED, Space.SHARED, Int32), SINCE_SM90
+    )
+
+
+def bulk_store(
+    size_bytes: int, reduce: str | None, dtype: DType, hinted: bool = False, masked: bool = False
+) -> Instruction:
+    """Operands: destination, source, any cache policy, and any mask of bytes."""
     name, how = "cp.reduce.async.bulk" if reduce else "cp.async.bulk", ""
     if reduce in ("and", "or", "xor"):
         how = f".{reduce}.b{dtype.bits}"
     elif reduce:
         how = f".{reduce}{'.noftz' * (reduce == 'add' and dtype.bits == 16)}.{ptx_type(dtype)}"
-    ptx = f"{name}.global.shared::cta.bulk_group{how} [$0], [$1], {size_bytes};"
-    return Instruction(name, ptx, (), (Space.GLOBAL, Space.SHARED), SINCE_SM90)
+    extras = (Uint64,) * hinted + (Uint16,) * masked
+    opcode = f"{name}.global.shared::cta.bulk_group{'.L2::cache_hint' * hinted}{'.cp_mask' * masked}{how}"
+    ptx = f"{opcode} [$0], [$1], {size_bytes}{_further(2, len(extras))};"
+    return Instruction(
+        name + ".cp_mask" * masked,
+        ptx,
+        (),
+        (Space.GLOBAL, Space.SHARED, *extras),
+        SINCE_SM100 if masked else SINCE_SM90,
+    )
 
 
 def _matrix_form(count: int, transpose: bool) -> str:
@@ -137,3 +180,18 @@ def async_copy(size_bytes: int, zero_fill: bool) -> Instruction:
     ptx = f"cp.async.{'cg' if size_bytes == 16 else 'ca'}.shared.global [$0], [$1], {size_bytes}{', $2' * zero_fill};"
     operands: tuple[Any, ...] = (Space.SHARED, Space.GLOBAL, *[Int32] * zero_fill)
     return Instruction("cp.async", ptx, (), operands, SINCE_SM80)
+
+
+def hinted_access(store: bool, qualifiers: str, word: DType, count: int) -> Instruction:
+    """An ld or an st of global memory. Operands: the pointer, a store's words, and any cache policy."""
+    hinted, first = "cache_hint" in qualifiers, int(store)
+    form = f"global{qualifiers}{f'.v{count}' * (count > 1)}.b{word.bits}"
+    data, policy = placeholders(first, count) if count > 1 else f"${first}", _further(count + 1, hinted)
+    ptx = f"st.{form} [$0], {data}{policy};" if store else f"ld.{form} {data}, [${count}]{policy};"
+    operands: tuple[Any, ...] = (Space.GLOBAL, *[word] * (count * store), *[Uint64] * hinted)
+    name = f"{'st' if store else 'ld'}.global with cache hints"
+    return Instruction(name, ptx, () if store else (word,) * count, operands, SINCE_SM80)
+
+
+def prefetch(level: str) -> Instruction:
+    return Instruction("prefetch", f"prefetch.global.{level} [$0];", (), (Space.GLOBAL,))

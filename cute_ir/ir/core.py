@@ -101,6 +101,8 @@ class Module:
     debug: bool = False
     has_warnings: bool = False
     dependent: bool = False
+    cooperative: bool = False
+    shared_carveout: int | None = None
     span_log: object | None = None  # where a build for a timeline records its spans
     parameters: list[Parameter] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)

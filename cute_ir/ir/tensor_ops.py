@@ -12,7 +12,7 @@ from ..atoms.descriptors import describe_operand
 from ..atoms.warps import AsyncCopyAtom, BulkCopyAtom, MatrixCopyAtom, MmaAtom, MmaSyncAtom
 from ..errors import KernelError
 from ..types.arithmetic import convert
-from ..types.dtypes import Bool, Int32, Scalar, Uint8, storage_bits
+from ..types.dtypes import Bool, Int32, Scalar, Uint8, Uint16, storage_bits
 from .core import emit
 from .memory import Origin, Pointer, Space
 from .vectors import leading_width
@@ -46,9 +46,23 @@ def copy_async(source: View, destination: View, sizes: Sequence[Any] = ()) -> No
     emit("copy_async", (destination, source, *(convert(size, Int32) for size in sizes)), atom=atom)
 
 
-def bulk_copy(source: View, destination: View, barrier: Pointer | None = None, reduce: str | None = None) -> None:
-    """Both views are (one contiguous run, runs). A load completes on `barrier`, and a store in a bulk group."""
+def bulk_copy(
+    source: View,
+    destination: View,
+    barrier: Pointer | None = None,
+    reduce: str | None = None,
+    *,
+    evict: str | None = None,
+    multicast: tuple[int, Any] | None = None,
+    rank: Any = None,
+    byte_mask: Any = None,
+) -> None:
+    """Both views are (one contiguous run, runs). A load completes on `barrier`, and a store in a bulk group.
+
+    With `multicast` = (shares, mask), they are one share of what each block gets. With `rank`, it goes to that block.
+    """
     spaces = (Space.SHARED, Space.GLOBAL) if barrier is None else (Space.GLOBAL, Space.SHARED)
+    spaces = spaces if rank is None else (Space.SHARED, Space.SHARED)
     if (source.space, destination.space, source.dtype) != (*spaces, destination.dtype):
         raise KernelError(f"this bulk copy takes one type from {spaces[0]} to {spaces[1]} memory")
     bits, run = storage_bits(source.dtype), cl.size(source.layout[0])
@@ -59,11 +73,15 @@ def bulk_copy(source: View, destination: View, barrier: Pointer | None = None, r
                 f"has {view.layout}, aligned to {view.alignment}",
                 remedy="Use TMA for a swizzle, and cute.cooperative_copy for any alignment.",
             )
-    atom = BulkCopyAtom(run * bits // 8, source.static_size * bits // 8, reduce)
+    shares, receivers = multicast or (1, None)
+    options = (receivers, Uint16), (rank, Int32), (byte_mask, Uint16)
+    last = [convert(value, dtype) for value, dtype in options if value is not None]
+    sizes = run * bits // 8, shares * source.static_size * bits // 8
+    atom = BulkCopyAtom(*sizes, reduce, evict, *(value is not None for value, _ in options))
     if barrier is None:
-        emit("bulk_store", (destination, source), atom=atom)
+        emit("bulk_store", (destination, source, *last), atom=atom)
     else:
-        emit("bulk_load", (destination, source, barrier), atom=atom)
+        emit("bulk_load", (destination, source, barrier, *last), atom=atom)
 
 
 def _check_shared_operand(atom: MmaAtom, role: str, view: View) -> None:

@@ -38,7 +38,7 @@ class TmaAtom:
     multicast: bool = False
     reduce: str | None = None
     pair: bool = False
-    evict_first: bool = False
+    evict: str | None = None
     padded_bits: int | None = None
     gathered_rows: int | None = None  # of the tile. Each lane has four of each 128 for operands
 
@@ -51,7 +51,8 @@ class TmaAtom:
         return TCGEN05 if self.pair else SPECIFIC_SINCE_SM100 if self.padded_bits else SINCE_SM90
 
     def __str__(self) -> str:
-        flags = ", multicast" * self.multicast + ", pair" * self.pair + ", evict first" * self.evict_first
+        flags = ", multicast" * self.multicast + ", pair" * self.pair
+        flags += f", evict {self.evict}" if self.evict else ""
         flags += f", {self.reduce}" if self.reduce else ""
         flags += f", padded from {self.padded_bits} bits" if self.padded_bits else ""
         flags += f", {self.gathered_rows} rows gathered" if self.gathered_rows else ""
@@ -149,7 +150,7 @@ def tma_load(
     multicast: tuple[Any, int, Any] | None = None,
     pair: bool = False,
     rows: Any = None,
-    evict_first: bool = False,
+    evict: str | None = None,
     padded_bits: int | None = None,
 ) -> None:
     """Loads the tile of `whole` at `first + coordinates(i)`; elements outside `whole` are zeros.
@@ -162,7 +163,7 @@ def tma_load(
         whole, first, coordinates, shared, share, shares, rows, padded_bits=padded_bits
     )
     mask = [convert(multicast[2], Uint16)] if multicast else []
-    atom = replace(atom, multicast=bool(multicast), pair=pair, evict_first=bool(evict_first))
+    atom = replace(atom, multicast=bool(multicast), pair=pair, evict=evict)
     emit("tma_load", (box, tensor_map, barrier, *start, *mask), atom=atom)
 
 
@@ -209,7 +210,12 @@ def check_reduction(reduce: str | None, dtype: DType) -> None:
 
 
 def tma_store(
-    shared: View, whole: View, first: tuple[Any, ...], coordinates: Layout, reduce: str | None = None
+    shared: View,
+    whole: View,
+    first: tuple[Any, ...],
+    coordinates: Layout,
+    reduce: str | None = None,
+    evict: str | None = None,
 ) -> None:
     """Stores the tile, less the elements outside `whole`."""
     check_reduction(reduce, whole.dtype)
@@ -224,4 +230,4 @@ def tma_store(
     else:
         recipe = next(parameter.recipe for parameter in builder().module.parameters if parameter.value is tensor_map)
         require_at_launch(["eq", "bool", ["urem", "i64", recipe["extents"][0], unit], 0], message)
-    emit("tma_store", (box, tensor_map, *start), atom=replace(atom, reduce=reduce))
+    emit("tma_store", (box, tensor_map, *start), atom=replace(atom, reduce=reduce, evict=evict))

@@ -51,13 +51,17 @@ def lower_copy_async(op: Op) -> None:
 
 
 def lower_bulk_copy(op: Op) -> None:
-    destination, source, *barrier = op.operands
+    destination, source, *rest = op.operands
     atom = op.attrs["atom"]
-    size = atom.size_bytes
-    instruction = copies.bulk_load(size) if barrier else copies.bulk_store(size, atom.reduce, source.dtype)
+    size, policy = atom.size_bytes, copies.policy_operands(atom.evict)
+    if op.name == "bulk_store":
+        instruction, rest = copies.bulk_store(size, atom.reduce, source.dtype, bool(policy), atom.masked), policy + rest
+    else:
+        instruction = copies.bulk_send(size) if atom.remote else copies.bulk_load(size, atom.multicast, bool(policy))
+        rest += policy
     with when(threads.ELECT()):
         for addresses in zip(_vector_addresses(destination), _vector_addresses(source), strict=True):
-            instruction(*addresses, *barrier)
+            instruction(*addresses, *rest)
 
 
 def _address(tensor_map: TensorMap) -> Scalar:
@@ -89,9 +93,8 @@ def lower_tma_load(op: Op) -> None:
         return _lower_tma_gather(op)
     _, tensor_map, barrier, *rest = op.operands
     rank, atom = len(tensor_map.box), op.attrs["atom"]
-    instruction = copies.tma_load(rank, atom.multicast, atom.pair, atom.evict_first)
-    if atom.evict_first:
-        rest.append(copies.EVICT_FIRST())
+    instruction = copies.tma_load(rank, atom.multicast, atom.pair, bool(atom.evict))
+    rest += copies.policy_operands(atom.evict)
     with when(threads.ELECT()):
         for pointer, coordinates in _boxes(op, rest[:rank]):
             instruction(pointer, _address(tensor_map), barrier, *coordinates, *rest[rank:])
@@ -106,10 +109,14 @@ def lower_tma_prefetch(op: Op) -> None:
 
 
 def lower_tma_store(op: Op) -> None:
-    _, tensor_map, *start = op.operands
+    (_, tensor_map, *start), atom = op.operands, op.attrs["atom"]
+    instruction, policy = (
+        copies.tma_store(len(start), atom.reduce, bool(atom.evict)),
+        copies.policy_operands(atom.evict),
+    )
     with when(threads.ELECT()):
         for pointer, coordinates in _boxes(op, start):
-            copies.tma_store(len(start), op.attrs["atom"].reduce)(pointer, _address(tensor_map), *coordinates)
+            instruction(pointer, _address(tensor_map), *coordinates, *policy)
 
 
 def prefetch_tensor_maps(module: Module) -> None:

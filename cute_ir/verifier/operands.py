@@ -88,8 +88,10 @@ def _ranges(op: Op, blocks: int) -> Iterator[tuple[Any, range, str]]:
         yield use.amount, range(1, LARGEST_COUNT + 1), f"an mbarrier counts 1 to {LARGEST_COUNT} arrivals, not {{}}"
     elif use and use.action is Action.ARRIVE and use.amount is not None:
         yield use.amount, range(LARGEST_COUNT + 1), f"an mbarrier expects 0 to {LARGEST_COUNT} bytes, not {{}}"
-    elif op.name == "tma_load" and op.attrs["atom"].multicast:
+    elif op.name in ("tma_load", "bulk_load") and op.attrs["atom"].multicast:
         yield op.operands[-1], range(1, 1 << blocks), f"the mask {{:#b}} does not name blocks of a cluster of {blocks}"
+    elif op.name == "bulk_load" and op.attrs["atom"].remote:
+        yield op.operands[-1], range(blocks), f"a cluster of {blocks} has no block of rank {{}}"
     elif sync_of(op) is Sync.NAMED:
         yield op.operands[1], range(WARP, 1025, WARP), "a named barrier counts whole warps, not {} threads"
     if instruction and instruction.rank is not None:

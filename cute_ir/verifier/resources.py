@@ -9,7 +9,7 @@ from ..instructions import tensor_maps, wgmma
 from ..ir.core import Module, walk
 from ..ir.memory import Space, shared_bytes, shared_offsets
 from ..ir.views import written_views
-from ..targets import MAX_BLOCKS_PER_CLUSTER, MAX_THREADS_PER_BLOCK, SINCE_SM90
+from ..targets import MAX_THREADS_PER_BLOCK, SINCE_SM90
 
 _INSTRUCTION_OF_OP = {"wgmma_fence": wgmma.FENCE, "wgmma_wait": wgmma.wait(0), "write_map": tensor_maps.replace("rank")}
 
@@ -29,8 +29,14 @@ def check_limits(module: Module) -> None:
         raise KernelError(
             f"a block has at most {MAX_THREADS_PER_BLOCK} threads, 64 along z, not {block}", module.source
         )
-    if math.prod(module.cluster) > MAX_BLOCKS_PER_CLUSTER:
-        raise KernelError(f"a cluster has at most {MAX_BLOCKS_PER_CLUSTER} blocks, not {module.cluster}", module.source)
+    if math.prod(module.cluster) > (most := module.target.max_cluster_blocks):
+        raise KernelError(
+            f"a cluster has at most {most} blocks on {module.target}, not {module.cluster}", module.source
+        )
+    if module.cooperative and module.dependent:
+        raise KernelError(
+            "a cooperative kernel cannot be a dependent", module.source, "Leave out its wait for the previous kernel."
+        )
     needed, limit = shared_bytes(module), module.target.max_shared_bytes
     if needed > limit:
         allocations = (op for op in walk(module.body) if op.name == "allocate" and op.results[0].space is Space.SHARED)

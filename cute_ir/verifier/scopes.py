@@ -34,7 +34,7 @@ def _reaches_other_blocks(op: Op) -> bool:
     atom = op.attrs.get("atom")
     if op.name == "instruction":
         return op.attrs["instruction"].rank is not None
-    return bool(getattr(atom, "multicast", False) or getattr(atom, "pair", False) or getattr(atom, "blocks", 1) > 1)
+    return any(getattr(atom, flag, False) for flag in ("multicast", "pair", "remote")) or getattr(atom, "blocks", 1) > 1
 
 
 def _check_cluster(op: Op, origin: Origin, owner: Scope, scopes: Scopes) -> None:

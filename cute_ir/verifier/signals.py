@@ -34,7 +34,10 @@ def pointer_behind(address: Any) -> Pointer | None:
 
 def use_of(op: Op) -> Use | None:
     if op.name in BULK_LOADS:
-        return Use(Action.BRING, op.operands[2], op.attrs["atom"].total_bytes)
+        atom = op.attrs["atom"]
+        return Use(
+            Action.BRING, op.operands[2], atom.total_bytes, op.operands[3] if getattr(atom, "remote", False) else None
+        )
     instruction = op.attrs.get("instruction")
     if instruction is None or instruction.signal is None:
         return None

@@ -9,7 +9,7 @@ from typing import Any
 import ctm_py as ctm
 import cute_layout as cl
 from ctm_py import Index
-from cute_ir.instructions.copies import BULK_PREFETCH
+from cute_ir.instructions.copies import BULK_PREFETCH, check_eviction
 from cute_ir.ir import tensor_ops, tma
 from cute_ir.ir.vectors import leading_run
 from cute_ir.ir.views import View
@@ -56,6 +56,7 @@ def tma_load(
     pair: bool = False,
     rows: Index | None = None,
     evict_first: bool = False,
+    evict: str | None = None,
     padded_bits: int | None = None,
 ) -> None:
     """Starts loading a tile; its bytes complete on `barrier`. A whole warp calls it.
@@ -63,13 +64,18 @@ def tma_load(
     Elements outside the tensor that the tile was cut from arrive as zeros. With `pair`, the bytes complete on
     the barrier's twin in the first block of a pair, which issues the MMAs of both. With `rows`, a multiple of 8 that
     is known before the launch, only the tile's first rows are loaded, and only their bytes complete.
-    `evict_first` marks a tile that is read once, so that L2 keeps other data. With `padded_bits` of 4 or 6, `source`
-    is the bytes of such values, and each 16 of them go to the start of 16 bytes, as Blackwell's MMAs read them.
+    With `padded_bits` of 4 or 6, `source` is the bytes of such values, and each 16 of them go to the start of 16 bytes,
+    as Blackwell's MMAs read them. `evict` is the tile's priority in L2: "first" for one that is read once, which
+    `evict_first` also says, "last" for one to keep, "normal" or "unchanged".
     """
+    check_eviction(evict)
+    if evict_first and evict not in (None, "first"):
+        raise ctm.KernelError(f"`evict_first` contradicts evict={evict!r}")
+    evict = "first" if evict_first else evict
     sharing = (multicast.share, multicast.count, multicast.mask) if multicast and multicast.count > 1 else None
     destination._check_writable()
     shared, (whole, first, coordinates) = destination._accessed(), _tile_in_whole(source)
-    tma.tma_load(shared, whole, first, coordinates, barrier.pointer, sharing, pair, rows, evict_first, padded_bits)
+    tma.tma_load(shared, whole, first, coordinates, barrier.pointer, sharing, pair, rows, evict, padded_bits)
 
 
 def tma_prefetch(
@@ -83,17 +89,18 @@ def tma_prefetch(
     tma.tma_prefetch(destination._accessed(), *_tile_in_whole(source), *sharing, padded_bits)
 
 
-def tma_store(source: Tensor, destination: Tensor, reduce: str | None = None) -> None:
+def tma_store(source: Tensor, destination: Tensor, reduce: str | None = None, *, evict: str | None = None) -> None:
     """Starts storing a tile, less the elements outside its tensor. A whole warp calls it; see `ctm.tma`.
 
     With `reduce` ("add", "min", "max", "and", "or" or "xor"), each element is combined with the old one, atomically.
     """
     destination._check_writable()
-    tma.tma_store(source._accessed(), *_tile_in_whole(destination), reduce)
+    check_eviction(evict)
+    tma.tma_store(source._accessed(), *_tile_in_whole(destination), reduce, evict)
 
 
-def _as_runs(source: Tensor, destination: Tensor) -> list[View]:
-    """Both tiles as (what is contiguous in both, the rest)."""
+def _as_runs(source: Tensor, destination: Tensor, multicast: Multicast | None = None) -> list[View]:
+    """Both tiles, or this block's share of them, as (what is contiguous in both, the rest)."""
     check_same_shape(source, destination)
     order = memory_order(source, destination)
     tiles = source.compose(order), destination.compose(order)
@@ -101,13 +108,39 @@ def _as_runs(source: Tensor, destination: Tensor) -> list[View]:
     for tile in tiles:
         if tile.space == "global":
             check(ctm.Bool(tile.is_full()), f"this bulk copy reaches outside `{tile.name}`; TMA would clip it")
-    return [tile.reshape((run, tile.size // run))._accessed() for tile in tiles]
+    if multicast is None:
+        return [tile.reshape((run, tile.size // run))._accessed() for tile in tiles]
+    size, rest = divmod(source.size, multicast.count)
+    if rest or (size % run and run % size):
+        raise ctm.KernelError(f"{source.size // run} runs of {run} elements do not make {multicast.count} equal shares")
+    shape = min(run, size), max(size // run, 1), multicast.count
+    return [tile.reshape(shape).slice((None, None, multicast.share))._accessed() for tile in tiles]
 
 
-def bulk_load(source: Tensor, destination: Tensor, barrier: ctm.Mbarrier) -> None:
+def bulk_load(
+    source: Tensor,
+    destination: Tensor,
+    barrier: ctm.Mbarrier,
+    multicast: Multicast | None = None,
+    *,
+    evict: str | None = None,
+) -> None:
     """As `tma_load` with no tensor map: one instruction for each contiguous run. A tile that overhangs traps."""
-    rows, shared = _as_runs(source, destination)
-    tensor_ops.bulk_copy(rows, shared, barrier.pointer)
+    check_eviction(evict)
+    multicast = multicast if multicast and multicast.count > 1 else None
+    rows, shared = _as_runs(source, destination, multicast)
+    sharing = (multicast.count, multicast.mask) if multicast else None
+    tensor_ops.bulk_copy(rows, shared, barrier.pointer, evict=evict, multicast=sharing)
+
+
+def bulk_send(source: Tensor, destination: Tensor, barrier: ctm.Mbarrier, rank: Index) -> None:
+    """A bulk copy from this block's shared memory to `destination` and `barrier` as another block has them.
+
+    `source` must stay as it is, and this block must not exit, until that block has waited for the bytes.
+    """
+    destination._check_writable()
+    own, remote = _as_runs(source, destination)
+    tensor_ops.bulk_copy(own, remote, barrier.pointer, rank=rank)
 
 
 def bulk_prefetch(row: Tensor) -> None:
@@ -119,8 +152,21 @@ def bulk_prefetch(row: Tensor) -> None:
     branch(body.size > 0, lambda: BULK_PREFETCH(body.pointer, ctm.Uint32(body.size) * (row.dtype.bits // 8)))
 
 
-def bulk_store(source: Tensor, destination: Tensor, reduce: str | None = None) -> None:
-    """As `tma_store`, within the limits of `bulk_load`."""
+def bulk_store(
+    source: Tensor,
+    destination: Tensor,
+    reduce: str | None = None,
+    *,
+    evict: str | None = None,
+    byte_mask: Index | None = None,
+) -> None:
+    """As `tma_store`, within the limits of `bulk_load`.
+
+    From sm_100 on, `byte_mask` has a bit for each of 16 bytes, and only those bytes of every 16 are stored.
+    """
+    check_eviction(evict)
+    if byte_mask is not None and (reduce or (type(byte_mask) is int and not 0 <= byte_mask < 1 << 16)):
+        raise ctm.KernelError("a `byte_mask` has 16 bits, and does not go with `reduce`")
     tma.check_reduction(reduce, destination.dtype)
     shared, rows = _as_runs(source, destination)
-    tensor_ops.bulk_copy(shared, rows, reduce=reduce)
+    tensor_ops.bulk_copy(shared, rows, reduce=reduce, evict=evict, byte_mask=byte_mask)

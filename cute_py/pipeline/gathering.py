@@ -36,10 +36,16 @@ class GatherPipeline(TmaPipeline):
         gather_async(source, destination, ctm.warpgroup.SIZE)
 
     def load(
-        self, source: Tensor, destination: TensorMut, multicast: Multicast | None = None, *, evict_first: bool = False
+        self,
+        source: Tensor,
+        destination: TensorMut,
+        multicast: Multicast | None = None,
+        *,
+        evict_first: bool = False,
+        evict: str | None = None,
     ) -> None:
         if self._leads:
-            super().load(source, destination, multicast, evict_first=evict_first)
+            super().load(source, destination, multicast, evict_first=evict_first, evict=evict)
 
     def _stage_bytes(self) -> Index:
         return super()._stage_bytes() - self._gathered_bytes

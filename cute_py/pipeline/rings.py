@@ -269,19 +269,24 @@ class TmaPipeline(LoadPipeline):
         multicast: Multicast | None = None,
         *,
         evict_first: bool = False,
+        evict: str | None = None,
     ) -> None:
         """Starts loading a tile into the acquired stage."""
         barrier, origin = self.full[self.filling.index], destination.pointer.origin
         rows, bits = self._rows.get(origin), self._padded_bits.get(origin)
-        tma_load(source, destination, barrier, multicast, rows=rows, evict_first=evict_first, padded_bits=bits)
+        tma_load(
+            source, destination, barrier, multicast, rows=rows, evict_first=evict_first, evict=evict, padded_bits=bits
+        )
 
     def gather(self, source: GatheredRows, destination: TensorMut) -> None:
         """Likewise a tile of gathered rows, from sm_100 on."""
         tma_gather(source, destination, self.full[self.filling.index])
 
-    def load_bulk(self, source: Tensor, destination: TensorMut) -> None:
+    def load_bulk(
+        self, source: Tensor, destination: TensorMut, multicast: Multicast | None = None, *, evict: str | None = None
+    ) -> None:
         """Likewise with no tensor map, for whole tiles made of contiguous runs."""
-        bulk_load(source, destination, self.full[self.filling.index])
+        bulk_load(source, destination, self.full[self.filling.index], multicast, evict=evict)
 
     def release_if(self, condition: Condition) -> None:
         """As `if condition: release()`, with no branch: ptxas serialises wgmmas with A in registers around one."""

@@ -45,11 +45,14 @@ class TmaMmaPipeline(LoadPipeline):
         multicast: Multicast | None = None,
         *,
         evict_first: bool = False,
+        evict: str | None = None,
     ) -> None:
         """Starts loading a tile into the acquired stage."""
         barrier, pair = self.full[self.filling.index], self.tmem.blocks == 2
         bits = self._padded_bits.get(destination.pointer.origin)
-        tma_load(source, destination, barrier, multicast, pair=pair, evict_first=evict_first, padded_bits=bits)
+        tma_load(
+            source, destination, barrier, multicast, pair=pair, evict_first=evict_first, evict=evict, padded_bits=bits
+        )
 
     def gather(self, source: GatheredRows, destination: TensorMut) -> None:
         """Likewise a tile of gathered rows."""

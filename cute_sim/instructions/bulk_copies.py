@@ -225,6 +225,7 @@ def _bulk_copy(decoder: Decoder) -> Step:
     to_global, from_global = (decoder.need("global", *SHARED_SPACES) == "global" for _ in range(2))
     decoder.need("bulk_group" if to_global else ON_MBARRIER)
     decoder.ignore(("L2::cache_hint", "noftz"))
+    byte_masks = decoder.source(decoder.operands[-1], "b16") if decoder.flag("cp_mask") else None
     if "reduce" in decoder.name:
         combine = reduction(decoder.need(*OPERATIONS), decoder.need(*INTEGERS, *FLOATS))
     into = (decoder.address if to_global else decoder.shared_address)(decoder.operands[0])
@@ -243,6 +244,11 @@ def _bulk_copy(decoder: Decoder) -> Step:
         source = (_global_units if from_global else shared_units)(machine, thread, out_of(one) + steps, False)
         if delivery is None:
             target = _global_units(machine, thread, into(one) + steps, True)
+            if byte_masks is not None:
+                chosen = np.flatnonzero(int(byte_masks[thread]) >> np.arange(UNIT) & 1)
+                if not len(chosen):
+                    return
+                source, target = (Units(u.region, (u.offsets[:, None] + chosen).ravel(), 1) for u in (source, target))
             machine.unit(BulkGroups).start(thread, source, target, combine)
         else:
             delivery.start(thread, into(one) + steps, [source], source.read, combine)

@@ -12,7 +12,7 @@ from pretend_gpu import PretendGpu
 import ctm_py as ctm
 import cute_py as cute
 from ctm_py.interop import driver
-from cute_py.kernels import softmax
+from cute_py.kernels import elementwise
 
 
 class GpuWithMemory(PretendGpu):
@@ -72,8 +72,8 @@ def test_kernels_and_the_library_take_buffers(card):
         wrap_around.launch(ctm.DeviceBuffer.from_host(x), out, grid=1)
     assert [(span.name, span.start) for span in timeline.spans] == [("gather", 0)]
     for rows in (2, 3, 3):
-        result = softmax(ctm.DeviceBuffer.from_host(np.ones((rows, 64), np.float32)))
-        np.testing.assert_allclose(result.to_host(), np.full((rows, 64), 1 / 64), rtol=1e-6)
+        result = elementwise(abs, ctm.DeviceBuffer.from_host(np.full((rows, 64), -rows, np.float32)))
+        np.testing.assert_array_equal(result.to_host(), np.full((rows, 64), rows))
 
 
 def test_a_copy_has_its_own_memory_and_the_last_reference_frees_it(mock):

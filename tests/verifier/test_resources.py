@@ -44,7 +44,8 @@ def test_shared_memory_against_the_target():
     [
         ({"block": 1024}, {"block": (32, 33)}, "sm_90a", "a block has at most 1024 threads"),
         ({"block": (1, 1, 64)}, {"block": (1, 1, 65)}, "sm_90a", "64 along z"),
-        ({"block": 32, "cluster": 8}, {"block": 32, "cluster": (3, 3)}, "sm_90a", "a cluster has at most 8 blocks"),
+        ({"block": 32, "cluster": 8}, {"block": 32, "cluster": (3, 3)}, "sm_120a", "a cluster has at most 8 blocks"),
+        ({"block": 32, "cluster": 16}, {"block": 32, "cluster": (3, 6)}, "sm_90a", "a cluster has at most 16 blocks"),
         ({"block": 32, "cluster": 1}, {"block": 32, "cluster": 2}, "sm_80", "sm_80 has no clusters"),
     ],
 )

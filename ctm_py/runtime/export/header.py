@@ -205,7 +205,9 @@ class _LaunchFunction:
             *self.lines,
             f"void *parameters[] = {_braces([*(f'&p{index}' for index in range(len(manifest.parameters))), 'NULL'])};",
             f"const unsigned block[] = {_braces(manifest.block)};",
-            f"return cute_enqueue(kernel, {config}, stream, {int(manifest.dependent)}, parameters);",
+            f"return cute_enqueue_cooperative(kernel, {config}, stream, parameters);"
+            if manifest.cooperative
+            else f"return cute_enqueue(kernel, {config}, stream, {int(manifest.dependent)}, parameters);",
         ]
 
     def signature(self) -> list[str]:
@@ -227,6 +229,10 @@ def c_header(name: str, manifest: Manifest, cubin: bytes) -> str:
     statements = launch.statements()
     # Two kernels of one name then clash when they are compiled together, where the second would silently be skipped.
     guard = f"CUTE_PY_KERNEL_{prefix}_{hashlib.sha256(cubin + ''.join(statements).encode()).hexdigest()[:12]}"
+    loaded = f"kernel, cubin, {_c_string(manifest.entry)}, block, cluster, {manifest.shared_bytes}"
+    load = f"cute_load({loaded})"
+    if manifest.has_large_cluster or manifest.shared_carveout is not None:
+        load = f"cute_load_with({loaded}, {-1 if manifest.shared_carveout is None else manifest.shared_carveout})"
     padded = cubin + bytes(-len(cubin) % 8)
     words = [f"0x{int.from_bytes(padded[start : start + 8], 'little'):x}" for start in range(0, len(padded), 8)]
     return "\n".join(
@@ -242,7 +248,7 @@ def c_header(name: str, manifest: Manifest, cubin: bytes) -> str:
             *("    " + ",".join(words[start : start + 6]) + "," for start in range(0, len(words), 6)),
             "  };",
             f"  const unsigned block[] = {_braces(manifest.block)}, cluster[] = {_braces(manifest.cluster)};",
-            f"  return cute_load(kernel, cubin, {_c_string(manifest.entry)}, block, cluster, {manifest.shared_bytes});",
+            f"  return {load};",
             "}\n\n#endif\n",
         ]
     )

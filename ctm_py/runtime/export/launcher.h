@@ -132,3 +132,48 @@ static inline void cute_mend_small_map(CUtensorMap *map, unsigned rank, unsigned
 }
 
 #endif
+
+#ifndef CUTE_PY_LAUNCHER_3
+#define CUTE_PY_LAUNCHER_3
+
+/* As cute_load, for a cluster of more than 8 blocks or a carve-out in percent, which is -1 for the default. */
+static inline cute_status cute_load_with(cute_kernel *kernel, const void *cubin, const char *entry,
+                                         const unsigned *block, const unsigned *cluster, unsigned shared_bytes,
+                                         int carveout) {
+  CUdevice device;
+  CUlaunchConfig config = cute_config(cluster, block, shared_bytes);
+  int blocks = (int)(cluster[0] * cluster[1] * cluster[2]), count = 0;
+  CUTE_TRY(cuCtxGetDevice(&device), "no CUDA context is current");
+  CUTE_TRY(cuDeviceGetAttribute(&kernel->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device),
+           "cuDeviceGetAttribute");
+  CUTE_TRY(cuModuleLoadData(&kernel->module, cubin), "this GPU or its driver cannot run the kernel's target");
+  CUTE_TRY(cuModuleGetFunction(&kernel->function, kernel->module, entry), "cuModuleGetFunction");
+  CUTE_TRY(cuFuncSetAttribute(kernel->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)shared_bytes),
+           "cuFuncSetAttribute");
+  if (blocks > 8)
+    CUTE_TRY(cuFuncSetAttribute(kernel->function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
+             "this GPU has no clusters of more than 8 blocks");
+  if (carveout >= 0)
+    CUTE_TRY(cuFuncSetAttribute(kernel->function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, carveout),
+             "cuFuncSetAttribute");
+  CUTE_TRY(blocks > 1 ? cuOccupancyMaxActiveClusters(&count, kernel->function, &config)
+                      : cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                            &count, kernel->function, (int)(block[0] * block[1] * block[2]), shared_bytes),
+           "the occupancy query");
+  kernel->resident_blocks = count * (blocks > 1 ? blocks : kernel->multiprocessors);
+  return cute_result(CUDA_SUCCESS, NULL);
+}
+
+static inline cute_status cute_enqueue_cooperative(const cute_kernel *kernel, CUlaunchConfig config, CUstream stream,
+                                                   void **parameters) {
+  CUlaunchAttribute together;
+  if ((double)config.gridDimX * config.gridDimY * config.gridDimZ > kernel->resident_blocks)
+    return cute_result(CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE, "the grid's blocks cannot all be resident together");
+  memset(&together, 0, sizeof together);
+  together.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+  together.value.cooperative = 1;
+  config.hStream = stream, config.attrs = &together, config.numAttrs = 1;
+  return cute_result(cuLaunchKernelEx(&config, kernel->function, parameters, NULL), "cuLaunchKernelEx");
+}
+
+#endif

@@ -125,6 +125,8 @@ _FIELDS: dict[str, Schema] = {
     "resources": _resources,
     "dependent": lambda dependent: type(dependent) is bool,
     "absent": [_text],
+    "cooperative": lambda cooperative: type(cooperative) is bool,
+    "shared_carveout": lambda percent: percent is None or (_count(percent) and percent <= 100),
     "sha256": lambda digests: type(digests) is dict and digests and set(digests) <= {"ptx", "cubin"},
 }
 
@@ -150,6 +152,7 @@ def _is_term(term: Any, manifest: Manifest) -> bool:
 
 
 def checked_manifest(data: dict[str, Any]) -> Manifest:
+    data = {"cooperative": False, "shared_carveout": None, **data}
     for field, schema in _FIELDS.items():
         if field not in data or not _fits(data[field], schema):
             raise ValueError(f"its field `{field}` is missing or malformed")

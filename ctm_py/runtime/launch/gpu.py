@@ -21,7 +21,7 @@ from ...interop.driver import Device, address_of, call, cuda, failure
 from ...symbolic.symbols import FloatSymbol
 from ..manifest import Manifest
 from . import native
-from .plan import Plan, PointerTo, TensorMapOf, make_plan
+from .plan import Plan, PointerTo, TensorMapOf, make_plan, too_many_to_cooperate
 from .tensor_maps import TENSOR_MAP_BYTES, encoder
 
 _MOST_PLANS = 1024
@@ -86,6 +86,11 @@ class _Slot:
             early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             self.config.attrs, self.config.numAttrs = [early], 1
+        elif manifest.cooperative:
+            together = api.CUlaunchAttribute()
+            together.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            together.value.cooperative = 1
+            self.config.attrs, self.config.numAttrs = [together], 1
         pointers = ctypes.addressof(self.pointers)
         self.launch = functools.partial(api.cuLaunchKernelEx, self.config, kernel.function, pointers, 0)
 
@@ -114,8 +119,15 @@ class LoadedKernel:
         self.manifest, self.device = manifest, device
         with device.current():
             self.function = call("cuModuleGetFunction", _load(cubin), manifest.entry.encode())
-            dynamic_limit = cuda().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call("cuFuncSetAttribute", self.function, dynamic_limit, manifest.shared_bytes)
+            attributes = {
+                "MAX_DYNAMIC_SHARED_SIZE_BYTES": manifest.shared_bytes,
+                "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": 1 if manifest.has_large_cluster else None,
+                "PREFERRED_SHARED_MEMORY_CARVEOUT": manifest.shared_carveout,
+            }
+            for name, value in attributes.items():
+                if value is not None:
+                    attribute = getattr(cuda().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+                    call("cuFuncSetAttribute", self.function, attribute, value)
         self._plans: dict[Any, Plan] = {}
         codes = self._codes = [_struct_code(item["type"]) for item in manifest.parameters]
         ends = [struct.calcsize("".join(codes[: count + 1])) for count in range(len(codes))]
@@ -170,6 +182,10 @@ class LoadedKernel:
 
     def plan(self, arguments: Sequence[Any], grid: Any) -> Plan:
         plan = make_plan(self.manifest, arguments, grid, self._fact)
+        if self.manifest.cooperative and math.prod(plan.grid) > self.resident_blocks:
+            raise LaunchError(
+                too_many_to_cooperate(self.manifest, plan.grid, f"the {self.device.name} holds {self.resident_blocks}")
+            )
         parameters = [
             value if isinstance(value, tuple) else _packable(value, item["type"])
             for item, value in zip(self.manifest.parameters, plan.parameters, strict=False)

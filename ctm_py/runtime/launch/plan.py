@@ -105,6 +105,13 @@ def no_room(manifest: Manifest) -> str:
     )
 
 
+def too_many_to_cooperate(manifest: Manifest, grid: Sequence[int], room: str) -> str:
+    return (
+        f"{manifest.name} is cooperative, so all its {math.prod(grid)} blocks must be resident together, but {room}. "
+        "Size its grid by ctm.resident_blocks()."
+    )
+
+
 def _check_room(manifest: Manifest, blocks: Sequence[int], is_own_grid: bool, leaf: Callable[..., Any]) -> None:
     """Refuses a launch that has work, but no blocks to do it."""
 

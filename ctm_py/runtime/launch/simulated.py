@@ -11,11 +11,12 @@ import numpy as np
 import cute_sim
 from cute_ir.types.dtypes import DTYPES
 
+from ...errors import LaunchError
 from ...interop.arrays import ArrayView, framework_of
 from ...interop.dlpack import Borrowed
 from ..manifest import Manifest
 from .placement import simulator_options
-from .plan import PointerTo, TensorMapOf, make_plan
+from .plan import PointerTo, TensorMapOf, make_plan, too_many_to_cooperate
 
 
 def _with_storage(view: ArrayView) -> ArrayView:
@@ -54,6 +55,9 @@ def simulate(manifest: Manifest, ptx: str, arguments: Sequence[Any], grid: Any, 
     plan = make_plan(manifest, arguments, grid, facts.__getitem__)
     if not math.prod(plan.grid):
         return
+    if manifest.cooperative and math.prod(plan.grid) > facts["resident_blocks"]:
+        room = f"the simulated GPU holds {facts['resident_blocks']}, one for each of its `multiprocessors`"
+        raise LaunchError(too_many_to_cooperate(manifest, plan.grid, room))
     names = cute_sim.Names(
         parameters=tuple(item["name"].removesuffix(".map") for item in manifest.parameters),
         shared=tuple((item["name"], item["start"], item["bytes"]) for item in manifest.shared),
@@ -71,5 +75,10 @@ def simulate(manifest: Manifest, ptx: str, arguments: Sequence[Any], grid: Any, 
         ],
         shared_bytes=manifest.shared_bytes,
         names=names,
-        **{"dependent": manifest.dependent, **options, "multiprocessors": multiprocessors},
+        **{
+            "dependent": manifest.dependent,
+            "cooperative": manifest.cooperative,
+            **options,
+            "multiprocessors": multiprocessors,
+        },
     )
