@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EVIDENCE := build/evidence
 
-.PHONY: demo test test-all lint site matrix gpu bench frameworks
+.PHONY: demo test test-all lint site matrix gpu bench report frameworks
 
 demo: .venv/installed
 	$(BIN)/cute-build elementwise --arch sm_120a --run -o build/demo
@@ -36,6 +36,9 @@ gpu: frameworks
 
 bench: frameworks
 	$(BIN)/python -m benchmarks
+
+report: frameworks
+	$(BIN)/python -m benchmarks.card_report
 
 # The tests that need PyTorch, JAX, Triton or transformers skip without them.
 frameworks: .venv/installed

@@ -11,26 +11,7 @@ from pathlib import Path
 
 import ctm_py as ctm
 
-SUITES = (
-    "elementwise",
-    "gemm",
-    "blockscaled",
-    "blockwise",
-    "weight_only",
-    "rows",
-    "attention",
-    "decode",
-    "mla",
-    "paged",
-    "latency",
-    "attention_backward",
-    "attention_fp8",
-    "row_gradients",
-    "gemm_types",
-    "experts",
-    "training",
-    "gemm_steps",
-)
+from . import SUITES
 
 
 def main() -> None:
