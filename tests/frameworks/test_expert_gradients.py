@@ -103,3 +103,11 @@ def test_the_layer(place, renormalize, wrap):
     shapes = (2, 6, 24), (8, 24), (8, 32, 24), (8, 24, 16), (2, 6, 24)
     tensors = [random(*shape, seed=seed, scale=0.3 if 0 < seed < 4 else 1) for seed, shape in enumerate(shapes)]
     assert_as_accurate_as_torch(wrap(ours), torchs, *tensors, device=place)
+
+
+@pytest.mark.parametrize("tokens", [(0,), (2, 0), (0, 3)])
+def test_no_tokens_in_a_batch_of_any_shape(place, tokens):
+    shapes = (*tokens, 16), (4, 16), (4, 16, 16), (4, 16, 8)
+    x, *weights = (torch.ones(shape, dtype=torch.bfloat16, device=place, requires_grad=True) for shape in shapes)
+    moe(x, *weights, 2).sum().backward()
+    assert x.grad.shape == x.shape and not any(weight.grad.any() for weight in weights)

@@ -14,7 +14,7 @@ from cute_py import host
 def _matrix(view: ctm.ArrayView) -> ctm.ArrayView | None:
     """None if the strides of the first axes do not allow it."""
     kept = [(extent, stride) for extent, stride in zip(view.shape[:-1], view.strides, strict=False) if extent != 1]
-    if any(outer != extent * inner for (_, outer), (extent, inner) in itertools.pairwise(kept)):
+    if view.size and any(outer != extent * inner for (_, outer), (extent, inner) in itertools.pairwise(kept)):
         return None
     stride = kept[-1][1] if kept else view.shape[-1]
     return view.with_layout((math.prod(view.shape[:-1]), view.shape[-1]), (stride, view.strides[-1]))
