@@ -156,7 +156,9 @@ class _RuntimeLoop(Loop):
         trace.block = self.outer
         for (owner_id, key), (_, carrier) in self.carried.items():
             carrier.write(self.start.slots[owner_id].get(key, UNSET), self.start)
-        op = emit("loop", unroll=self.unroll)
+        # Each check of an index is a way out, and LLVM warns of a loop that it cannot unroll for those.
+        unroll = min(self.unroll, 1) if trace.module.debug and type(self.unroll) is int else self.unroll
+        op = emit("loop", unroll=unroll)
         op.regions = ([],)
         trace.block = op.regions[0]
         for (_, key), (owner, carrier) in self.carried.items():

@@ -102,6 +102,16 @@ def test_unroll(backend, unroll):
     assert ptx.count("st.global") == unroll and '.pragma "nounroll"' in ptx
 
 
+def test_checked_indices_leave_no_loop_that_cannot_be_unrolled(backend, capfd):
+    @ctm.kernel(block=1)
+    def gather(places: cute.Tensor, out: cute.TensorMut):
+        for k in ctm.runtime_range(places[0], unroll=4):
+            out[places[k]] = places[out[k]]
+
+    ptx = gather.compile(*np.zeros((2, 64), np.int32), arch="sm_90a", backend=backend, debug=True).ptx
+    assert '.pragma "nounroll"' in ptx and not capfd.readouterr().err
+
+
 def test_a_barrier_is_not_copied_into_the_branches_around_it(backend):
     @ctm.kernel(block=64)
     def exchange(out: cute.TensorMut):
