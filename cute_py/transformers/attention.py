@@ -11,7 +11,7 @@ import torch
 import ctm_py as ctm
 
 from .. import kernels
-from .masks import Mask, Tensor
+from .masks import Mask, Tensor, refuse_packing
 
 IGNORED_KEYWORDS = {
     *("cache_position", "deterministic", "labels", "logits_to_keep", "max_length_k", "max_length_q"),
@@ -78,17 +78,20 @@ def attention_forward(
     (batch, heads, queries, _), keys = query.shape, key.shape[2]
     mask, matrix, offsets = attention_mask, None, None
     scoring: dict[str, Any] = {}
+    has_positions = cu_seq_lens_q is None and position_ids is not None and position_ids.ndim == 2
     if mask is None:
         scoring = {"causal": getattr(module, "is_causal", True) if is_causal is None else is_causal}
         scoring["window"] = sliding_window
     elif isinstance(mask, Mask):
-        if mask.may_be_packed and cu_seq_lens_q is None and position_ids is not None and position_ids.ndim == 2:
+        if mask.may_be_packed and has_positions:
             mask.find_packing(position_ids)
         if mask.sizes != (batch, queries, keys) or (mask.offsets and position_bias is not None):
             matrix = mask.matrix()
         else:
             scoring, offsets = _window_keywords(*mask.window), mask.offsets
     elif mask.ndim == 4:
+        if getattr(mask, "may_be_packed", False) and has_positions:
+            refuse_packing(mask, position_ids)
         matrix = mask
     else:
         raise ctm.LaunchError(f"the model's mask is {tuple(mask.shape)}, but must be (batch, heads, queries, keys)")
@@ -98,6 +101,8 @@ def attention_forward(
             raise ctm.LaunchError("`cu_seq_lens_q` cannot go with padding, a custom mask or `position_bias`")
         offsets = cu_seq_lens_q, cu_seq_lens_k
 
+    # Where a model is spread over GPUs, only tensors follow its layers.
+    matrix = None if matrix is None else matrix.to(query.device)
     hides = matrix is not None and matrix.dtype == torch.bool
     inputs = [own[..., :keys].expand(batch, heads, queries, keys) for own in (position_bias, matrix) if own is not None]
     scoring |= {"scale": scaling, "sinks": s_aux}
@@ -106,4 +111,5 @@ def attention_forward(
     if offsets is None:
         return kernels.attention(query, key, value, **scoring).transpose(1, 2).contiguous(), None
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-    return kernels.attention_varlen(q, k, v, *offsets, **scoring).unflatten(0, (batch, queries)), None
+    cuts = (own.to(query.device) for own in offsets)
+    return kernels.attention_varlen(q, k, v, *cuts, **scoring).unflatten(0, (batch, queries)), None

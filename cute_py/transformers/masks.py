@@ -1,7 +1,7 @@
 """Reads a `transformers` mask as a window over sequences, so that hidden tiles are skipped and no matrix is made.
 
 `transformers` composes a mask from a few closures. One that is made only of those in `_PARTS` is understood. Any other
-is evaluated as a matrix of booleans, which is always right.
+becomes the matrix that eager attention adds, which is right even for a model that reads the mask itself.
 """
 
 from __future__ import annotations
@@ -10,10 +10,12 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import torch
 from transformers import masking_utils
+
+import ctm_py as ctm
 
 Tensor: TypeAlias = Any
 MaskFunction = Callable[..., object]
@@ -27,6 +29,10 @@ _PARTS = {
     "packed_sequence_mask_function.<locals>.inner_mask": "packed",
     "remap_positions_for_packed_sequence.<locals>.inner_mask": "by position",
 }
+_NO_TENSOR = (
+    'this model reads the attention mask itself, but with `attn_implementation="cute_py"` that is no tensor. '
+    'Load the model with "sdpa" or "eager".'
+)
 
 
 @dataclass
@@ -41,6 +47,16 @@ class Mask:
     may_be_packed: bool = False
     ndim: ClassVar[int] = 4  # `generate` hands a mask back to `transformers`, which asks
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{_NO_TENSOR} It asked for `{name}`.")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise ctm.LaunchError(_NO_TENSOR)
+
+    @classmethod
+    def __torch_function__(cls, *call: object, **keywords: object) -> NoReturn:
+        raise ctm.LaunchError(_NO_TENSOR)
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def find_packing(self, position_ids: Tensor) -> None:
         """`transformers` looks for it only in a call with no cache, but its FlashAttention always does."""
@@ -50,6 +66,17 @@ class Mask:
             matrix = self.matrix
             self.offsets = _packed_offsets(sequences)
             self.matrix = functools.cache(lambda: matrix() & (sequences[:, None, :, None] == sequences[:, None, None]))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def refuse_packing(matrix: Tensor, position_ids: Tensor) -> None:
+    """Such a mask may count from a sequence's start, as chunks do, so it cannot be cut into sequences afterwards."""
+    if masking_utils.find_packed_sequence_indices(position_ids) is not None:
+        raise ctm.LaunchError(
+            "`position_ids` restart, but this model's mask would let the sequences see each other. "
+            "Call it with `use_cache=False`."
+        )
+    matrix.may_be_packed = False
 
 
 def _parts(function: MaskFunction) -> Iterator[tuple[str | None, Any]]:
@@ -70,6 +97,11 @@ def _parts(function: MaskFunction) -> Iterator[tuple[str | None, Any]]:
 def _window(parts: dict[str | None, Any]) -> tuple[int | None, int | None]:
     behind = parts["behind"] - 1 if "behind" in parts else parts.get("around")
     return behind, 0 if "causal" in parts else parts.get("around")
+
+
+def _is_bidirectional_decoder(config: object) -> bool:
+    """Its full masks are those of self-attention. Any other model's may be those of cross-attention."""
+    return getattr(config, "use_bidirectional_attention", False) is True or getattr(config, "is_causal", True) is False
 
 
 def _packed_offsets(sequences: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,30 +131,40 @@ def make_mask(**request: Any) -> Mask | Tensor:
     """It takes the keywords of `masking_utils.sdpa_mask`, and waits for the GPU to learn of padding and packing."""
     if isinstance(padding := request.get("attention_mask"), Mask):
         return padding
-    never_skipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    matrix = functools.cache(lambda: masking_utils.sdpa_mask(**request | never_skipped))
+    request |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     found = list(_parts(request.get("mask_function", masking_utils.causal_mask_function)))
-    parts = dict(found)
+    if (mask := _understood(request, found)) is not None:
+        return mask
+    matrix = masking_utils.eager_mask(**request)
+    if padding is None and "packed" not in dict(found) and matrix.shape[2] == matrix.shape[3]:
+        matrix.may_be_packed = True
+    return matrix
+
+
+def _understood(request: dict[str, Any], found: list[tuple[str | None, Any]]) -> Mask | None:
+    matrix = functools.cache(lambda: masking_utils.sdpa_mask(**request))
+    parts, padding = dict(found), request.get("attention_mask")
     queries, keys, first_key = request.get("q_length"), request["kv_length"], request.get("kv_offset", 0)
     if queries is None or None in parts or len(parts) < len(found) or {"behind", "around"} <= parts.keys():
-        return matrix()
+        return None
     if "by position" in parts and "packed" not in parts:  # only within a sequence do positions differ as indices do
-        return matrix()
+        return None
 
     window, first_query = _window(parts), request.get("q_offset", 0)
     is_positional = window != (None, None)
     if is_positional and (isinstance(first_query, torch.Tensor) or first_query + queries != first_key + keys):
-        return matrix()  # a static cache, whose last key is not the last query's
+        return None  # a static cache, whose last key is not the last query's
     kept = masking_utils.prepare_padding_mask(padding, keys, first_key)
     kept = None if kept is None else kept[:, first_key : first_key + keys].bool()
     is_padded = kept is not None and not kept.all()
     sizes = request["batch_size"], queries, keys
     if not is_padded and "packed" not in parts:
-        return Mask(matrix, sizes, window, may_be_packed=padding is None and is_positional and queries == keys)
+        attends_itself = is_positional or _is_bidirectional_decoder(request.get("config"))
+        return Mask(matrix, sizes, window, may_be_packed=padding is None and attends_itself and queries == keys)
 
     offsets = None
     if queries == keys and "packed" not in parts:
         offsets = _padded_offsets(kept, is_positional)
     elif queries == keys and not is_padded and (parts["packed"].diff() >= 0).all():
         offsets = _packed_offsets(parts["packed"])
-    return matrix() if offsets is None else Mask(matrix, sizes, window, offsets, is_padded)
+    return None if offsets is None else Mask(matrix, sizes, window, offsets, is_padded)

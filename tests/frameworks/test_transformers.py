@@ -124,6 +124,30 @@ def test_generating_from_padded_prompts(place, cache):
     assert_close(torch.stack(ours.logits), torch.stack(wanted.logits))
 
 
+@pytest.mark.parametrize("family", ["bloom", "mpt", "mpnet"])
+def test_a_model_that_reads_the_mask_itself_is_right_or_refused(place, family):
+    kept, tokens = padding(place, *PADDINGS["a gap"]), random_tokens(place)
+    ours, reference = models(place, family, "AutoModel")
+    assert_close(ours.float()(tokens, attention_mask=kept)[0], reference(tokens, attention_mask=kept)[0])
+    with pytest.raises((ctm.LaunchError, AttributeError), match="reads the attention mask itself"):
+        ours(tokens)
+
+
+def test_a_decoder_that_looks_both_ways_is_packed_beside_a_cache(place):
+    ours, reference = models(
+        place, "gemma3_text", "AutoModel", use_bidirectional_attention=True, layer_types=["full_attention"]
+    )
+    tokens, given = random_tokens(place), {"position_ids": torch.tensor([[*range(5), *range(7)]], device=place)}
+    assert_close(ours(tokens, **given, use_cache=True)[0], reference(tokens, **given, use_cache=False)[0])
+
+
+def test_packing_that_a_matrix_misses_is_refused():
+    mask = make_mask(batch_size=1, q_length=4, kv_length=4, mask_function=masking_utils.or_masks(MASKS["causal"]()))
+    positions = torch.tensor([[0, 1, 0, 1]])
+    with pytest.raises(ctm.LaunchError, match="use_cache=False"):
+        integration.attention_forward(None, *torch.zeros(3, 1, 1, 4, 8).half(), mask, position_ids=positions)
+
+
 def test_checkpointed_layers_under_autocast(place):
     (ours, reference), kept = models(place), padding(place, *PADDINGS["left and right"])
     getattr(ours.float().train(), "activation_checkpointing_enable", ours.gradient_checkpointing_enable)()
