@@ -203,7 +203,7 @@ __all__ = [
 for _entry in (
     *(Kernel.__init__, Kernel.compile, Kernel.trace, TunedKernel.compile, TunedKernel.tune, CompiledKernel.save),
     *(as_array_view, autotune, empty, gpu_target, kernel, kernels_of, load, placement, result_type, torch_op),
-    *(arguments_read, prebuild, lazy.copy, lazy.defer, lazy.parallel, lazy.sequence),
+    *(arguments_read, prebuild, lazy.copy, lazy.defer, lazy.empty, lazy.parallel, lazy.sequence),
     *(lazy.Operation.sync, lazy.Operation.capture, lazy.Operation._start, lazy.Graph.replay),
 ):
     _opaque_to_dynamo(_entry)

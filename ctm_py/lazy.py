@@ -9,17 +9,21 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
+
+from cute_ir.types.hints import DTypeLike
 
 from .errors import LaunchError
 from .hints import Array
+from .interop import arrays
 from .interop.arrays import ArrayView, as_array_view, current_stream, is_array, made_current, row_major_strides
 from .interop.autograd import differentiable, in_callers_grad_mode, note_writes
 from .interop.driver import Device, call, cuda, default_device, device
 from .runtime.launch.recording import recording
 from .runtime.launch.streams import among_producers, order
 
-__all__ = ["Graph", "Operation", "copy", "defer", "parallel", "sequence"]
+__all__ = ["Graph", "Operation", "copy", "defer", "empty", "parallel", "sequence"]
 
 _POOL_STREAMS = 4
 
@@ -33,6 +37,17 @@ def _pool(gpu: Device) -> Iterator[int]:
     return itertools.cycle([_new_stream() for _ in range(_POOL_STREAMS)])
 
 
+@dataclass
+class _Run:
+    """One run of an operation. It holds what `then` made and passed on, until the GPU has finished with that."""
+
+    gpu: Device | None
+    spare: Iterator[int]  # streams for branches
+    is_captured: bool = False
+    followers: list[Operation] = field(default_factory=list)
+    passed_on: list[Any] = field(default_factory=list)
+
+
 class Operation(abc.ABC):
     """Work that has not started. `a >> b` runs b after a, and `a | b` runs them side by side. It can run many times."""
 
@@ -40,7 +55,7 @@ class Operation(abc.ABC):
     def _views(self) -> Iterator[ArrayView]: ...
 
     @abc.abstractmethod
-    def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
+    def _enqueue(self, stream: int | None, run: _Run) -> Any:
         """With no stream, every array is on the host and the work is done at once."""
 
     def _copied_to(self) -> Iterator[ArrayView]:
@@ -52,6 +67,12 @@ class Operation(abc.ABC):
 
     def __or__(self, other: Operation) -> Operation:
         return parallel(self, other)
+
+    def then(self, follow: Callable[[Any], Operation]) -> Operation:
+        """This, and after it `follow(result)`. That is called as each run is enqueued, so it must not read values."""
+        if not callable(follow):
+            raise LaunchError("`then` takes a function from a result to an operation. For an operation, use `>>`.")
+        return _Then(self, follow)
 
     def _gpu(self) -> Device | None:
         ordinals = {view.device for view in self._views()} - {None}
@@ -68,11 +89,13 @@ class Operation(abc.ABC):
             stream = next(_pool(gpu))
             for caller in self._callers_streams():
                 order(caller, stream)
-            results = self._enqueue(stream, _pool(gpu))
+            run = _Run(gpu, _pool(gpu))
+            results = self._enqueue(stream, run)
 
         def wait() -> None:
             with gpu.current():
                 call("cuStreamSynchronize", stream)
+            run.passed_on.clear()
 
         return results, wait
 
@@ -80,7 +103,7 @@ class Operation(abc.ABC):
         """Runs it after what the caller's streams hold, and waits. A sequence gives its last result, a parallel all."""
         gpu = self._gpu()
         if gpu is None:
-            return self._enqueue(None, iter(()))
+            return self._enqueue(None, _Run(None, iter(())))
         results, wait = self._start(gpu)
         wait()
         return results
@@ -102,16 +125,17 @@ class Operation(abc.ABC):
             raise LaunchError("a CUDA graph needs tensors on a GPU, but these are all on the host")
         with gpu.current(), recording(dry=False) as recorder:
             # Streams of its own, since capturing one of the pool's would swallow other threads' work.
-            stream = _new_stream()
+            stream, run = _new_stream(), _Run(gpu, iter(_new_stream, None), is_captured=True)
             call("cuStreamBeginCapture", stream, cuda().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
-                results = self._enqueue(stream, iter(_new_stream, None))
+                results = self._enqueue(stream, run)
             finally:
                 graph = call("cuStreamEndCapture", stream)
             executable = call("cuGraphInstantiate", graph, 0)
             cuda().cuGraphDestroy(graph)
         written = [view for launch in recorder.launches for view in launch.kernel._written(launch.arguments)]
-        return Graph(self, gpu, executable, results, recorder.allocations, [*written, *self._copied_to()])
+        whole, scratch = sequence(self, *run.followers), [*recorder.allocations, *run.passed_on]
+        return Graph(whole, gpu, executable, results, scratch, [*written, *whole._copied_to()])
 
 
 class Graph(Operation):
@@ -136,7 +160,7 @@ class Graph(Operation):
     def _copied_to(self) -> Iterator[ArrayView]:
         return iter(self._written)
 
-    def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
+    def _enqueue(self, stream: int | None, run: _Run) -> Any:
         return self._launch(self._views(), stream or 0)
 
     def _launch(self, views: Iterable[ArrayView], stream: int) -> Any:
@@ -166,7 +190,7 @@ class _Call(Operation):
 
         return within((*self._args, *self._kwargs.values()))
 
-    def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
+    def _enqueue(self, stream: int | None, run: _Run) -> Any:
         if stream is not None and all(view.device is None for view in self._views()):
             raise LaunchError("a deferred call on host arrays cannot be ordered among operations on a GPU")
         return self._function(*self._args, **self._kwargs, stream=stream)
@@ -210,7 +234,7 @@ class _Copy(Operation):
     def _copied_to(self) -> Iterator[ArrayView]:
         return iter(self._checked_views()[:1])
 
-    def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
+    def _enqueue(self, stream: int | None, run: _Run) -> Any:
         to, source = self._checked_views()
         on_gpu = [view for view in (to, source) if view.device is not None]
         with contextlib.nullcontext() if stream is None else made_current(stream, on_gpu):
@@ -235,17 +259,59 @@ class _Group(Operation):
     def _copied_to(self) -> Iterator[ArrayView]:
         return itertools.chain.from_iterable(part._copied_to() for part in self._parts)
 
-    def _enqueue(self, stream: int | None, spare: Iterator[int]) -> Any:
+    def _enqueue(self, stream: int | None, run: _Run) -> Any:
         if stream is None or not self._side_by_side:
-            results = tuple(part._enqueue(stream, spare) for part in self._parts)
+            results = tuple(part._enqueue(stream, run) for part in self._parts)
         else:
-            branches = [next(spare) for _ in self._parts]
+            branches = [next(run.spare) for _ in self._parts]
             for branch in branches:
                 order(stream, branch)
-            results = tuple(part._enqueue(branch, spare) for part, branch in zip(self._parts, branches, strict=True))
+            results = tuple(part._enqueue(branch, run) for part, branch in zip(self._parts, branches, strict=True))
             for branch in branches:
                 order(branch, stream)
         return results if self._side_by_side else results[-1] if results else None
+
+
+class _Then(Operation):
+    def __init__(self, first: Operation, follow: Callable[[Any], Operation]) -> None:
+        self._first, self._follow = first, follow
+
+    def _views(self) -> Iterator[ArrayView]:
+        return self._first._views()
+
+    def _copied_to(self) -> Iterator[ArrayView]:
+        return self._first._copied_to()
+
+    def _enqueue(self, stream: int | None, run: _Run) -> Any:
+        result = self._first._enqueue(stream, run)
+        follower = self._follow(result)
+        if not isinstance(follower, Operation):
+            raise LaunchError(f"the function of `then` must return an operation, not {type(follower).__name__}")
+        if follower._gpu() not in (None, run.gpu):
+            raise LaunchError("what follows by `then` must run where its operation started: on that GPU, or the host")
+        run.passed_on.append(result)
+        run.followers.append(follower)
+        if stream is not None and not run.is_captured:  # a graph waits for them at each replay
+            for caller in follower._callers_streams():
+                order(caller, stream)
+        return follower._enqueue(stream, run)
+
+
+class _Empty(Operation):
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, like: Array) -> None:
+        self._shape, self._dtype, self._like = shape, dtype, like
+
+    def _views(self) -> Iterator[ArrayView]:
+        yield as_array_view(self._like, "like")
+
+    def _enqueue(self, stream: int | None, run: _Run) -> Any:
+        with contextlib.nullcontext() if stream is None else made_current(stream, [self._like]):
+            return arrays.empty(self._shape, self._dtype, self._like)
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike, like: Array) -> Operation:
+    """`ctm.empty` when it runs, on its stream. `then` passes the array on."""
+    return _Empty(shape, dtype, like)
 
 
 def defer(function: Callable[..., object], /, *args: object, **kwargs: object) -> Operation:

@@ -15,6 +15,7 @@ from .collective.accumulator import Accumulator
 from .collective.dependent_launch import follow_previous_kernel
 from .collective.epilogue import Epilogue
 from .collective.k_tile_scales import KTileScales
+from .collective.launch_control import LaunchControlTiles
 from .collective.mainloop import Mainloop, default_tile
 from .collective.ping_pong import PingPong, WarpgroupTurns
 from .collective.product import BlockScaling, OperandPlace
@@ -76,6 +77,7 @@ __all__ = [
     "GroupedTiles",
     "HandoffPipeline",
     "KTileScales",
+    "LaunchControlTiles",
     "Layout",
     "Mainloop",
     "Mma",

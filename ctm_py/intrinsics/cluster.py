@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any, overload
 
 from cute_ir import KernelError
-from cute_ir.instructions import atomics, barriers
+from cute_ir.instructions import atomics, barriers, launch_control
 from cute_ir.ir.core import builder
 from cute_ir.ir.memory import Pointer, Space, reinterpret
 from cute_ir.types.arithmetic import convert_all
@@ -25,7 +25,21 @@ from .coordinates import axis_name, read_register
 from .mbarrier import Mbarrier
 from .memory import pointer_to, writable_pointer_to
 
-__all__ = ["arrive", "block_index", "count", "index", "load", "rank", "size", "store", "store_async", "sync", "wait"]
+__all__ = [
+    "arrive",
+    "block_index",
+    "cancelled_block",
+    "count",
+    "index",
+    "load",
+    "rank",
+    "size",
+    "store",
+    "store_async",
+    "sync",
+    "try_cancel",
+    "wait",
+]
 
 _WIDEST_ACCESS_BITS = 128
 
@@ -128,3 +142,23 @@ def store_async(
     if words[0].bits < 32:
         raise KernelError(f"an asynchronous store moves 4, 8 or 16 bytes, not {words[0].bits // 8}")
     atomics.store_async(Uint32, len(words))(pointer, barrier.pointer, rank, *words)
+
+
+def _response(memory: Memory) -> Pointer:
+    pointer = pointer_to(memory)
+    if pointer.space is not Space.SHARED or pointer.alignment < launch_control.RESPONSE_BYTES:
+        raise KernelError(f"a response takes 16 aligned bytes of shared memory, which `{pointer.origin}` is not here")
+    return pointer
+
+
+def try_cancel(response: Memory, barrier: Mbarrier) -> None:
+    """Asks for the work of a cluster that has not started. One thread of the cluster calls it, until a request fails.
+
+    In every block, 16 bytes arrive in `response` and complete on `barrier`. No block may have exited by then.
+    """
+    launch_control.try_cancel(size())(_response(response), barrier.pointer)
+
+
+def cancelled_block(response: Memory, axis: int = 0) -> Int32:
+    """The index along an axis of the first block of the cluster that `try_cancel` got, or -1 if it got none."""
+    return Int32(launch_control.cancelled_block(axis_name(axis))(_response(response)))

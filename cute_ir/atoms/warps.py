@@ -298,12 +298,16 @@ class BulkCopyAtom:
 
 @dataclass(frozen=True)
 class MatrixCopyAtom:
-    """ldmatrix or stmatrix of `count` 8 × 8 matrices of 16-bit elements. Each lane names one row of 16 bytes."""
+    """ldmatrix or stmatrix of `count` 8 × 8 matrices of 16-bit elements. Each lane names one row of 16 bytes.
+
+    With `element_bits` of 8 it transposes bytes, and `count` is of 8 × 16 of those. Its layouts count elements.
+    """
 
     store: bool
     count: int = 4
     transpose: bool = False
     padded_bits: int | None = None  # of the 16 values at the start of each row, which a load spreads to a byte each
+    element_bits: int = 16
 
     threads = 32
 
@@ -312,21 +316,33 @@ class MatrixCopyAtom:
             raise KernelError(f"{self.name} moves 1, 2 or 4 matrices, not {self.count}")
         if self.padded_bits is not None and (self.padded_bits not in (4, 6) or self.store or self.transpose):
             raise KernelError("only a plain ldmatrix unpacks values, and those have 4 or 6 bits")
+        if self.element_bits != 16 and not (
+            self.element_bits == 8 and self.transpose and (self.store or self.count > 1)
+        ):
+            raise KernelError(
+                f"{self.name} has no form for {self.count} such matrices of {self.element_bits}-bit elements"
+            )
 
     @property
     def name(self) -> str:
-        return "stmatrix" if self.store else "ldmatrix"
+        return ("stmatrix" if self.store else "ldmatrix") + " of transposed bytes" * (self.element_bits == 8)
 
     @property
     def targets(self) -> Availability:
+        if self.element_bits == 8:
+            return SPECIFIC_SINCE_SM100
         return SINCE_SM90 if self.store else SPECIFIC_SINCE_SM100 if self.padded_bits else SINCE_SM75
 
     @property
     def memory_layout(self) -> Layout:
-        return Layout(((8 * self.count, 4 // self.count), 8), ((8, 0), 1))
+        row = 128 // self.element_bits
+        return Layout(((8 * self.count, 4 // self.count), row), ((row, 0), 1))
 
     @property
     def register_layout(self) -> Layout:
+        if self.element_bits == 8:
+            rows = 2 if self.store else 4  # neighbouring ones that a lane has a column of
+            return Layout(((4, 8), (rows, 2, 2 * self.count // rows)), ((16 * rows, 1), (16, 8, 64 * rows)))
         if self.transpose:
             return Layout(((4, 8), (2, self.count)), ((16, 1), (8, 64)))
         return Layout((32, (2, self.count)), (2, (1, 64)))

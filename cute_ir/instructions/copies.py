@@ -151,6 +151,17 @@ def load_padded_matrix(count: int, bits: int) -> Instruction:
     )
 
 
+def transpose_bytes(store: bool, words: int) -> Instruction:
+    """An ldmatrix or a stmatrix of 8-bit elements, with so many registers in each lane."""
+    data, results = placeholders(int(store), words), (Uint32,) * words
+    if store:
+        ptx, operands, results = f"stmatrix.sync.aligned.m16n8.x{words}.trans.shared.b8 [$0], {data};", results, ()
+    else:
+        ptx, operands = f"ldmatrix.sync.aligned.m16n16.x{words // 2}.trans.shared.b8 {data}, [${words}];", ()
+    name = f"{'st' if store else 'ld'}matrix.trans.b8"
+    return Instruction(name, ptx, results, (Space.SHARED, *operands), SPECIFIC_SINCE_SM100, collective=Collective.WARP)
+
+
 def store_matrix(count: int, transpose: bool) -> Instruction:
     ptx = f"stmatrix.{_matrix_form(count, transpose)} [$0], {placeholders(1, count)};"
     return Instruction("stmatrix", ptx, (), (Space.SHARED, *[Uint32] * count), SINCE_SM90, collective=Collective.WARP)

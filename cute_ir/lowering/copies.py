@@ -22,15 +22,16 @@ def lower_copy(op: Op) -> None:
     atom = op.attrs["atom"]
     shared, registers = op.operands if atom.store else reversed(op.operands)
     rows = [element_address(shared, shared.pointer, shared.offset, row) for row in element_offsets(shared.layout[1])]
+    of_bytes = copies.transpose_bytes(atom.store, atom.count) if atom.element_bits == 8 else None
     if atom.store:
         words = reinterpret(read_view(registers), Uint32)
-        instruction = copies.store_matrix(atom.count, atom.transpose)
+        instruction = of_bytes or copies.store_matrix(atom.count, atom.transpose)
         for index, (pointer, offset) in enumerate(rows):
             instruction(pointer + offset, *words[index * atom.count : (index + 1) * atom.count])
     else:
         bits = atom.padded_bits
         load = copies.load_padded_matrix(atom.count, bits) if bits else copies.load_matrix(atom.count, atom.transpose)
-        loaded = [load(pointer + offset) for pointer, offset in rows]
+        loaded = [(of_bytes or load)(pointer + offset) for pointer, offset in rows]
         words = loaded if atom.count == 1 else [word for matrices in loaded for word in matrices]
         write_view(registers, reinterpret(words, registers.dtype))
 

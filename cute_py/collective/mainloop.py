@@ -33,6 +33,7 @@ from .dependent_launch import follow_previous_kernel
 from .elastic import check_spacing
 from .epilogue import Epilogue
 from .k_tile_scales import SCALED_LOOPS, KTileScales
+from .launch_control import LaunchControlTiles
 from .mma_loop import MmaLoop, Step
 from .mma_sync_loop import MmaSyncLoop
 from .product import BlockScaling, Index, Operand, Product, Transform, check_hook
@@ -234,11 +235,25 @@ class Mainloop:
         self.roles = WarpRoles(**self._loop.roles(), **(extra_roles or {}))
         ctm.launch_with(cluster=rows * columns * cluster_k)
 
-    def tiles(self, shape: Sequence[Index], band: int = 16, batches: Index | None = None) -> PersistentTiles:
-        """A persistent scheduler over a result of (M, N), with this mainloop's tile and cluster. It sets the grid."""
-        tiles = self._persistent_tiles(shape, band, batches)
+    def tiles(
+        self, shape: Sequence[Index], band: int = 16, batches: Index | None = None, *, launch_control: bool = False
+    ) -> PersistentTiles:
+        """A persistent scheduler over a result of (M, N), with this mainloop's tile and cluster. It sets the grid.
+
+        With `launch_control`, Blackwell deals the tiles out as clusters become free.
+        """
+        tiles = (self._launch_control_tiles if launch_control else self._persistent_tiles)(shape, band, batches)
         ctm.launch_with(grid=tiles.grid())
         return tiles
+
+    def _launch_control_tiles(self, shape: Sequence[Index], band: int, batches: Index | None) -> PersistentTiles:
+        roles = self._loop.roles()
+        if self._started:
+            raise ctm.KernelError("the stages have taken the shared memory", remedy="Make the scheduler first.")
+        if roles["producer"].warps > 1:
+            raise ctm.KernelError("launch control needs a producer of one warp, and this mainloop loads by cp.async")
+        warps = sum(role.warps for role in roles.values())
+        return LaunchControlTiles(shape, (self.height, self.width), self.cluster, band, batches, warps=warps)
 
     def tile_of_a(self, a: RowsT, m: Index, k_tile: Index) -> RowsT:
         """For `fetch`: a k-tile of the m-th tile of rows, where those lie `height` apart."""
@@ -461,6 +476,9 @@ class Mainloop:
             raise ctm.KernelError("a mainloop with `cluster_k` takes the scheduler of `mainloop.cluster_split_k`")
         if split and (callable(k_tiles) or {"producer", "consumer"} & set(roles)):
             raise ctm.KernelError("a split of K takes one number of k-tiles, and the mainloop's producer and consumer")
+        dealt = scheduler if isinstance(scheduler, LaunchControlTiles) else None
+        if dealt and {"producer", "consumer"} & set(roles):
+            raise ctm.KernelError("launch control takes the mainloop's own producer and consumer")
         dependent, pending = self._dependent, self._dependent is not None
 
         def follow() -> None:
@@ -478,7 +496,7 @@ class Mainloop:
 
         def load_all() -> None:
             nonlocal pending
-            for item in items():
+            for item in dealt.lead() if dealt else items():
                 work, count, first = parts_of(item)
                 # Only here: ptxas gives a role no more registers if it shares a trap with one that has fewer.
                 assert count_of(work) > 0  # a message would be a call, which serialises the kernel's wgmmas
@@ -534,6 +552,9 @@ class Mainloop:
             if name != "mma" or self.mma.is_leader():
                 for item in items():
                     step(*parts_of(item))
+            elif dealt:  # every warp of these roles reads each response
+                for _ in dealt:
+                    pass
             self._loop.finish_role(name)
 
         inner = {name: functools.partial(run_inner, name, step) for name, step in self._loop.inner_steps().items()}

@@ -21,7 +21,9 @@ from ..tensor.tensor import Tensor, TensorMut
 @functools.cache
 def _rows_by_lane(atom: MatrixCopyAtom, holders: Layout, bits: int) -> Layout:
     """((lane, its row), (warp, instruction)) to an index into the tile."""
-    registers, memory = (cl.recast(layout, 16, bits) for layout in (atom.register_layout, atom.memory_layout))
+    registers, memory = (
+        cl.recast(layout, atom.element_bits, bits) for layout in (atom.register_layout, atom.memory_layout)
+    )
     if bits == 32:  # a recast leaves extents of 1 behind
         registers, memory = (cl.make_layout(*map(cl.coalesce, layout)) for layout in (registers, memory))
     by_instruction = cl.zipped_divide(holders, (atom.threads, atom.count * 32 // bits))
@@ -29,14 +31,19 @@ def _rows_by_lane(atom: MatrixCopyAtom, holders: Layout, bits: int) -> Layout:
     return rows
 
 
-def _plan(tile: Tensor, holders: Layout, thread: Any, store: bool) -> tuple[MatrixCopyAtom, Tensor] | None:
+def _plan(
+    tile: Tensor, holders: Layout, thread: Any, store: bool, transposes_bytes: bool = False
+) -> tuple[MatrixCopyAtom, Tensor] | None:
     """The widest atom that the layouts allow, and the rows that this thread addresses."""
     bits, threads = tile.dtype.bits, cl.size(holders[0])
     words, rest = divmod(cl.size(holders[1]) * bits, 32)
     if tile.space != "shared" or bits not in (4, 8, 16, 32) or rest or threads % ctm.warp.SIZE:
         return None
-    transpose = bits == 16 and not _is_one(cl.composition(tile.layout, holders)(0, 1))
-    for atom in (MatrixCopyAtom(store, count, transpose) for count in (4, 2, 1) if words % count == 0):
+    may_transpose = bits == 16 or (bits == 8 and transposes_bytes)
+    transpose = may_transpose and not _is_one(cl.composition(tile.layout, holders)(0, 1))
+    element_bits = bits if transpose else 16
+    counts = [count for count in ((4, 2) if element_bits == 8 and not store else (4, 2, 1)) if words % count == 0]
+    for atom in (MatrixCopyAtom(store, count, transpose, element_bits=element_bits) for count in counts):
         try:
             rows = tile.compose(_rows_by_lane(atom, holders, bits))
         except cl.LayoutError:
@@ -65,12 +72,12 @@ def _as_halves(tensor: Tensor) -> Tensor:
 
 
 def _required_plan(tile: Tensor, holders: Layout, thread: Any, store: bool) -> tuple[MatrixCopyAtom, Tensor]:
-    plan = _plan(tile, holders, thread, store)
+    plan = _plan(tile, holders, thread, store, transposes_bytes=True)
     if plan is None:
         raise ctm.KernelError(
             f"{MatrixCopyAtom(store).name} cannot move {tile} as the thread-value layout {holders}",
             remedy="It needs whole warps, and shared memory in which four lanes hold an aligned row of 16 bytes, or "
-            "eight a column of 16-bit elements.",
+            "eight a column of 16-bit elements, or on Blackwell of bytes as an MMA holds them.",
         )
     return plan
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -76,6 +76,16 @@ def _broadcast(layout: Layout, shape: tuple[Any, ...]) -> Layout:
         raise KernelError(f"cannot broadcast the shape {cl.tuple_text(layout.shape)} to {cl.tuple_text(shape)}")
     triples = zip(modes, sizes, shape, strict=True)
     return cl.make_layout(*(Layout(wanted, 0) if type(own) is int and own == 1 else m for m, own, wanted in triples))
+
+
+def _projected(modes: Any, proj: Sequence[int | None]) -> Any:
+    if not isinstance(proj, tuple | list) or not all(
+        keep is None or (type(keep) is int and keep == 1) for keep in proj
+    ):
+        raise KernelError(f"`proj` has 1 for each mode to keep and None for each to drop, not {proj!r}")
+    if not isinstance(modes, tuple | list) or len(modes) != len(proj):
+        raise KernelError(f"with this `proj`, the tiler and the coordinate each have {len(proj)} modes")
+    return tuple(mode for mode, keep in zip(modes, proj, strict=True) if keep)
 
 
 class Tiled(Immutable, abc.ABC):
@@ -178,8 +188,13 @@ class Tiled(Immutable, abc.ABC):
     def _keep_all(self, mode: int) -> IntTuple:
         return (None,) * len(self.shape[mode]) if isinstance(self.shape[mode], tuple) else None
 
-    def local_tile(self, tiler: Tiler, coord: Selection) -> Self:
-        """The tile at `coord`. Each None in it adds a mode that runs through the tiles along that axis."""
+    def local_tile(self, tiler: Tiler, coord: Selection, proj: Sequence[int | None] | None = None) -> Self:
+        """The tile at `coord`. Each None in it adds a mode that runs through the tiles along that axis.
+
+        `proj` keeps the modes of `tiler` and `coord` at which it has 1, and drops those at which it has None.
+        """
+        if proj is not None:
+            tiler, coord = _projected(tiler, proj), _projected(coord, proj)
         tiles = self.zipped_divide(tiler)
         coord = normalise(coord)
         if isinstance(coord, tuple):

@@ -78,7 +78,7 @@ def persistent_blockwise_gemm(
             c.shape[-2:], k_tiles, workspace, config.band, batches, split_tiles=split_tiles, workers=workers
         )
     else:
-        tiles = mainloop.tiles(c.shape[-2:], config.band, batches)
+        tiles = mainloop.tiles(c.shape[-2:], config.band, batches, launch_control=config.launch_control)
 
     def fetch(tile: Coord, k: ctm.Index) -> list[cute.Tensor]:
         m, n, batch = tile

@@ -30,6 +30,12 @@ class GemmConfig:
     strips: tuple[int, int] = (1, 1)  # with wgmma, load a's and b's tile in so many parts, to skip those past the edge
     # A cluster of so many CTAs splits each tile's K, and adds the parts in its shared memory.
     cluster_k: int = field(default=1, metadata={"added_later": True})
+    # On Blackwell, clusters take tiles as they become free, by cluster launch control.
+    launch_control: bool = field(default=False, metadata={"added_later": True})
+
+    def __post_init__(self) -> None:
+        if self.launch_control and self.cluster_k != 1:
+            raise ctm.LaunchError("`launch_control` deals out whole tiles, so it does not go with `cluster_k`")
 
 
 class GemmShape(NamedTuple):
