@@ -170,6 +170,7 @@ class Kernel(Immutable):
             )
         try:
             if recorder and (timeline := recorder.timeline):
+                del recorder.launches[:], recorder.allocations[:]  # or it would keep every tensor alive
                 build = self._instrumented(timeline, version, bound, block, target, backend or DEFAULT_BACKEND, debug)
                 if build:
                     timeline._run(build, bound.values, grid, gpu, stream, simulator)

@@ -28,7 +28,7 @@ from .cooperative.scan import block_scan, warp_scan
 from .cooperative.sort import block_sort, warp_sort
 from .cooperative.topk import block_topk, warp_topk
 from .copies.cache_hints import load_hinted, load_streaming, prefetch, store_hinted
-from .copies.gather import GatheredRows, gather_async, tma_gather
+from .copies.gather import GatheredRows, gather_async, tma_gather, tma_scatter
 from .copies.map_slots import TensorMapSlot
 from .copies.matrices import load_matrix, store_matrix
 from .copies.threads import TiledCopy, cooperative_copy, copy, copy_async, cp_async_commit_group, cp_async_wait_group
@@ -170,6 +170,7 @@ __all__ = [
     "tma_gather",
     "tma_load",
     "tma_prefetch",
+    "tma_scatter",
     "tma_store",
     "tmem_columns",
     "tmem_tensor",

@@ -78,6 +78,7 @@ class Tcgen05Atom:
     b_dtype: DType | None = None
     scaling: Scaling | None = None
     saturate: bool = False
+    negate: bool = False  # the product, which is then subtracted from the accumulator
 
     name = "tcgen05.mma"
 
@@ -95,6 +96,8 @@ class Tcgen05Atom:
             )
         if self.saturate and self.kind != "i8":
             raise KernelError(f"{self.name} saturates only integers")
+        if self.negate and self.kind not in ("f16", "tf32", "f8f6f4", "mxf8f6f4"):
+            raise KernelError(f"{self.name} cannot negate a product of integers, or a block-scaled one of two fp4")
         if self.a_in_tmem and is_sub_byte(a):
             raise KernelError(f"an A of {a} must be in shared memory")
         self._check_shape()

@@ -52,6 +52,7 @@ def describe_product(atom: Tcgen05Atom, a_transposed: bool, b_transposed: bool) 
     """The instruction descriptor. With block scales, it still lacks which byte of their columns they start at."""
     a, b = (FORMATS[atom.kind][dtype.numpy.name] for dtype in atom.operand_types)
     common = a << 7 | b << 10 | a_transposed << 15 | b_transposed << 16 | atom.n // 8 << 17 | atom.m // 16 << 24
+    common |= bool(atom.negate) << 13  # of A
     if atom.scaling:
         return common | SCALE_FORMATS[atom.scaling.dtype.numpy.name] << 23
     return common | atom.saturate << 3 | _ACCUMULATOR_CODES[atom.accumulator.short_name] << 4

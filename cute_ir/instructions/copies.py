@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import KernelError
 from ..ir.core import builder
 from ..ir.memory import Space
-from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90, SINCE_SM100, SPECIFIC_SINCE_SM100
+from ..targets import SINCE_SM75, SINCE_SM80, SINCE_SM90, SINCE_SM100, SPECIFIC_SINCE_SM100, TCGEN05
 from ..types.dtypes import DType, Int32, Scalar, Uint16, Uint32, Uint64
 from .declaration import Collective, Effects, Instruction, placeholders, ptx_type
 from .roles import Action, Signal
@@ -75,6 +75,16 @@ def tma_gather(pair: bool) -> Instruction:
     operands: tuple[Any, ...] = (Space.SHARED, Uint64, Space.SHARED, *[Int32] * 5)
     ptx = f"{{ {_FIRST_OF_PAIR} {ptx} }}" if pair else ptx
     return Instruction("cp.async.bulk.tensor.gather4", ptx, (), operands, SINCE_SM100)
+
+
+# Operands: source, tensor map, the column, and four rows.
+TMA_SCATTER = Instruction(
+    "cp.async.bulk.tensor.scatter4",
+    f"cp.async.bulk.tensor.2d.global.shared::cta.tile::scatter4.bulk_group [$1, {placeholders(2, 5)}], [$0];",
+    (),
+    (Space.SHARED, Uint64, *[Int32] * 5),
+    TCGEN05,
+)
 
 
 def tma_prefetch(rank: int) -> Instruction:

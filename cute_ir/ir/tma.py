@@ -167,8 +167,8 @@ def tma_load(
     emit("tma_load", (box, tensor_map, barrier, *start, *mask), atom=atom)
 
 
-def tma_gather(shared: View, whole: View, column: Any, rows: list[Any], barrier: Pointer, pair: bool = False) -> None:
-    """Loads rows of the matrix `whole` from `column` on. Each lane names four of them for each 128 of the tile."""
+def _plan_rows(shared: View, whole: View, column: Any, rounded: bool) -> tuple[TmaAtom, View, TensorMap]:
+    """Of a gather or a scatter, with the tile's first row."""
     check_sides(whole, shared)
     (height, width), bits = map(cl.size, shared.layout.shape), storage_bits(shared.dtype)
     tile = Layout((height, width), cl.make_identity_layout((2, 2)).stride)
@@ -179,13 +179,27 @@ def tma_gather(shared: View, whole: View, column: Any, rows: list[Any], barrier:
             f"TMA gathers up to {MAX_BOX_EXTENT} contiguous rows, four at a time to a multiple of 128 bytes, "
             f"and the tile {shared.layout} does not allow that"
         )
-    tensor_map, _ = map_of(whole, box[:1], shared, None, None, None, _is_rounded(whole))
+    tensor_map, _ = map_of(whole, box[:1], shared, None, None, None, rounded)
     if cl.known_divisor(column) * bits % 128:
         aligned = convert(column % (128 // bits) == 0, Bool)
         check(aligned, f"a TMA tile must start at a multiple of 16 bytes along the rows of `{tensor_map.origin}`")
-    atom = TmaAtom(each_box(repeats, [1]), shared.static_size * bits // 8, pair=pair, gathered_rows=height)
-    first_row = make_view(shared.pointer + shared.offset, Layout(box[0].extent, 1), shared.swizzle)
-    emit("tma_load", (first_row, tensor_map, barrier, *(convert(at, Int32) for at in (column, *rows))), atom=atom)
+    atom = TmaAtom(each_box(repeats, [1]), shared.static_size * bits // 8, gathered_rows=height)
+    return atom, make_view(shared.pointer + shared.offset, Layout(box[0].extent, 1), shared.swizzle), tensor_map
+
+
+def tma_gather(shared: View, whole: View, column: Any, rows: list[Any], barrier: Pointer, pair: bool = False) -> None:
+    """Loads rows of the matrix `whole` from `column` on. Each lane names four of them for each 128 of the tile."""
+    atom, first_row, tensor_map = _plan_rows(shared, whole, column, _is_rounded(whole))
+    start = (convert(at, Int32) for at in (column, *rows))
+    emit("tma_load", (first_row, tensor_map, barrier, *start), atom=replace(atom, pair=pair))
+
+
+def tma_scatter(shared: View, whole: View, column: Any, rows: list[Any]) -> None:
+    """The store that mirrors `tma_gather`. No row is negative, and those past the matrix are left out."""
+    atom, first_row, tensor_map = _plan_rows(shared, whole, column, rounded=False)
+    _check_whole_units(whole, tensor_map)
+    check(convert(column >= 0, Bool), f"a TMA store cannot start before `{tensor_map.origin}`, though a load can")
+    emit("tma_store", (first_row, tensor_map, *(convert(at, Int32) for at in (column, *rows))), atom=atom)
 
 
 def tma_prefetch(
@@ -200,6 +214,17 @@ def tma_prefetch(
     """Brings to L2 what `tma_load` would load, through the same tensor map. `shared` is not touched."""
     atom, _, tensor_map, start = _plan(whole, first, coordinates, shared, share, shares, padded_bits=padded_bits)
     emit("tma_prefetch", (tensor_map, *start), steps=tuple(steps for _, steps in atom.boxes))
+
+
+def _check_whole_units(whole: View, tensor_map: TensorMap) -> None:
+    # The hardware clips a row only at a multiple of 16 bytes, so any other length would overwrite its neighbours.
+    message = f"a TMA store needs the rows of `{tensor_map.origin}` to be a multiple of 16 bytes long"
+    unit = 128 // storage_bits(whole.dtype)
+    if whole.described:
+        check(convert(cl.leaves(whole.layout.shape)[whole.described[1][0]] % unit == 0, Bool), message)
+    else:
+        recipe = next(parameter.recipe for parameter in builder().module.parameters if parameter.value is tensor_map)
+        require_at_launch(["eq", "bool", ["urem", "i64", recipe["extents"][0], unit], 0], message)
 
 
 def check_reduction(reduce: str | None, dtype: DType) -> None:
@@ -222,12 +247,5 @@ def tma_store(
     atom, box, tensor_map, start = _plan(whole, first, coordinates, shared, stores=True)
     if any(value.high < 0 for value in start):
         raise KernelError(f"a TMA store cannot start before `{tensor_map.origin}`, though a load can")
-    # The hardware clips a row only at a multiple of 16 bytes, so any other length would overwrite its neighbours.
-    message = f"a TMA store needs the rows of `{tensor_map.origin}` to be a multiple of 16 bytes long"
-    unit = 128 // storage_bits(whole.dtype)
-    if whole.described:
-        check(convert(cl.leaves(whole.layout.shape)[whole.described[1][0]] % unit == 0, Bool), message)
-    else:
-        recipe = next(parameter.recipe for parameter in builder().module.parameters if parameter.value is tensor_map)
-        require_at_launch(["eq", "bool", ["urem", "i64", recipe["extents"][0], unit], 0], message)
+    _check_whole_units(whole, tensor_map)
     emit("tma_store", (box, tensor_map, *start), atom=replace(atom, reduce=reduce, evict=evict))

@@ -77,21 +77,24 @@ def _boxes(op: Op, start: Sequence[Scalar]) -> Iterator[tuple[Pointer, list[Any]
         yield op.operands[0].pointer + offset, [first + step for first, step in zip(start, steps, strict=True)]
 
 
-def _lower_tma_gather(op: Op) -> None:
-    (first_row, tensor_map, barrier, column, *rows), atom = op.operands, op.attrs["atom"]
+def _lower_by_rows(op: Op) -> None:
+    """A gather or a scatter."""
+    (first_row, tensor_map, *rest), atom, loads = op.operands, op.attrs["atom"], op.name == "tma_load"
+    barrier, (column, *rows) = rest[:loads], rest[loads:]
+    instruction = copies.tma_gather(atom.pair) if loads else copies.TMA_SCATTER
     lane = threads.special_register("laneid")()
     for turn in range(0, len(rows), GATHERED_ROWS):
         row = turn * _WARP + lane * GATHERED_ROWS
         with when(row < atom.gathered_rows):
             for offset, (step,) in atom.boxes:
-                destination = first_row.pointer + (offset + row * tensor_map.box[0])
-                operands = _address(tensor_map), barrier, column + step, *rows[turn : turn + GATHERED_ROWS]
-                copies.tma_gather(atom.pair)(destination, *operands)
+                shared = first_row.pointer + (offset + row * tensor_map.box[0])
+                operands = _address(tensor_map), *barrier, column + step, *rows[turn : turn + GATHERED_ROWS]
+                instruction(shared, *operands)
 
 
 def lower_tma_load(op: Op) -> None:
     if op.attrs["atom"].gathered_rows:
-        return _lower_tma_gather(op)
+        return _lower_by_rows(op)
     _, tensor_map, barrier, *rest = op.operands
     rank, atom = len(tensor_map.box), op.attrs["atom"]
     instruction = copies.tma_load(rank, atom.multicast, atom.pair, bool(atom.evict))
@@ -110,6 +113,8 @@ def lower_tma_prefetch(op: Op) -> None:
 
 
 def lower_tma_store(op: Op) -> None:
+    if op.attrs["atom"].gathered_rows:
+        return _lower_by_rows(op)
     (_, tensor_map, *start), atom = op.operands, op.attrs["atom"]
     instruction, policy = (
         copies.tma_store(len(start), atom.reduce, bool(atom.evict)),

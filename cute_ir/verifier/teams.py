@@ -56,7 +56,8 @@ def check_copy_layouts(module: Module) -> None:
 def _agreed(op: Op) -> tuple[int, list[Any]] | None:
     """For an op that a group issues once: the group's size, and the operands that must be alike in it."""
     if op.name in ("tma_load", "tma_store"):
-        shared = op.operands[2:4] if op.attrs["atom"].gathered_rows else op.operands[2:]  # each lane has its own rows
+        own_rows = 3 + (op.name == "tma_load") if op.attrs["atom"].gathered_rows else None  # each lane has its own
+        shared = op.operands[2:own_rows]
         size, operands = WARP, [op.operands[0], *shared]
     elif op.name in ("bulk_load", "bulk_store"):
         size, operands = WARP, list(op.operands)

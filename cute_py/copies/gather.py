@@ -1,4 +1,4 @@
-"""Rows of a matrix that indices in memory pick, as a source of copies to shared memory."""
+"""Rows of a matrix that indices in memory pick, as one side of a copy with shared memory."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import ctm_py as ctm
 from ctm_py import Index
 from cute_ir.ir import tma
-from cute_ir.targets import SINCE_SM100
+from cute_ir.targets import SINCE_SM100, TCGEN05
 from cute_layout import ceil_div, known_divisor
 
 from ..mma.operands import contiguous_mode, vector_size
@@ -78,13 +78,13 @@ class GatheredRows:
         first, step = ctm.thread.index() % threads // (columns // vector), threads * vector // columns
         return [first + turn * step for turn in ctm.static_range(ceil_div(rows, step))]
 
-    def _check_fits(self, destination: TensorMut) -> None:
-        if self.tile != mode_sizes(destination.shape) or destination.dtype is not self.dtype:
+    def _check_fits(self, shared: Tensor, scatters: bool = False) -> None:
+        if self.tile != mode_sizes(shared.shape) or shared.dtype is not self.dtype:
             raise ctm.KernelError(
-                f"a tile of {self.tile} gathered from `{self.matrix.name}` does not fit {destination!r}",
+                f"a tile of {self.tile} gathered from `{self.matrix.name}` does not fit {shared!r}",
                 remedy="Cut one of that shape with local_tile.",
             )
-        destination._check_writable()
+        (self.matrix if scatters else shared)._check_writable()
 
 
 def has_tma_gather(target: ctm.Target) -> bool:
@@ -97,6 +97,17 @@ def tma_gather(source: GatheredRows, destination: TensorMut, barrier: ctm.Mbarri
     source._check_fits(destination)
     rows = list(source.held or source.own_indices())
     tma.tma_gather(destination._accessed(), source.matrix._view, source.first[1], rows, barrier.pointer, pair)
+
+
+@ctm.traced
+def tma_scatter(source: Tensor, destination: GatheredRows) -> None:
+    """As `tma_store`, on sm_100a. It leaves out the rows that a gather fills with zeros. No other may repeat."""
+    if ctm.target() not in TCGEN05:
+        raise ctm.KernelError(f"{ctm.target()} has no TMA scatter", remedy=f"Build this for {TCGEN05}.")
+    destination._check_fits(source, scatters=True)
+    past_end = ctm.Int32(destination.matrix.shape[0])  # a store takes no negative coordinate
+    rows = [ctm.where(index < 0, past_end, index) for index in destination.held or destination.own_indices()]
+    tma.tma_scatter(source._accessed(), destination.matrix._view, destination.first[1], rows)
 
 
 @ctm.traced

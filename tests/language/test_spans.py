@@ -76,6 +76,34 @@ def test_a_span_emits_nothing_outside_a_timeline(backend):
     assert "clock" not in named.ptx
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_spans_in_a_mainloops_hooks_are_listed_by_role(run_llvm, arch, tmp_path):
+    @ctm.kernel
+    def product(a: cute.Tensor, c: cute.TensorMut):
+        mainloop = cute.Mainloop(a, a, tile=(128, 64, 64))
+        epilogue = mainloop.epilogue(c)
+
+        def fetch(tile, k):
+            with ctm.span("fetch"):
+                return a.local_tile((128, 64), (tile[0], k)), a.local_tile((64, 64), (tile[1], k))
+
+        def store(tile, acc):
+            with ctm.span("store"):
+                epilogue(tile, acc)
+
+        mainloop.follow_previous_kernel()
+        mainloop.run(mainloop.tiles(c.shape), 2, fetch, store)
+
+    c = np.zeros((128, 128), np.float32)
+    with ctm.timeline(tmp_path / "trace.json"):
+        run_llvm(product, np.ones((128, 128), np.float16), c, arch=arch)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    roles = {event["tid"]: event["args"]["name"].split()[-1] for event in events if event["name"] == "thread_name"}
+    found = {(event["name"], roles[event["tid"]]) for event in events if event["ph"] == "X"}
+    assert found == {("fetch", "(producer)"), ("store", "(consumer)")} and (c == 128).all()
+
+
 def test_a_full_log_is_reported(run_llvm):
     with pytest.warns(ctm.KernelWarning, match="over 2 spans"), ctm.timeline(spans_per_warp=2) as timeline:
         run_llvm(take_turns, np.zeros((1, 256), np.float32), 5)
