@@ -5,7 +5,7 @@ from arrays import BF16, aligned, assert_same
 
 import ctm_py as ctm
 from cute_py.jobs import RandomInput, wide
-from cute_py.kernels import attention_varlen, prefill_attention
+from cute_py.kernels import AttentionConfig, attention_varlen, prefill_attention
 from cute_py.kernels.decoding.recipes import gathered, random_cache
 from cute_py.kernels.prefill.recipes import exact_prefill
 from cute_sim import SimulationError
@@ -76,6 +76,17 @@ def test_it_gives_the_bits_of_packed_attention_with_a_score_function_and_no_mask
     options = {"causal": False, "score_mod": lambda s, b, h, i, j: s + (b + h + i) * j / 64, **run_llvm.options()}
     wanted = attention_varlen(q, k, v, offsets, np.int32([0, 70, 103]), **options)
     assert_same(prefill_attention(*arguments, **options), wanted)
+
+
+@slow
+def test_pages_and_tiles_that_meet_within_the_swizzles_pattern(run_llvm):
+    check(problem([5], [70], heads=1, page_size=12), config=AttentionConfig((64, 48)), **run_llvm.options("sm_90a"))
+
+
+@slow
+def test_a_tile_that_the_threads_cannot_share_is_refused():
+    with pytest.raises(ctm.KernelError, match="multiple of 32 keys"):
+        prefill_attention(*problem([4], [20]), config=AttentionConfig((256, 48)), arch="sm_120a")
 
 
 @slow

@@ -93,7 +93,12 @@ class ThreadRuns:
     """
 
     def __init__(self, tile: tuple[int, int], width: int, threads: int, page_multiple: int) -> None:
-        share = math.prod(tile) // width // threads
+        share, left = divmod(math.prod(tile) // width, threads)
+        if left:
+            raise ctm.KernelError(
+                f"{threads} threads cannot share a tile of {tile[0]} keys of a paged cache evenly",
+                remedy=f"Choose a multiple of {threads * width // tile[1]} keys.",
+            )
         self.team, self.column = divmod(ctm.thread.index() % threads, tile[1] // width)
         self.keys, self.shape = tile[0], (math.gcd(share, page_multiple), width)
         self.count = share // self.shape[0]

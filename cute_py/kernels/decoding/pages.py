@@ -23,7 +23,7 @@ def tma_run(tile_keys: int, *caches: ctm.ArrayView) -> int | None:
     run = math.gcd(caches[0].shape[1], tile_keys)
     for cache in caches:
         (pages, page_size, *_), (page_stride, slot_stride, *_) = cache.shape, cache.strides
-        if run < SHORTEST_RUN or not pages or min(cache.strides) < 0 or not slot_stride or page_stride % slot_stride:
+        if run % SHORTEST_RUN or not pages or min(cache.strides) < 0 or not slot_stride or page_stride % slot_stride:
             return None
         if pages * (page_stride // slot_stride) + page_size > _MOST_ROWS:
             return None
