@@ -107,6 +107,9 @@ def test_bad_arguments_are_named():
         ),
         "`q_scale` must be f32": lambda: attention(q, k, v, q_scale=np.float16([1])),
         "`v_scale` must be finite and not negative": lambda: attention(q, k, v, v_scale=-1),
+        "`v_scale` must be finite .* in f32": lambda: attention(q, k, v, v_scale=1e39),
+        "`q_scale` times `k_scale`": lambda: attention(q, k, v, q_scale=1e30, k_scale=1e30),
+        "`config` must be an AttentionConfig": lambda: attention(q, k, v, config=(128, 128)),
         "`out` must hold bf16": lambda: attention(q, k, v, out=poisoned(q.shape, np.float16)),
     }
     for message, call in calls.items():

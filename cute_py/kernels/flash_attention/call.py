@@ -24,7 +24,7 @@ from .autograd import backward_by, forward_ops
 from .backward import attention_backward
 from .fp8_launch import Scale, checked_scales, launch_fp8_attention
 from .mma_sync import mma_sync_attention
-from .problem import AttentionConfig
+from .problem import AttentionConfig, check_config
 from .softmax import MOST_SLACK, ScoreMod
 from .tcgen05 import blackwell_attention
 from .wgmma import hopper_attention
@@ -182,6 +182,7 @@ def attention(
     """
     operands = [ctm.as_array_view(tensor, name) for name, tensor in zip("qkv", (q, k, v), strict=True)]
     check_operands(*operands, fp8=True)
+    check_config(config)
     scales = checked_scales(operands, (q_scale, k_scale, v_scale))
     (_, heads, _, head_dim), value_dim = operands[0].shape, operands[2].shape[3]
     tile_dim, tile_value_dim = tile_head_dims(head_dim, value_dim)

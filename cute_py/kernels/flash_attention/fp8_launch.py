@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 import ctm_py as ctm
 import cute_py as cute
@@ -22,6 +23,7 @@ from .tcgen05 import blackwell_attention
 Scale = ctm.Array | float | None
 
 _SLACK = 2.8  # where a correction is dear. It leaves the largest probability at 64.
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def checked_scales(operands: Sequence[ctm.ArrayView], given: Sequence[Scale]) -> Fp8Scales | None:
@@ -37,8 +39,8 @@ def checked_scales(operands: Sequence[ctm.ArrayView], given: Sequence[Scale]) ->
     for at, (operand, scale) in enumerate(zip(operands, given, strict=True)):
         name, shape = f"{'qkv'[at]}_scale", operand.shape[:2]
         if isinstance(scale, numbers.Real):
-            if not 0 <= (factor := float(scale)) < math.inf:
-                raise ctm.LaunchError(f"`{name}` must be finite and not negative, but is {scale}")
+            if not 0 <= (factor := float(scale)) <= _LARGEST:
+                raise ctm.LaunchError(f"`{name}` must be finite and not negative in f32, but is {scale}")
             factors[at] = factor
         elif scale is not None:
             view = ctm.as_array_view(scale, name)
@@ -53,6 +55,8 @@ def checked_scales(operands: Sequence[ctm.ArrayView], given: Sequence[Scale]) ->
                     f"not {view.shape} of {view.dtype.short_name}"
                 )
             views[at] = view.broadcast_to(shape)
+    if factors[0] * factors[1] > _LARGEST:
+        raise ctm.LaunchError(f"`q_scale` times `k_scale` must be finite in f32, but is {factors[0] * factors[1]:g}")
     return Fp8Scales(views[0], views[1], views[2], factors[0] * factors[1], factors[2])
 
 

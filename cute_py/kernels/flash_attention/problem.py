@@ -38,6 +38,11 @@ class AttentionConfig:
             raise ctm.KernelError(f"`slack` is from 0 to {MOST_SLACK}, so that probabilities fit f16, not {self.slack}")
 
 
+def check_config(config: object) -> None:
+    if not isinstance(config, AttentionConfig | None):
+        raise ctm.LaunchError(f"`config` must be an AttentionConfig, not {config!r}")
+
+
 class Work(NamedTuple):
     """One CTA's tile of queries, and the tiles of keys that it goes through."""
 

@@ -22,7 +22,7 @@ from .autograd import backward_by, backward_ops, forward_ops
 from .backward_launches import BackwardCall, launch_backward
 from .call import choose_attention
 from .packing import Offsets, Packing, list_tiles
-from .problem import AttentionConfig
+from .problem import AttentionConfig, check_config
 from .softmax import ScoreMod
 
 WAVES = 2  # the heads of a sequence that go together have so many tiles for each SM, and their keys fit the L2 cache
@@ -155,6 +155,7 @@ def attention_varlen(
     operands, starts = _checked(q, k, v), _checked_offsets(cu_seqlens_q, cu_seqlens_k)
     (tokens, heads, head_dim), (keys, _, value_dim) = operands[0].shape, operands[2].shape
     scoring, inputs = checked_scoring(head_dim, causal, scale, window, score_mod, score_inputs, sinks, heads)
+    check_config(config)
     out, result = host.output(out, "out", (tokens, heads, value_dim), operands[0], operands[0].dtype)
     lse: Any = host.output(None, "lse", (heads, tokens), operands[0], ctm.Float32) if return_lse else (None, None)
     log_sums = as_batch(lse[1]) if return_lse else None

@@ -14,7 +14,7 @@ from ..decoding.pages import tma_run
 from ..flash_attention.arguments import Window, checked_scoring, chosen_mma, tile_head_dims
 from ..flash_attention.call import choose_attention
 from ..flash_attention.packing import Packing, list_tiles
-from ..flash_attention.problem import MOST_TOKENS, AttentionConfig
+from ..flash_attention.problem import MOST_TOKENS, AttentionConfig, check_config
 from ..flash_attention.softmax import ScoreMod
 from ..flash_attention.varlen import WAVES, as_batch, by_head
 from .offsets import PagedOffsets, check_cache
@@ -77,8 +77,7 @@ def prefill_attention(
     starts = index_view(cu_seqlens_q, "cu_seqlens_q", (counts.shape[0] + 1,), "batch + 1")
     scoring, inputs = checked_scoring(head_dim, causal, scale, window, score_mod, score_inputs, sinks, heads)
     scales, scale_arrays = checked_scales(keys, k_scale, v_scale)
-    if not isinstance(config, AttentionConfig | None):
-        raise ctm.LaunchError(f"`config` must be an AttentionConfig, not {config!r}")
+    check_config(config)
     out, result = host.output(out, "out", query.shape, query, query.dtype)
     lse: Any = host.output(None, "lse", (heads, tokens), query, ctm.Float32) if return_lse else (None, None)
     read = {"k_cache": keys, "v_cache": values, "page_table": table, "lengths": counts, **scale_arrays}
