@@ -254,7 +254,7 @@ def shared(dtype=ctm.Int32):
         (lambda a, b: ctm.NamedBarrier(0, 64), "1 to 15"),
         (lambda a, b: ctm.NamedBarrier(1, 48), "whole warps"),
         (lambda a, b: ctm.NamedBarrier(1, 128).sync(), "the block has 64"),
-        (lambda a, b: ctm.atomic.max(shared(ctm.Float32), 0, a), "no atomic max of Float32"),
+        (lambda a, b: ctm.atomic.xor(shared(ctm.Float32), 0, a), "no atomic xor of Float32"),
         (lambda a, b: ctm.atomic.load(shared(), 0, order="release"), "relaxed, acquire"),
         (lambda a, b: ctm.atomic.add(shared(), 0, a, scope="warp"), "unknown scope"),
         (lambda a, b: ctm.cluster.load(shared(), 0, rank=1), "no block of rank 1"),
