@@ -20,7 +20,7 @@ def int4_groups(depth: int, group_size: int) -> int:
         raise ctm.LaunchError(f"a row of int4 weights is a multiple of {RUN} values long, not {depth}")
     if type(group_size) is not int or (group_size != PER_CHANNEL and (group_size < RUN or group_size.bit_count() > 1)):
         raise ctm.LaunchError(
-            f"`group_size` is a power of two from {RUN} up, or {PER_CHANNEL} for whole rows, not {group_size!r}"
+            f"`group_size` is an int: a power of two from {RUN} up, or {PER_CHANNEL} for whole rows, not {group_size!r}"
         )
     return 1 if group_size == PER_CHANNEL else int(ceil_div(depth, group_size))
 

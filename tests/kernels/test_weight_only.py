@@ -19,6 +19,7 @@ from cute_py.kernels import (
     dequantize,
     from_awq,
     from_gptq,
+    from_row_scales,
     quantize,
     weight_only_gemm,
 )
@@ -203,6 +204,21 @@ def test_quantize_is_off_by_half_a_step_and_keeps_zeros_and_nans(run, zero_point
 
 
 @slow
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_groups_whose_scales_are_subnormal_are_not_clipped(run_llvm, zero_points):
+    x = (np.linspace(-0.5, 1, 128) * np.arange(1, 65)[:, None] * 2.0**-24).astype(F16)
+    weights = quantize(x, "int4", zero_points=zero_points, **run_llvm.options())
+    assert (abs(dequantize(weights, **run_llvm.options()) - x) <= 0.6 * weights.scales.T.astype("f4")).all()
+
+
+@slow
+def test_a_blockwise_checkpoint_with_scales_in_bf16(run_llvm):
+    weights, values = random_matrix((130, 200), "fp8_128x128", 0)
+    widened = from_row_scales(weights.data, weights.scales.astype(BF16), "fp8_128x128", **run_llvm.options())
+    np.testing.assert_array_equal(dequantize(widened, **run_llvm.options()), values)
+
+
+@slow
 def test_indices_that_do_not_fit_stop_the_kernel():
     layer = Layer((8, 64), 32, act_order=True)
     weights, a = layer.weights(), activations(1, 64)
@@ -237,6 +253,11 @@ def test_mistakes_are_named():
         ),
         "must be a WeightOnlyConfig": lambda: blockscaled_gemm(a, weights, config=GemmConfig()),
         "all counts are positive": lambda: WeightOnlyConfig((0, 128, 64)),
+        "are tuples": lambda: WeightOnlyConfig([8, 128, 64]),
+        "`config` splits K": lambda: weight_only_gemm(a, weights, split_k=False, config=WeightOnlyConfig(cluster_k=2)),
+        "and int4, not 'int8'": lambda: quantize(a, "int8"),
+        "a normal f32, not 1e-50": lambda: quantize(a, "fp8_1x128", tensor_scale=1e-50),
+        r"a normal f32, not 1e\+50": lambda: quantize(a, "nvfp4", tensor_scale=1e50),
         "a power of two from 32 up": lambda: quantize(a, "int4", group_size=96),
         "a multiple of 32 values long": lambda: quantize(a[:, :48], "int4"),
         "no `tensor_scale`": lambda: quantize(a, "int4", tensor_scale=2.0),

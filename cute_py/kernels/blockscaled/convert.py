@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from typing import Literal, Unpack, cast, overload
 
@@ -20,6 +19,8 @@ from .convert_chunked import (
     scales_from_chunks,
     scales_to_chunks,
 )
+
+_LARGEST_F32 = (2 - 2.0**-23) * 2.0**127
 
 
 @ctm.kernel(block=1)
@@ -47,8 +48,8 @@ def _as_array(
 ) -> ctm.Array | None:
     if not isinstance(tensor_scale, numbers.Real):
         return cast("ctm.Array | None", tensor_scale)
-    if not 0 < float(tensor_scale) < math.inf:
-        raise ctm.LaunchError(f"`tensor_scale` must be positive and finite, not {tensor_scale}")
+    if not SMALLEST_NORMAL <= float(tensor_scale) <= _LARGEST_F32:
+        raise ctm.LaunchError(f"`tensor_scale` must be positive and finite, as a normal f32, not {tensor_scale}")
     cell = ctm.empty((1,), ctm.Float32, like=like)
     set_number.launch(cell, tensor_scale, grid=1, **options)
     return cell
@@ -107,6 +108,8 @@ def quantize(
         if tensor_scale is not None:
             raise ctm.LaunchError("int4 weights have no `tensor_scale`")
         return quantize_int4(source, 128 if group_size is None else group_size, bool(zero_points), options)
+    if not isinstance(format, str) or format not in host.BLOCK_FORMATS:
+        raise ctm.LaunchError(f"the formats are {', '.join(host.BLOCK_FORMATS)} and int4, not {format!r}")
     form = host.block_format(format)
     if group_size is not None or zero_points:
         raise ctm.LaunchError(f'`group_size` and `zero_points` are for "int4", and the blocks of {format} are fixed')
@@ -162,16 +165,16 @@ def from_row_scales(
 ) -> BlockScaled:
     """A block-scaled matrix from its data and a plain matrix with a scale for each block, as checkpoints hold them.
 
-    The scales are copied to the order that kernels read fastest.
+    The scales are copied to the order that kernels read fastest. Blockwise fp8 also takes them in 16 bits.
     """
     result = _with_new_scales(data, format, tensor_scale, options)
-    plain, shape = (
-        host.byte_view(scales, "scales", result.form.scaling.dtype),
-        host.scale_shape(result.shape, result.form),
-    )
+    form, shape = result.form, host.scale_shape(result.shape, result.form)
+    plain = ctm.as_array_view(scales, "scales")
+    if form.is_chunked or plain.dtype not in (ctm.Float16, ctm.BFloat16):
+        plain = host.byte_view(scales, "scales", form.scaling.dtype)
     if plain.shape != shape:
         raise ctm.LaunchError(f"`scales` must have the shape {shape}, not {plain.shape}")
-    if result.form.is_chunked:
+    if form.is_chunked:
         scales_to_chunks.launch(_batched(plain), _batched_scales(result), **options)
     else:
         host.copy_into(result.scale_view(), plain, options)

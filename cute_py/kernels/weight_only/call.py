@@ -79,6 +79,8 @@ def weight_only_gemm(
     shape, form = _result_shape(left, matrices[0]), matrices[0].form
     if not isinstance(config, WeightOnlyConfig | None):
         raise ctm.LaunchError(f"for 16-bit activations, `config` must be a WeightOnlyConfig, not {config!r}")
+    if config and not split_k and (config.cluster_k > 1 or config.workers):
+        raise ctm.LaunchError("`split_k` is False, but `config` splits K by its `cluster_k` or its `workers`")
     function, factors = with_tensor_scales(matrices, epilogue)
     extras = [view.broadcast_to(shape) for view in factors]
     extras += epilogue_inputs(epilogue, inputs, shape, gated=gate is not None)

@@ -36,6 +36,8 @@ class WeightOnlyConfig:
     prefetch: int = 0  # so many k-tiles of weights go to L2 while the previous kernel still runs
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.tile, tuple) and isinstance(self.cluster, tuple)):
+            raise ctm.LaunchError(f"`tile` and `cluster` are tuples: {self}")
         counts = (*self.tile, *self.cluster, self.ctas_per_sm, self.cluster_k, 1 + (self.workers or 0))
         if (len(self.tile), len(self.cluster)) != (3, 2) or not all(type(n) is int and n > 0 for n in counts):
             raise ctm.LaunchError(f"a tile has three extents and a cluster two, and all counts are positive: {self}")

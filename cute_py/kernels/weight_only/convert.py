@@ -15,6 +15,7 @@ from .formats import group_length
 TensorT = TypeVar("TensorT", bound=cute.Tensor)
 
 THREADS, RUN, LARGEST_CODE = 128, 32, 15
+_NEARLY = 1 - 2.0**-7  # rounding to a normal f16 or bf16 loses less
 
 
 def own_item(*shape: ctm.Index, threads: int = 1) -> tuple[ctm.Condition, tuple[ctm.Index, ...]]:
@@ -50,6 +51,8 @@ def find_scales(x: cute.Tensor, scales: cute.TensorMut, zeros: cute.TensorMut | 
         else:
             step = high / LARGEST_CODE - low / LARGEST_CODE
         scale = ctm.where(step < math.inf, step, math.nan).to(scales.dtype)
+        if ctm.Float32(scale) < step * _NEARLY:  # a subnormal has so few bits that it would clip the group, or be 0
+            scale = ctm.Uint16(scale.bitcast(ctm.Uint16) + 1).bitcast(scales.dtype)
         if ctm.warp.lane() == 0:
             scales[batch, group, row] = scale
             if zeros is not None:
