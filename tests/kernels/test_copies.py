@@ -27,6 +27,15 @@ SMALL = {
     "gemm": "m=40 n=72 k=80",
     "gemv": "n=24 k=320",
 }
+MOST_FILES = {
+    # Three kernels each way and two for fp8; on pages, only the forward ones.
+    **{"attention": 27, "attention_varlen": 24, "prefill_attention": 21},
+    # With the division of the keys and its merge.
+    **{"decode_attention": 14, "mla_decode": 15},
+    # A kernel for each kind of quantised operand, and moe's router is a whole gemm.
+    **{"blockscaled_gemm": 20, "grouped_gemm": 23, "moe_experts": 30, "moe": 36},
+    "linear_cross_entropy": 20,  # all of gemm and of cross_entropy
+}
 
 
 @pytest.fixture(autouse=True)
@@ -54,12 +63,7 @@ def test_every_public_function_has_a_recipe():
 def test_a_copy_is_whole_and_uses_only_public_names(name, folder):
     package = copy_of(name, f"whole_{name}")
     files = list((folder / package.__name__).glob("*.py"))
-    # Attention has three kernels each way and two for fp8. The linear loss holds all of gemm and of cross_entropy.
-    most = {"attention": 27, "attention_varlen": 24, "linear_cross_entropy": 20}.get(name.removesuffix("_backward"), 12)
-    # These hold a kernel for each kind of quantised operand, and moe's router is a whole gemm.
-    most = {"blockscaled_gemm": 20, "grouped_gemm": 23, "moe_experts": 30, "moe": 36}.get(name, most)
-    most = {"decode_attention": 14, "mla_decode": 15}.get(name, most)  # with the division of the keys and its merge
-    most = 21 if name == "prefill_attention" else most  # attention's forward kernels, on pages
+    most = MOST_FILES.get(name.removesuffix("_backward"), 12)
     assert len(files) <= most and list(recipes_of(package)) == [name]
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
         if isinstance(node, ast.ImportFrom) and not node.level and node.module.startswith(("cute_", "ctm_")):
