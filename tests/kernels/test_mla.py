@@ -116,6 +116,8 @@ def test_a_bad_argument_is_named(name, value, message):
 def test_a_bad_configuration_is_named():
     with pytest.raises(ctm.LaunchError, match="`handoff`"):
         MlaConfig(handoff=9)
+    with pytest.raises(ctm.LaunchError, match="`slack`"):
+        MlaConfig(slack="a")
 
 
 @pytest.mark.gpu

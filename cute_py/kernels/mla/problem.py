@@ -40,7 +40,8 @@ class MlaConfig:
     def __post_init__(self) -> None:
         limits = {"gap": (0, 64), "fewest_tiles": (1, 4096), "slack": (0, MOST_SLACK), "handoff": (0, 8)}
         for name, (least, most) in limits.items():
-            if not least <= (value := getattr(self, name)) <= most or (name != "slack" and type(value) is not int):
+            value, kinds = getattr(self, name), (int, float) if name == "slack" else (int,)
+            if type(value) not in kinds or not least <= value <= most:
                 raise ctm.LaunchError(f"`{name}` of an MlaConfig is from {least} to {most}, not {value!r}")
 
 
