@@ -5,6 +5,7 @@ import copy
 import pytest
 
 import ctm_py as ctm
+from ctm_py.runtime.cache import builds
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 integration = pytest.importorskip("cute_py.transformers")
@@ -161,6 +162,10 @@ def test_a_compiled_model_keeps_its_layers_in_one_graph(place):
     ours.compile(backend=lambda graph, inputs: graphs.append(graph.code) or graph)
     assert_same_step(ours, reference, random_tokens(place), {"use_cache": False})
     assert [code.count("torch.ops.cute_py.") for code in graphs if "torch.ops.cute_py." in code] == [2]
+
+
+def test_importing_it_leaves_calls_cached_on_disk():
+    assert builds.call_key("llvm", "a call")
 
 
 def matrix_of(mask, batch, queries, keys):
