@@ -47,6 +47,7 @@ def test_builds_and_runs_for_every_target(arch, backend, folder, capsys):
     assert (manifest["version"], manifest["arch"], manifest["backend"]) == (1, arch, backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_120a"])
 @pytest.mark.parametrize("name", LIBRARY)
 def test_every_library_kernel_builds_without_spills(name, arch, backend, capsys):

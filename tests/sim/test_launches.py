@@ -121,7 +121,7 @@ def test_a_slow_endless_loop_is_stopped_long_before_the_step_limit(monkeypatch):
 
 @pytest.mark.parametrize(
     "statement",
-    ["vadd.u32.u32.u32 %r0, %r1, %r2", "add.rs.f32 %r0, %r1, %r2", "ld.mmio.b32 %r0, [%a0]", "mov.u32 %r0, %envreg1"],
+    ["vadd.u32.u32.u32 %r0, %r1, %r2", "add.rs.f32 %r0, %r1, %r2", "ld.mmio.b32 %r0, [%a0]", "mov.u32 %r0, %envreg3"],
 )
 def test_what_is_not_modelled_is_refused_with_its_line(statement):
     assert re.match(rf"unsupported: PTX line \d+: .*\n +{re.escape(statement)}$", report(f"{statement};"))

@@ -35,6 +35,8 @@ def arguments(seed, types=HOPPER_TYPES, swizzles=range(4)):
         shape = [rng.randint(2 * half + 1, 2**20) for _ in range(rank)]
         box[1:] = [rng.randint(1, 1024)]
         corners = tuple(tuple(rng.randrange(-half, half) for _ in range(rank - 2)) for _ in range(2))
+    if "_p" in DRIVER_TYPES[data_type]:  # padded rows come in whole runs of 128 values
+        shape[0], box[0], interleave, swizzle = -(-shape[0] // 128) * 128, 128, 0, 3 * (swizzle % 2)
     fill = rng.randint(0, 1) if "f" in DRIVER_TYPES[data_type] else 0
     return data_type, shape, strides, box, steps, interleave, swizzle, fill, corners
 

@@ -52,19 +52,19 @@ class _Share:
         self.rows = [band * cta_rows + step + first for step in ctm.static_range(0, cta_rows, cta_rows // RUNS)]
         self.ragged, self.place, self.runs = ragged, self.block * self.lanes + self.lane, depth // self.length
 
-    def _run(self, matrices: TensorT, row: ctm.Index, place: ctm.Index) -> TensorT:
+    def _run_at(self, matrices: TensorT, row: ctm.Index, place: ctm.Index) -> TensorT:
         return matrices[self.batch, :, :].local_tile((1, self.length), (row, place))
 
     def load(self, matrices: cute.Tensor) -> list[cute.Fragment]:
         """A run past the edge repeats one of its block, so that no branch stands between the loads."""
         if self.ragged:
-            runs = [self._run(matrices, row, self.place) for row in self.rows]
+            runs = [self._run_at(matrices, row, self.place) for row in self.rows]
             return [run.load(run.in_bounds()) for run in runs]
         place = min(self.place, self.runs - 1)
-        return [self._run(matrices, min(row, self.height - 1), place).load() for row in self.rows]
+        return [self._run_at(matrices, min(row, self.height - 1), place).load() for row in self.rows]
 
     def store(self, matrices: cute.TensorMut, row: ctm.Index, values: cute.Fragment) -> None:
-        run = self._run(matrices, row, self.place)
+        run = self._run_at(matrices, row, self.place)
         if self.ragged:
             run.store(values, run.in_bounds())
         elif (row < self.height) & (self.place < self.runs):
