@@ -93,6 +93,11 @@ class MlaProblem:
         tiles: ctm.Index = max(cute.ceil_div(length, self.tile[1]), 1)
         return tiles
 
+    def _first_row(self) -> ctm.Index:
+        """For whole warps. What is made from a shuffle is not hoisted out of the loops, where it would be spilled."""
+        row: ctm.Index = ctm.warp.uniform(self.row_tile) * self.tile[0]
+        return row
+
     def start_records(self, leads_cta: ctm.Condition) -> None:
         if leads_cta & (self.row_tile == 0):
             self.operands.parts.start_records(self.division)
@@ -115,14 +120,14 @@ class MlaProblem:
         seen_by_all = segment.length - key_tile * keys - (self.queries - 1)
         if seen_by_all < keys:
             down, across = softmax.holder.coordinates((self.tile[0], keys))
-            queries = ctm.math.maximum(down + self.row_tile * self.tile[0], 0) // max(self.operands.heads, 1)
+            queries = ctm.math.maximum(down + self._first_row(), 0) // max(self.operands.heads, 1)
             qk = cute.where(across - across[0] < queries + (seen_by_all - across[0]), qk, -math.inf)
         return softmax.weigh_first(qk, self.operands.scale * LOG2_E)
 
     def finish(self, softmax: OnlineSoftmax, segment: Segment, leads_rows: ctm.Condition) -> cute.Fragment:
         """Writes the log-sum-exp or the part's state, and returns the factor of each row of the accumulator."""
         row_sums, lse = softmax.holder.reduce_rows(softmax.row_sum), self.operands.lse
-        rows = softmax.holder.coordinates(self.tile)[0] + self.row_tile * self.tile[0]
+        rows = softmax.holder.coordinates(self.tile)[0] + self._first_row()
         for row, half, rest, row_sum in zip(rows, *softmax.row_max, row_sums, strict=True):
             if leads_rows & (row < self.rows):
                 if not segment.is_whole:
@@ -138,7 +143,7 @@ class MlaProblem:
 
     def store(self, mma: cute.TiledMma, values: cute.Fragment, segment: Segment, width: int, part: ctm.Index) -> None:
         """An accumulator of `width` columns, as that `part` of this CTA's rows of the result or of its slot."""
-        rows = mma.coordinates((self.tile[0], width))[0] + self.row_tile * self.tile[0]
+        rows = mma.coordinates((self.tile[0], width))[0] + self._first_row()
 
         def write(results: cute.TensorMut, index: ctm.Index) -> None:
             for row, own in zip(rows, by_rows(values), strict=True):

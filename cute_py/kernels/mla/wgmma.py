@@ -25,6 +25,8 @@ from .problem import KEY_DIM, ROPE_DIM, VALUE_DIM, MlaConfig, MlaProblem, Operan
 
 ROWS = KEYS = 64
 _STAGES = 3
+_BOX = 8  # the rows of a TMA box
+_VECTOR = 8  # elements of 16 bytes
 _CHUNKS = KEY_DIM // ROPE_DIM  # of a row, each as wide as the swizzle
 _DEPTH = 16  # of a wgmma
 _STEPS = KEY_DIM // _DEPTH
@@ -80,7 +82,10 @@ class Loader:
             runs = stage.tile.local_tile((cache.run, KEY_DIM), (None, 0))
             if self.key_tile < segment.first:
                 queries = _in_chunks(problem.operands.q)[segment.batch, :, :, :]
-                loads.load(_box_rows(queries, ROWS, problem.row_tile), stage.tile, evict_first=True)
+                boxes, count = stage.tile.local_tile((_BOX, KEY_DIM), (None, 0)), ROWS // _BOX
+                for box in ctm.runtime_range(count, unroll=1):  # or each one's row would hold a register throughout
+                    rows = _box_rows(queries, _BOX, problem.row_tile * count + box)
+                    loads.load(rows, boxes[:, :, box], evict_first=True)
             else:
                 for number, keys in cache.runs(self.looked_up, KEYS):
                     loads.load(_box_rows(keys, cache.run, 0), runs[:, :, number], self.multicast, evict_first=True)
@@ -116,8 +121,11 @@ def hopper_mla(operands: Operands, run: ctm.Const[int], config: ctm.Const[MlaCon
 
     def take_queries() -> cute.Tensor:
         tile = loads.wait().tile
-        for step in ctm.runtime_range(_STEPS - _STEPS_IN_REGISTERS, unroll=1):  # or its addresses would be spilled
-            cute.cooperative_copy(_steps(tile, _STEPS_IN_REGISTERS + step), _steps(q_rest, step), qk.threads)
+        skipped, per_row = _STEPS_IN_REGISTERS * _DEPTH // _VECTOR, q_rest.size // ROWS // _VECTOR
+        # A cooperative copy's addresses would be hoisted out of the loop over segments, and spilled.
+        for vector in ctm.runtime_range(qk.thread(), ROWS * per_row, qk.threads, unroll=1):
+            row, column = divmod(vector, per_row)
+            cute.copy(tile[row, :].local_tile(_VECTOR, skipped + column), q_rest[row, :].local_tile(_VECTOR, column))
         held = qk.load_a(_latent(tile))
         loads.release()  # it has the proxy fence for `q_rest` too
         qk.sync()
