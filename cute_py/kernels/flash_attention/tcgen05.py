@@ -9,6 +9,7 @@ registers, so two warpgroups share one. That leaves room for 128 keys a step, an
 
 from __future__ import annotations
 
+import math
 import operator
 
 import ctm_py as ctm
@@ -23,6 +24,7 @@ from .softmax import Scoring, correct
 ROWS, STORED_COLUMNS = 128, 64  # of a warpgroup
 _ISSUER_REGISTERS = 40
 _CORRECTED_COLUMNS = 128  # at a time, to fit the registers
+_PROBABILITY_COLUMNS = 64  # stored at a time, since each store needs a run of free registers
 
 
 class RowPerThread:
@@ -42,6 +44,13 @@ class RowPerThread:
 
 def rows_of(tile: TensorT, width: int, group: ctm.Index) -> TensorT:
     return tile.local_tile((ROWS, width), (group, 0))
+
+
+def store_probabilities(row: cute.Fragment, tile: cute.TensorMut) -> None:
+    width = math.gcd(len(row), _PROBABILITY_COLUMNS)
+    parts = row.reshape((width, len(row) // width))
+    for part in ctm.static_range(len(row) // width):
+        tile.local_tile((ROWS, width), (0, part)).store(parts[None, part])
 
 
 @ctm.kernel
@@ -134,7 +143,7 @@ def blackwell_attention(
             scores.skip(groups - 1)
             latest, correction = softmax.weigh(*problem.scores(softmax.holder, raw, work, key_tile))
             with probabilities.fill() as tile:  # the last product with V has finished, so the accumulator is at rest
-                tile.store(latest)
+                store_probabilities(latest, tile)
                 if key_tile < work.last_key_tile:
                     width = min(value_dim, _CORRECTED_COLUMNS)
                     for part in ctm.static_range(value_dim // width):
