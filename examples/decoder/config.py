@@ -122,10 +122,10 @@ class Config:
             layer |= {f"{module}.{part}_proj.bias": shape[:1] for part, shape in parts.items() if part in self.biased}
         if self.qk_norm:
             layer |= {f"self_attn.{part}_norm.weight": (self.head_dim,) for part in "qk"}
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for number in range(self.layers):
             prefix, is_sparse = f"model.layers.{number}", self.has_experts(number)
             shapes |= {f"{prefix}.{name}": own for name, own in layer.items() if not (is_sparse and "mlp." in name)}
-            shapes |= self.mixture.weight_shapes(prefix, width) if is_sparse else {}
+            shapes |= self.mixture.weight_shapes(prefix, width) if self.mixture and is_sparse else {}
         shapes |= {"model.embed_tokens.weight": (self.vocabulary, width), "model.norm.weight": (width,)}
         return shapes if self.tied else shapes | {"lm_head.weight": (self.vocabulary, width)}

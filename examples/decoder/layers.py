@@ -106,8 +106,9 @@ def finish_layer(layer, hidden, attended, eps, options):
 
     add_to_hidden(attended.reshape(len(hidden), -1), layer.attention_out, layer.attention_out_bias)
     if layer.experts:
-        *arguments, renormalize = kernels.rmsnorm(hidden, layer.mlp_norm, eps, **options), *layer.experts
-        kernels.moe(*arguments, renormalize=renormalize, residual=hidden, out=hidden, **options)
+        router, gate_up, down, k, renormalize = layer.experts
+        x = kernels.rmsnorm(hidden, layer.mlp_norm, eps, **options)
+        kernels.moe(x, router, gate_up, down, k, renormalize=renormalize, residual=hidden, out=hidden, **options)
         return
     biases, fused = present(layer.up_bias, layer.gate_bias), {"gate": layer.gate, "norm": layer.mlp_norm, "eps": eps}
     add_to_hidden(project(hidden, layer.up, swiglu, *biases, **fused, **options), layer.down, layer.down_bias)

@@ -56,7 +56,7 @@ class Decoder:
 
             norms = "input_layernorm", "self_attn.q_norm", "self_attn.k_norm", "post_attention_layernorm"
             attention_norm, q_norm, k_norm, mlp_norm = (tensor(f"{prefix}.{name}.weight") for name in norms)
-            return Layer(attention_norm, qkv, q_norm, k_norm, attention_out, mlp_norm, *mlp, *biases, experts)
+            return Layer._make((attention_norm, qkv, q_norm, k_norm, attention_out, mlp_norm, *mlp, *biases, experts))
 
         self.layers = [layer(number) for number in range(self.config.layers)]
         self.embedding, self.final_norm = tensor("model.embed_tokens.weight"), tensor("model.norm.weight")
@@ -75,7 +75,7 @@ class Decoder:
 
     def _stored_shapes(self, shapes, weights):
         """With a quantised layer's tensors in place of its `weight`."""
-        stored = {}
+        stored: dict[str, tuple[int, ...]] = {}
         for name, shape in shapes.items():
             module = name.removesuffix(".weight")
             is_packed = (module.endswith("_proj") or ".experts." in module) and self._is_packed(weights, module)

@@ -9,7 +9,7 @@ from cute_py import ceil_div, kernels
 ON_LOAD = ("int4", "mxfp4", "nvfp4", "mxfp8", "fp8_128x128")
 _VERSIONS = ("gptq", "gptq_v2")
 # By method: where a checkpoint has one of these settings, it must have one of these values.
-_SUPPORTED = {
+_SUPPORTED: dict[str, dict[str, tuple]] = {
     "gptq": {"bits": (4,), "checkpoint_format": _VERSIONS, "format": _VERSIONS, "dynamic": ({},), "lm_head": (False,)},
     "awq": {
         "bits": (4,),
@@ -22,6 +22,10 @@ _SYMMETRIC_WORDS = {"gptq": 0x7777_7777, "gptq_v2": 0x8888_8888, "awq": 0x8888_8
 
 def _on_host(tensor):
     return tensor if isinstance(tensor, np.ndarray) else tensor.detach().cpu().numpy()
+
+
+def _by_expert(tensor, experts):
+    return None if tensor is None else tensor.reshape(len(tensor), experts, -1).swapaxes(0, 1)
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,9 @@ class Quantization:
 
     def shared_groups(self, weights, modules):
         """The `g_idx` of modules that read the same input, or None if it is in order."""
-        found = [_on_host(weights[name]) if (name := f"{module}.g_idx") in weights else None for module in modules]
+        found: list = [
+            _on_host(weights[name]) if (name := f"{module}.g_idx") in weights else None for module in modules
+        ]
         found = [None if g_idx is None or self._is_in_order(g_idx) else g_idx for g_idx in found]
         if not all(np.array_equal(g_idx, found[0]) for g_idx in found):
             raise ValueError(f"{' and '.join(modules)} must have the same g_idx")
@@ -80,13 +86,13 @@ class Quantization:
         )
         scales = model.joined([weights[f"{module}.scales"] for module in modules], axis=1)
         is_symmetric = (qzeros.view(np.uint32) == _SYMMETRIC_WORDS[self.layout]).all()
-        tensors = model.array(qweight), None if is_symmetric else model.array(qzeros), scales
+        codes, zeros = model.array(qweight), None if is_symmetric else model.array(qzeros)
         if experts:
             if any(self.shared_groups(weights, [module]) is not None for module in modules):
                 raise ValueError("this decoder takes no experts that were quantised with desc_act")
-            tensors = [own if own is None else own.reshape(len(own), experts, -1).swapaxes(0, 1) for own in tensors]
+            codes, zeros, scales = (_by_expert(own, experts) for own in (codes, zeros, scales))
         if self.layout == "awq":
-            return kernels.from_awq(*tensors, group_size=self.group_size, **model.options)
+            return kernels.from_awq(codes, zeros, scales, group_size=self.group_size, **model.options)
         g_idx = self.shared_groups(weights, modules)
-        settings = {"group_size": self.group_size, "checkpoint_format": self.layout}
-        return kernels.from_gptq(*tensors, None if g_idx is None else model.array(g_idx), **settings, **model.options)
+        settings = {"group_size": self.group_size, "checkpoint_format": self.layout, **model.options}
+        return kernels.from_gptq(codes, zeros, scales, None if g_idx is None else model.array(g_idx), **settings)
