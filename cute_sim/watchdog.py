@@ -14,12 +14,13 @@ from .reports import census, endless_remedy
 SECONDS_PER_STEP = 8e-6  # of the limit, so a larger limit gives more time too
 _FEWEST_STEPS = 1_000_000
 INTERVAL = 0.25
+_LONGEST_GAP = 2.0  # between checks. Beyond it the time went elsewhere, as to Python's collector on a large heap
 
 
 class Watchdog:
     def __init__(self, machine: Machine, max_steps: int) -> None:
         self.machine, self.patience = machine, SECONDS_PER_STEP * max(max_steps, _FEWEST_STEPS)
-        self.due, self.since = time.monotonic() + INTERVAL, 0.0
+        self.due, self.checked, self.stalled = time.monotonic() + INTERVAL, time.thread_time(), 0.0
         self.state: tuple[int, int, int] | None = None
 
     def check(self) -> None:
@@ -28,8 +29,9 @@ class Watchdog:
         self.due, threads, memory = now + INTERVAL, self.machine.threads, self.machine.memory
         reached = sum(len(window.reached) for window in memory.windows.values()) + len(memory.reached_in_cluster)
         state = threads.started, int(threads.alive_in_slot.sum()), reached
-        if state != self.state:
-            self.state, self.since = state, time.thread_time()
-        elif time.thread_time() - self.since > self.patience:
+        before, self.checked = self.checked, time.thread_time()
+        self.stalled = self.stalled + min(self.checked - before, _LONGEST_GAP) if state == self.state else 0.0
+        self.state = state
+        if self.stalled > self.patience:
             headline = f"for {self.patience:.0f} s no thread has ended or reached new memory, so a loop seems endless"
             raise census(self.machine, headline, endless_remedy(self.machine))
